@@ -1,0 +1,17 @@
+"""The errors that graphfence raises, each with the exit code of the command line."""
+
+
+class GraphfenceError(Exception):
+    """No result could be had. The base of all our errors."""
+
+    exit_code = 3
+
+
+class InputError(GraphfenceError, ValueError):
+    """A mistake of the user's. The message gives the value and the remedy."""
+
+    exit_code = 2
+
+
+class RankError(GraphfenceError):
+    """A rank died. The message names the one that failed first."""

@@ -1,0 +1,89 @@
+"""Tiny checkpoints of the five families, written by transformers, in which nothing divides."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = {
+    "vocab_size": 131,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 4096,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **fields}}
+
+
+FAMILIES = {
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        **rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=32,
+        ),
+    },
+    "mistral": {"sliding_window": 5, "num_key_value_heads": 1, **rope("linear", factor=2.0)},
+    "qwen2": {
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"head_dim": 24, **rope("yarn", factor=4.0, original_max_position_embeddings=1024)},
+    "granite": {
+        "num_key_value_heads": 9,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    },
+}
+
+
+def write_checkpoint(folder, family, shard_size="1GB", **overrides):
+    """Returns transformers' float32 model. bfloat16 holds its weights exactly."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **overrides})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for name, parameter in model.named_parameters():
+        # transformers starts biases at 0 and gains at 1, which would hide their misuse.
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        parameter.data.copy_(parameter.data.bfloat16())
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def prompt_of(length, seed=0, vocabulary=131):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(vocabulary, (length,), generator=generator).tolist()
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    return model(torch.tensor([tokens], device=model.device)).logits[0].float().cpu()
+
+
+def greedy_of(model, prompt, count):
+    tokens = torch.tensor([prompt], device=model.device)
+    out = model.generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False
+    )
+    return out[0, len(prompt) :].tolist()
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    return ((found - expected).norm() / expected.norm()).item()
