@@ -1,0 +1,1 @@
+"""Every private PyTorch name that graphfence uses, each with its reason."""

@@ -1,0 +1,103 @@
+"""The dispatcher, autograd and Dynamo, as the checker's taps need them."""
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from types import CodeType
+from typing import Any
+
+import torch
+
+from graphfence.compat.hooks import hook
+
+# The only way to see every eager op. Without this method a mode turns torch.compile off.
+DispatchMode: Any = hook("torch.utils._python_dispatch:TorchDispatchMode")
+hook("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals")
+HigherOrderOperator = hook("torch._ops:HigherOrderOperator")
+
+# Entering a mode with `with` sets process-wide flags, which is wrong when threads do it.
+push_mode = hook("torch._C:_push_on_torch_dispatch_stack")
+_pop_mode = hook("torch._C:_pop_torch_dispatch_stack")
+mode_count = hook("torch._C:_len_torch_dispatch_stack")
+_mode_at = hook("torch._C:_get_dispatch_stack_at")
+
+# The node that autograd is running on this thread, and whether it is in a backward pass at all.
+autograd_node = hook("torch._C:_current_autograd_node")
+_graph_task = hook("torch._C:_current_graph_task_id")
+RUN_BACKWARD: CodeType = hook("torch.autograd.graph:_engine_run_backward").__code__
+
+_Key = hook("torch._C:DispatchKey")
+_keys_of = hook("torch._C:_dispatch_keys")
+_BELOW_SELECT = hook("torch._C:_dispatch_keyset_full_after")(_Key.BackendSelect)
+_has_kernel = hook("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_below_autograd = hook("torch._C:_AutoDispatchBelowADInplaceOrView")
+_use_count = hook("torch._C:_storage_Use_Count")
+_CompileContext = hook("torch._guards:CompileContext")
+
+# Marks code as not Dynamo's to compile, at no cost per call and without importing Dynamo.
+_set_strategy = hook("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+_SKIP = hook("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
+_NEVER_COMPILE = hook("torch._C._dynamo.eval_frame:_FrameExecStrategy")(_SKIP, _SKIP)
+
+
+def pop_mode() -> None:
+    _pop_mode(None)
+
+
+def modes() -> list[Any]:
+    return [_mode_at(index) for index in range(mode_count())]
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def is_compiling() -> bool:
+    """Whether this thread, unlike torch.compiler.is_compiling()'s any thread, is in Dynamo."""
+    return _CompileContext.try_get() is not None
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    return _has_kernel(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def is_last_reference(storage: torch.UntypedStorage) -> bool:
+    return _use_count(storage._cdata) == 1
+
+
+def call_below_modes(op: Any, tensors: Iterable[torch.Tensor], args: Any, kwargs: Any) -> Any:
+    """Runs an op's kernel from a mode's handler, such that modes see the ops that it calls.
+
+    A handler runs with autocast off, which the kernel would not have had.
+    """
+    keys = reduce(or_, map(_keys_of, tensors))
+    with torch.overrides.enable_reentrant_dispatch(), _below_autograd():
+        return op.redispatch(keys & _BELOW_SELECT, *args, **kwargs)
+
+
+def tap_op(library: torch.library.Library, op: Any, kernel: Any) -> None:
+    """Puts `kernel(keys, *args)` in front of the op's kernels for all devices."""
+    library.impl(op, kernel, "BackendSelect", with_keyset=True)
+
+
+def call_below_tap(op: Any, keys: Any, args: Any) -> Any:
+    """Unlike calling a saved kernel, this lets go of the GIL, and a launch may block."""
+    return op.redispatch(keys & _BELOW_SELECT, *args)
+
+
+def untap_ops(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Dynamo neither compiles the function and what it calls, nor inlines it."""
+    function._torchdynamo_disable = True
+    _set_strategy(function.__code__, _NEVER_COMPILE)

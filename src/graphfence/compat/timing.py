@@ -1,0 +1,142 @@
+"""Changes when collectives run, and watches ops and graphs, for parity. Each undoes itself.
+
+`tests/compat/test_timing.py` is the canary.
+"""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import ScriptObject
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["tree_leaves"]
+
+# Every Python and functional spelling of a collective ends in one of these dispatcher ops.
+_C10D_COLLECTIVES = (
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_"),
+    *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
+    *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+    *("alltoall_", "alltoall_base_"),
+)
+_GLOO_THREADS = 2
+_CYCLES_PER_SECOND = 1.5e9
+
+
+class OneAtATime(TorchDispatchMode):
+    """Finishes each op and each collective before the next starts, so that nothing can race."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # DTensor takes itself apart first, and its collectives then come here.
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented
+        result = op(*args, **(kwargs or {}))
+        namespace, _, name = op.name().partition("::")
+        if namespace == "_c10d_functional" and name.startswith(("all_", "reduce_", "broadcast")):
+            for tensor in tree_leaves(result):
+                torch.ops._c10d_functional.wait_tensor(tensor)
+        elif namespace == "c10d" and name in _C10D_COLLECTIVES:
+            boxed = result[-1] if isinstance(result, tuple) else result
+            if boxed is not None and (work := dist.Work.unbox(boxed)) is not None:
+                work.wait()
+        if self._device.type == "cuda" and not name.startswith(("send", "recv")):
+            torch.cuda.synchronize(self._device)
+        return result
+
+
+class DtypesMade(TorchDispatchMode):
+    """The dtypes of all that ops return, which an autocast deep in a module can lower."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        tensors = (each for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+        self.dtypes.update(tensor.dtype for tensor in tensors if tensor.numel() > 1)
+        return result
+
+
+@contextmanager
+def before_each_collective(action: Callable[[], None], device: torch.device) -> Iterator[None]:
+    """Runs `action` before every launch, from eager code, Inductor's or a recording.
+
+    Gloo would read a collective's input at once, however late a peer is. Its threads are kept
+    busy until all ranks have come, so that the input is at stake for that long too.
+    """
+
+    def launch(kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        action()
+        if device.type == "cpu":
+            boxed = next(each for each in args if isinstance(each, ScriptObject))
+            gloo: Any = dist.ProcessGroup.unbox(boxed)._get_backend(device)
+            for _ in range(_GLOO_THREADS):
+                gloo.barrier()
+        return kernel.call_boxed(keys, *args, **kwargs)
+
+    key = device.type.upper()
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
+            for name in _C10D_COLLECTIVES:
+                kernel = torch.library.get_kernel(f"c10d::{name}", key)
+                library.impl(name, partial(launch, kernel), key, with_keyset=True)
+        yield
+
+
+def stall(device: torch.device, seconds: float) -> None:
+    """Holds up the work of `device`. On CUDA the host runs on, and a capture records the stall."""
+    if device.type == "cuda":
+        torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+    else:
+        time.sleep(seconds)
+
+
+def eager_random_numbers() -> Any:
+    """A context in which Inductor draws the random numbers that eager draws."""
+    return config.patch(fallback_random=True)
+
+
+def compiled_graphs() -> int:
+    """So far, in this process. Dynamo runs what it skips in eager, and does not say so."""
+    return counters["stats"]["unique_graphs"]
+
+
+@dataclass(slots=True)
+class GraphActivity:
+    replays: int = 0
+    skips: int = 0
+
+
+@contextmanager
+def watching_cuda_graphs() -> Iterator[GraphActivity]:
+    """Counts replays and, by the end, the graphs that cudagraph trees declined to capture."""
+    activity, skips = GraphActivity(), counters["inductor"]["cudagraph_skips"]
+    stock = torch.cuda.CUDAGraph.replay
+
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        activity.replays += 1
+        stock(graph)
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", replay):
+        yield activity
+    activity.skips = counters["inductor"]["cudagraph_skips"] - skips

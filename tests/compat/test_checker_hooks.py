@@ -1,0 +1,120 @@
+"""Canaries: the private names that the checker's taps use exist, and act as the taps assume."""
+
+import _thread
+import builtins
+import inspect
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from graphfence.compat import cpython, cuda_trace, dispatch, generated, groups
+from graphfence.compat.hooks import MissingHookError, hook
+from graphfence.tracing.c10d_ops import SPECS
+
+
+def test_a_missing_name_is_named():
+    with pytest.raises(MissingHookError, match=r"has no torch\._C\.absent"):
+        hook("torch._C:absent")
+
+
+@pytest.mark.parametrize(
+    ("name", "leading"),
+    [
+        (generated.LOAD, ["key", "path", "linemap"]),
+        (generated.CACHE_KEY, ["self", "gm"]),
+        (generated.RUN_GRAPH, ["self", "inputs"]),
+        (generated.ENTER_NODE, ["self", "node"]),
+        (generated.ADD_SUBGRAPH, ["self", "name", "subgraph_code"]),
+        (generated.RUN_TRITON, ["self", "args"]),
+        *zip(groups.JOIN_SIGNALS, [["joinable"], ["self", "is_joined_rank"]], strict=True),
+    ],
+)
+def test_a_patched_method_takes_the_arguments_that_its_tap_expects(name, leading):
+    assert list(inspect.signature(hook(name)).parameters)[: len(leading)] == leading
+
+
+def test_groups_and_stores_are_made_from_the_arguments_that_their_taps_expect():
+    def parameters(place):
+        return " ".join(inspect.signature(getattr(*place)).parameters)
+
+    leading = "group_size group_rank global_ranks_in_group backend store group_name"
+    assert parameters(groups.MAKE_GROUP).startswith(leading)
+    assert parameters(groups.MAKE_STORE).startswith("hostname port")
+
+
+def test_every_op_of_c10d_is_known_with_the_names_of_its_buffers():
+    ops = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    assert {name.removeprefix("c10d::") for name in ops} - {"check_for_nan"} == set(SPECS)
+    for name, spec in SPECS.items():
+        schema = dispatch.schema(getattr(torch.ops.c10d, name).default)
+        named = {spec.reads, spec.writes, spec.agreed, spec.alike, *spec.dense} - {""}
+        assert named | {"process_group"} <= {argument.name for argument in schema.arguments}
+
+
+def test_batches_and_futures_are_where_the_taps_patch_them():
+    assert all(hasattr(dist.ProcessGroup, name) for name in (groups.START_BATCH, groups.END_BATCH))
+    assert issubclass(torch.futures.Future, groups.Future)
+    assert "_collect_all" in inspect.getsource(torch.futures.wait_all)
+
+
+def test_the_last_reference_to_a_storage_is_told_from_a_tensors():
+    tensor = torch.ones(1)
+    storage = tensor.untyped_storage()
+    assert not dispatch.is_last_reference(storage)
+    tensor.data = torch.ones(1)
+    assert dispatch.is_last_reference(storage)
+
+
+def test_a_hook_knows_that_it_is_in_a_backward_pass_and_in_which_node():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(
+        lambda _: seen.append((dispatch.in_backward(), dispatch.autograd_node().name()))
+    )
+    x.sum().backward()
+    assert seen == [(True, "torch::autograd::AccumulateGrad")]
+    assert not dispatch.in_backward()
+
+
+def test_dynamo_leaves_hidden_code_alone_and_says_when_it_compiles():
+    def hidden(x):
+        return x.sin()
+
+    def backend(graph, _):
+        seen.append((dispatch.is_compiling(), [node.target for node in graph.graph.nodes]))
+        return graph
+
+    seen = []
+    dispatch.hide_from_dynamo(hidden)
+    torch.compile(lambda x: hidden(x.cos()), backend=backend)(torch.ones(1))
+    ((compiling, targets),) = seen
+    assert compiling and "cos" in targets and "sin" not in targets
+    assert not dispatch.is_compiling()
+
+
+def test_a_method_of_a_built_in_type_can_be_replaced_under_a_warm_call_site():
+    def ask():
+        return [lock.locked() for _ in range(100)][-1]
+
+    lock, original = _thread.allocate_lock(), _thread.LockType.locked
+    assert ask() is False
+    cpython.assign(
+        _thread.LockType, "locked", lambda self: "tapped" if self is lock else original(self)
+    )
+    try:
+        assert ask() == "tapped"
+    finally:
+        cpython.assign(_thread.LockType, "locked", original)
+    assert ask() is False
+
+
+def test_a_named_tuples_constructor_can_be_given_imports():
+    pair = namedtuple("Pair", "a b")
+    cpython.allow_imports_in([pair])
+    assert pair.__new__.__builtins__["__import__"] is builtins.__import__
+
+
+def test_the_trace_of_cuda_has_every_registry():
+    for registry in cuda_trace._REGISTRIES.values():
+        assert isinstance(hook(f"torch.cuda._gpu_trace:{registry}.callback_list"), list)
