@@ -1,0 +1,94 @@
+"""A rank's side of a launch. torch is imported late: a rank follows its parent from the start."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from graphfence.errors import GraphfenceError, InputError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+PARENT_VARIABLE = "GRAPHFENCE_PARENT"
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    """The exception that ended a rank, as the rank told its parent."""
+
+    at: float
+    summary: str
+    traceback: str
+    bad_input: bool
+
+
+def raised_key(rank: int) -> str:
+    return f"graphfence/raised/{rank}"
+
+
+def is_rank() -> bool:
+    """Whether this process is one rank of a job, torchrun's or ours."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def job_store() -> "Store":
+    """A new client of the store that torchrun's agent, or our parent, serves."""
+    from torch.distributed import TCPStore
+
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return TCPStore(address, port, is_master=False, timeout=timedelta(seconds=30))
+
+
+def share_gpus() -> bool:
+    """Lets ranks that outnumber the GPUs share them, and says whether they do.
+
+    NCCL refuses two ranks on one device of one host, so each rank poses as a host of its own.
+    """
+    import torch
+
+    if not 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+        return False
+    os.environ.setdefault("NCCL_HOSTID", f"rank{os.environ['RANK']}")
+    os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return True
+
+
+@contextmanager
+def supervised() -> Iterator[None]:
+    """Wraps the life of a rank that `Ranks` started.
+
+    The rank dies with its parent. An exception goes to the parent, which shows only the first
+    rank's, and the rank then leaves without a teardown that could block on its peers.
+    """
+    _follow_parent()
+    try:
+        yield
+    except Exception as error:
+        bad_input = isinstance(error, InputError)
+        ours = isinstance(error, GraphfenceError)
+        summary = str(error) if ours else f"{type(error).__name__}: {error}"
+        raised = Raised(time.time(), summary, traceback.format_exc(), bad_input)
+        job_store().set(raised_key(int(os.environ["RANK"])), json.dumps(asdict(raised)))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _follow_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[PARENT_VARIABLE]):
+        os._exit(1)
