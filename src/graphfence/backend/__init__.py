@@ -1,0 +1,1 @@
+"""The `torch.compile` backend: Inductor, with every collective finished in its own graph."""
