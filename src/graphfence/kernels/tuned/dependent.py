@@ -1,0 +1,40 @@
+"""Programmatic dependent launch, and its absence before SM90."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@functools.cache
+def launch_options(device: torch.device) -> dict[str, bool]:
+    """The keywords of a launch: Triton's own, and the `PDL` constant of our kernels."""
+    supported = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return {"PDL": supported, "launch_pdl": supported}
+
+
+@triton.jit
+def release_next(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Has the copy engine bring `BYTES` from each 16-byte aligned pointer into L2. SM90 only."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
+        "=r,l,r",
+        [pointers.to(tl.int64), tl.full(pointers.shape, BYTES, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
