@@ -1,0 +1,1 @@
+"""The shard plan, sharded layers and collectives."""
