@@ -1,0 +1,1 @@
+"""The decode loop, its modes and the LLM class."""
