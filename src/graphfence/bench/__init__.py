@@ -1,0 +1,1 @@
+"""Times the runtime beside its peers."""

@@ -1,0 +1,29 @@
+"""How fast this device reads its memory: the limit for a decode step."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second: the best of a sum and a matrix-vector product, on more than caches hold."""
+    on_gpu = device.type == "cuda"
+    rows, dtype = (1 << 18, torch.bfloat16) if on_gpu else (1 << 16, torch.float32)
+    matrix = torch.empty((rows, 4096), dtype=dtype, device=device).uniform_()
+    vector = matrix[None, :1].clone()
+    readers: list[Callable[[], torch.Tensor]] = [matrix.sum, lambda: vector @ matrix.T]
+    if on_gpu:
+        from graphfence.kernels import tuned
+
+        readers.append(lambda: tuned.project(vector, matrix, None, None, 1.0))
+    passes = 20 if on_gpu else 1
+    return matrix.nbytes / min(_seconds(read, passes) for read in readers for _ in range(4))
+
+
+def _seconds(read: Callable[[], torch.Tensor], passes: int) -> float:
+    began = time.perf_counter()
+    for _ in range(passes):
+        result = read()
+    result.flatten()[0].item()
+    return (time.perf_counter() - began) / passes

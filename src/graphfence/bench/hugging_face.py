@@ -1,0 +1,47 @@
+"""The same model in transformers."""
+
+from typing import Any
+
+import torch
+
+from graphfence.models.checkpoint import Checkpoint
+from graphfence.models.config import read_config
+from graphfence.models.seeded import ROPE_THETA, SeededWeights
+
+
+def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
+    """A checkpoint's weights must have been fetched."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    if checkpoint.files is not None:
+        config, _ = read_config(checkpoint.files.read_json("config.json") or {})
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.files.folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+        return model.to(device).eval()
+    spec = checkpoint.spec
+    fields: dict[str, Any] = {
+        "vocab_size": spec.vocabulary,
+        "hidden_size": spec.width,
+        "intermediate_size": spec.mlp,
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "max_position_embeddings": spec.context,
+        "rms_norm_eps": spec.eps,
+        "tie_word_embeddings": spec.tied,
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
+    }
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**fields), dtype=dtype)
+    for name, parameter in model.named_parameters():
+        shape = tuple(parameter.shape)
+        for start in range(0, shape[0], 2048):
+            rows = range(shape[0])[start : start + 2048]
+            block = (rows, *map(range, shape[1:]))
+            SeededWeights().read_into(parameter.data[start : rows.stop], name, shape, block)
+    return model.eval()

@@ -1,0 +1,1 @@
+"""Compares modes and rank counts, and narrows a disagreement down."""

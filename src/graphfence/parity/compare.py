@@ -1,0 +1,100 @@
+"""How far two tensors are apart, and how far they may be."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Observation = Mapping[str, Tensor]
+
+_FULL_PRECISION = {torch.float64: 1e-9, torch.float32: 1e-4}
+# Two roundings of one float32 result, each as far off as eager's, differ by up to twice that.
+_MARGIN = 3
+# Past this a comparison could no longer fail, however inexact eager is.
+_LOOSEST = 0.2
+# Rounding is uneven: an attention sink's row is about four times as far off as the other rows.
+_ROW_WEIGHT = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """What each call should give, and the error allowed for each name."""
+
+    values: Sequence[Observation]
+    tolerances: Mapping[str, float]
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The relative L2 error, or a quarter of the worst row's where that is more.
+
+    So one wrong token among many is not averaged away. A row that is smaller than the typical one
+    is measured against the typical one.
+    """
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = _rows(actual.to(expected.device)), _rows(expected)
+    if expected.numel() == 0:
+        return 0.0
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    errors = torch.where(same, 0, actual - expected).norm(dim=-1)
+    if expected.isnan().all() or not errors.isfinite().all():
+        return math.inf
+    norms = torch.where(expected.isfinite(), expected, 0).norm(dim=-1)
+    if not errors.any():
+        return 0.0
+    rows = torch.where(errors == 0, 0, errors / norms.clamp(min=norms.square().mean().sqrt()))
+    return max((errors.norm() / norms.norm()).item(), rows.max().item() * _ROW_WEIGHT)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    real = torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
+    # A mask of the dtype's lowest value stands for minus infinity, and would dwarf its row.
+    if real.is_floating_point():
+        real = real.double().masked_fill(real.double() == torch.finfo(real.dtype).min, -math.inf)
+    return torch.atleast_2d(real.double()).flatten(0, -2)
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype not in _FULL_PRECISION
+
+
+def reference_for(
+    values: Sequence[Observation], dtype: torch.dtype, in_float32: Sequence[Observation] | None
+) -> Reference:
+    """`values` are eager's in `dtype`. Whole numbers must be equal."""
+    tolerance = _tolerance(values, dtype, in_float32)
+    tolerances = {
+        name: tolerance * is_inexact(value) for each in values for name, value in each.items()
+    }
+    return Reference(values, tolerances)
+
+
+def _tolerance(
+    values: Sequence[Observation], dtype: torch.dtype, in_float32: Sequence[Observation] | None
+) -> float:
+    if not is_half(dtype):
+        return _FULL_PRECISION[dtype]
+    epsilon = torch.finfo(dtype).eps
+    if in_float32 is None:
+        return 8 * epsilon
+    # The worst of all results: one tensor is one sample of the rounding, and may be a lucky one.
+    own = [
+        relative_error(value, exact[name])
+        for rounded, exact in zip(values, in_float32, strict=True)
+        for name, value in rounded.items()
+        if name in exact and is_inexact(value)
+    ]
+    return min(_LOOSEST, max([2 * epsilon, *(_MARGIN * error for error in own)]))
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def errors(actual: Observation, expected: Observation) -> dict[str, float]:
+    return {
+        name: relative_error(actual[name], value) if name in actual else math.inf
+        for name, value in expected.items()
+    }

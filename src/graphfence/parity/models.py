@@ -1,0 +1,54 @@
+"""Compares a model's modes, on the ranks of this job, with one rank."""
+
+import logging
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from graphfence.engine.build import load_decoder
+from graphfence.engine.job import Place, joined
+from graphfence.engine.options import CAPTURING_MODES
+from graphfence.errors import GraphfenceError, InputError
+from graphfence.parity.decoder_subject import DecoderSubject, part_of
+from graphfence.parity.experiment import Experiment
+from graphfence.parity.one_rank import OneRank, run_one_rank
+from graphfence.parity.results import Outcome, not_run
+from graphfence.parity.trial import Trial, gathered, observe_safely
+
+log = logging.getLogger(__name__)
+
+
+def compare_modes(experiment: Experiment) -> Outcome:
+    with joined(experiment.options) as place:
+        # Verdicts travel over the default group, Gloo, apart from the collectives under test.
+        group = dist.group.WORLD if place.group.size > 1 else None
+        whole = _one_rank(experiment, place, group)
+        decoder = load_decoder(experiment.weights, experiment.options, place)
+        logits = [seen["logits"].to(place.device) for seen in whole.results.values]
+        subject = DecoderSubject(decoder, logits)
+        if place.device.type == "cuda" and experiment.modes[0] != "eager":
+            # Loading a kernel or a communicator synchronizes the device, and could hide a race.
+            observe_safely(subject, with_layers=False)
+        parts = [part_of(seen, decoder.shard) for seen in whole.results.values]
+        trial = Trial(subject, replace(whole.results, values=parts), lambda: whole.layers, group)
+        return sum((_judge(trial, mode, place) for mode in experiment.modes), whole.outcome)
+
+
+def _one_rank(experiment: Experiment, place: Place, group: dist.ProcessGroup | None) -> OneRank:
+    weights, dtype = experiment.weights, experiment.options.torch_dtype
+    first = place.group.rank == 0
+    own = run_one_rank(weights, place.device, dtype, experiment.folder) if first else None
+    whole = gathered(own, group)[0]
+    assert whole is not None
+    return whole
+
+
+def _judge(trial: Trial, mode: str, place: Place) -> Outcome:
+    log.info("comparing %s on %d x %s", mode, place.group.size, place.device.type)
+    try:
+        return trial.judge(mode)
+    except GraphfenceError as error:
+        # The runtime raises on every rank when a mode that was meant to capture did not.
+        if isinstance(error, InputError) or mode not in CAPTURING_MODES:
+            raise
+        return not_run([mode], [place.group.size], "not captured") + Outcome(notes=(str(error),))

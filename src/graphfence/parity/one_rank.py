@@ -1,0 +1,102 @@
+"""The reference for a model: all of it on one rank, in plain PyTorch, and transformers' answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from graphfence.engine.memory import require_memory
+from graphfence.errors import InputError
+from graphfence.kernels import reference
+from graphfence.models.checkpoint import Weights
+from graphfence.models.decoder import Decoder
+from graphfence.models.load import load_shard
+from graphfence.parallel.group import Group
+from graphfence.parity.compare import (
+    Observation,
+    Reference,
+    is_half,
+    reference_for,
+    relative_error,
+)
+from graphfence.parity.decoder_subject import CALLS, DecoderSubject, sequences
+from graphfence.parity.results import Outcome, Run
+from graphfence.parity.trial import observe_safely
+
+
+@dataclass(frozen=True, slots=True)
+class OneRank:
+    """On the CPU, to be sent to the other ranks. `outcome` is the comparison with transformers."""
+
+    results: Reference
+    layers: Reference
+    outcome: Outcome
+
+
+def run_one_rank(
+    weights: Weights, device: torch.device, dtype: torch.dtype, folder: Path | None
+) -> OneRank:
+    """With the `folder` of a real checkpoint, also compares this run with transformers'."""
+    values, layers = _observe(weights, device, dtype)
+    exact_values, exact_layers, outcome = None, None, Outcome()
+    if is_half(dtype):
+        try:
+            exact_values, exact_layers = _observe(weights, device, torch.float32)
+        except (InputError, torch.OutOfMemoryError):
+            note = f"tolerances follow {dtype} alone, as the model does not fit in float32"
+            outcome = Outcome(notes=(note,))
+    results = reference_for(values, dtype, exact_values)
+    if folder is not None:
+        widest = torch.float32 if exact_values else dtype
+        ours = reference_for(exact_values or values, widest, None)
+        outcome += _against_transformers(ours, _transformers(folder, weights, device, widest))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return OneRank(results, reference_for(layers, dtype, exact_layers), outcome)
+
+
+def _observe(
+    weights: Weights, device: torch.device, dtype: torch.dtype
+) -> tuple[list[Observation], list[Observation]]:
+    require_memory(weights.spec, 1, device, dtype)
+    decoder = Decoder(weights.spec, Group(), reference, device, dtype)
+    load_shard(decoder, weights)
+    values, layers = observe_safely(DecoderSubject(decoder), with_layers=True, one_stream=True)
+    return _on_cpu(values), _on_cpu(layers)
+
+
+def _on_cpu(observations: Sequence[Observation]) -> list[Observation]:
+    return [{name: value.cpu() for name, value in each.items()} for each in observations]
+
+
+@torch.no_grad()
+def _transformers(
+    folder: Path, weights: Weights, device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    """Each call's logits, computed from the whole text with no cache."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, local_files_only=True
+    )
+    model.to(device)
+    texts = (torch.tensor([text], device=device) for text in sequences(weights.spec))
+    return [model(text, use_cache=False).logits[:, -1].cpu() for text in texts]
+
+
+def _against_transformers(ours: Reference, theirs: Sequence[Tensor]) -> Outcome:
+    tolerance, runs = ours.tolerances["logits"], []
+    for kind in dict.fromkeys(CALLS):
+        error = max(
+            relative_error(seen["logits"], logits)
+            for call, seen, logits in zip(CALLS, ours.values, theirs, strict=True)
+            if call == kind
+        )
+        run = Run(1, "transformers", kind.step, kind.stage, False, error, tolerance, "logits", True)
+        if error > tolerance:
+            run = replace(run, agrees=False, wrong_ranks=(0,), first_divergence="logits")
+        runs.append(run)
+    return Outcome(tuple(runs))

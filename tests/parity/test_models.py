@@ -1,0 +1,128 @@
+"""The comparison of our decoder's modes with one rank, with faults planted in it."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from checkpoints import write_checkpoint
+from rank_pool import on_ranks
+
+from graphfence.compat.collectives import functional
+from graphfence.engine.options import resolve_options
+from graphfence.errors import GraphfenceError
+from graphfence.kernels import reference
+from graphfence.models.checkpoint import find_weights, open_checkpoint
+from graphfence.parallel.group import Group
+from graphfence.parity import decoder_subject, models
+from graphfence.parity.experiment import Experiment
+from graphfence.parity.one_rank import run_one_rank
+from graphfence.parity.text import render
+
+
+def wrong_weight_in_layer_1():
+    stock = models.load_decoder
+
+    def load(*args):
+        decoder = stock(*args)
+        if dist.get_rank() == 1:
+            decoder.layers[1].down.weight.mul_(2)
+        return decoder
+
+    return mock.patch.object(models, "load_decoder", load)
+
+
+def read_before_the_wait():
+    def early(group, x):
+        if group.name is None:
+            return x
+        summed = functional.all_reduce(x, "sum", group.name)
+        read = summed.clone()
+        functional.wait_tensor(summed)
+        return read
+
+    return mock.patch.object(Group, "sum_", early)
+
+
+def worst_token_chosen():
+    stock = reference.advance
+
+    def advance(candidates, *state):
+        sign = torch.tensor([-1.0, 1.0])
+        stock(candidates * sign, *state)
+
+    return mock.patch.object(reference, "advance", advance)
+
+
+def no_capture():
+    stock = decoder_subject.make_runner
+
+    def make(decoder, mode):
+        if mode == "reduce-overhead":
+            raise GraphfenceError("reduce-overhead did not capture a CUDA graph")
+        return stock(decoder, "eager")
+
+    return mock.patch.object(decoder_subject, "make_runner", make)
+
+
+def compare(fault, modes, dtype):
+    weights = find_weights(open_checkpoint("random:micro"))
+    experiment = Experiment(weights, resolve_options("eager", "cpu", dtype), modes, None)
+    with globals()[fault]() if fault else nullcontext():
+        return models.compare_modes(experiment)
+
+
+def outcome_of(fault=None, modes=("eager",), dtype="float32"):
+    first, second = on_ranks(compare, fault and fault.__name__, modes, dtype)
+    assert first == second
+    return first
+
+
+def test_eager_and_compile_agree_with_one_rank_in_every_call():
+    outcome = outcome_of(modes=("eager", "compile"))
+    assert outcome.verdict == "agree"
+    assert [(run.mode, run.step, run.call) for run in outcome.runs] == [
+        (mode, step, call)
+        for mode in ("eager", "compile")
+        for step in ("prefill", "decode")
+        for call in ("warm-up", "record", "replay")
+    ]
+    assert all(0 < run.relative_error < 1e-5 for run in outcome.runs)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_wrong_weight_repeats_and_its_layer_is_named(dtype):
+    assert outcome_of(dtype=dtype).verdict == "agree"
+    runs = outcome_of(wrong_weight_in_layer_1, dtype=dtype).runs
+    assert {(run.agrees, run.varies, run.first_divergence) for run in runs} == {
+        (False, False, "layers.1")
+    }
+
+
+def test_a_read_before_its_wait_shows_in_every_call():
+    runs = outcome_of(read_before_the_wait).runs
+    assert {(run.agrees, run.first_divergence) for run in runs} == {(False, "embedding")}
+
+
+def test_a_wrong_choice_of_token_is_seen():
+    runs = outcome_of(worst_token_chosen).runs
+    assert {run.first_divergence for run in runs} == {"the chosen token's logit"}
+
+
+def test_a_mode_that_does_not_capture_is_no_pass():
+    outcome = outcome_of(no_capture, ("reduce-overhead", "graph"))
+    assert (outcome.verdict, outcome.exit_code) == ("incomplete", 3)
+    assert render(outcome).splitlines()[1:3] == [
+        "graph             NOT CAPTURED",
+        "reduce-overhead   not run: not captured",
+    ]
+
+
+def test_transformers_confirms_the_reference_and_can_refute_it(tmp_path):
+    write_checkpoint(tmp_path, "qwen2")
+    weights, cpu = find_weights(open_checkpoint(str(tmp_path))), torch.device("cpu")
+    assert run_one_rank(weights, cpu, torch.bfloat16, tmp_path).outcome.verdict == "agree"
+    no_window = replace(weights, spec=replace(weights.spec, windows=(0, 0)))
+    assert run_one_rank(no_window, cpu, torch.bfloat16, tmp_path).outcome.verdict == "disagree"
