@@ -1,0 +1,34 @@
+"""Our frozen records as JSON. Nothing but the classes named to a codec can come out of it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+
+class Codec:
+    """Takes named tuples and slotted dataclasses whose sequences are all tuples."""
+
+    def __init__(self, classes: Iterable[type]) -> None:
+        self._classes = {cls.__name__: cls for cls in classes}
+
+    def dumps(self, value: object) -> str:
+        return json.dumps(_plain(value), separators=(",", ":"))
+
+    def loads(self, text: str | bytes) -> Any:
+        return self._built(json.loads(text))
+
+    def _built(self, plain: Any) -> Any:
+        if isinstance(plain, list):
+            return tuple(map(self._built, plain))
+        if isinstance(plain, dict):
+            ((name, fields),) = plain.items()
+            return self._classes[name](*map(self._built, fields))
+        return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if type(value) is tuple:
+        return [_plain(item) for item in value]
+    return {type(value).__name__: [_plain(getattr(value, name)) for name in value.__match_args__]}

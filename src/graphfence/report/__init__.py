@@ -1,0 +1,1 @@
+"""Renders findings as text, JSON and HTML."""
