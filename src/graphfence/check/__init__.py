@@ -1,0 +1,1 @@
+"""Ways into the checker: checking(), the script runner and the watcher."""

@@ -1,0 +1,1 @@
+"""Turns PyTorch's activity into events, one file per tap."""
