@@ -1,0 +1,25 @@
+"""Tensor-parallel inference that gives eager's answer, and a checker for collective races."""
+
+import importlib
+from typing import Any
+
+from graphfence.errors import GraphfenceError, InputError, RankError
+
+# Resolved on first use, so that importing graphfence does not import torch.
+_HOMES = {
+    "LLM": "graphfence.engine.llm",
+    "checking": "graphfence.check.checking",
+    "assert_parity": "graphfence.parity.modules",
+    "parallelize": "graphfence.parallel.parallelize",
+    "ColumnParallelLinear": "graphfence.parallel.layers",
+    "RowParallelLinear": "graphfence.parallel.layers",
+    "VocabParallelEmbedding": "graphfence.parallel.layers",
+}
+
+__all__ = ["GraphfenceError", "InputError", "RankError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphfence' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from graphfence.cli.app import main
+
+main()

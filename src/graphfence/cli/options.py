@@ -1,0 +1,29 @@
+"""The arguments that the commands which run a model share."""
+
+from typing import Annotated
+
+import typer
+
+ModelArgument = Annotated[
+    str, typer.Argument(help="A hub id, a folder, or random:micro, 1b, 8b or 70b.")
+]
+RanksOption = Annotated[
+    int | None, typer.Option(help="Local ranks to start. Default: 1, or torchrun's.")
+]
+ModeOption = Annotated[
+    str | None,
+    typer.Option(
+        help="eager, compile, reduce-overhead or graph. Default: graph on CUDA, else eager."
+    ),
+]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu or cuda. Default: cuda if there is one.")
+]
+DtypeOption = Annotated[
+    str | None,
+    typer.Option(help="float32, bfloat16 or float16. Default: 16 bits on CUDA, else float32."),
+]
+CollectivesOption = Annotated[str, typer.Option(help="auto, nccl, gloo or symmetric.")]
+TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
+TopKOption = Annotated[int | None, typer.Option(help="Draw from the best K tokens. 0: all.")]
+TopPOption = Annotated[float | None, typer.Option(help="Draw from this much probability.")]

@@ -1,0 +1,92 @@
+"""`graphfence parity`."""
+
+import logging
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from graphfence.cli import options as shared
+from graphfence.cli.output import JsonOption, is_first_rank, write_json
+from graphfence.cli.progress import progress
+from graphfence.errors import InputError, RankError
+
+log = logging.getLogger(__name__)
+
+
+def parity(
+    model: shared.ModelArgument,
+    ranks: Annotated[
+        str | None, typer.Option(help="Rank counts, such as 2,4,8. Default: 2, or torchrun's.")
+    ] = None,
+    modes: Annotated[
+        str | None,
+        typer.Option(help="Of eager,compile,reduce-overhead,graph. Default: all that run here."),
+    ] = None,
+    device: shared.DeviceOption = None,
+    dtype: shared.DtypeOption = None,
+    collectives: shared.CollectivesOption = "auto",
+    json: JsonOption = None,
+) -> None:
+    """Compare modes and rank counts with one rank, and with transformers."""
+    counts = None if ranks is None else _counts(ranks)
+
+    import torch
+
+    from graphfence.cli.parity_job import compare_on, leaving_together
+    from graphfence.engine.job import job_size
+    from graphfence.engine.memory import require_memory
+    from graphfence.engine.options import resolve_options
+    from graphfence.engine.start import resolve_ranks
+    from graphfence.models.checkpoint import find_weights, open_checkpoint
+    from graphfence.parity.experiment import Experiment
+    from graphfence.parity.results import Outcome, choose_modes, not_run
+    from graphfence.parity.text import render
+
+    with progress():
+        checkpoint = open_checkpoint(model)
+        options = resolve_options("eager", device, dtype, collectives, checkpoint.dtype)
+        can_capture = options.backend == "nccl"
+        chosen, impossible = choose_modes(None if modes is None else _items(modes), can_capture)
+        size = job_size()
+        counts = [resolve_ranks(checkpoint, count) for count in counts or [size or 2]]
+        if size and counts != [size]:
+            raise InputError(
+                f"this job has {size} ranks, and compares only those: leave out --ranks"
+            )
+        try:
+            require_memory(checkpoint.spec, 1, torch.device(options.device), options.torch_dtype)
+        except InputError as error:
+            raise InputError(f"parity needs the whole model on one device, and {error}") from None
+
+        folder = checkpoint.files.folder if checkpoint.files else None
+        experiment = Experiment(find_weights(checkpoint), options, tuple(chosen), folder)
+        outcome, failure = Outcome(), None
+        for index, count in enumerate(counts):
+            log.info("starting %d x %s", count, options.device)
+            try:
+                outcome += compare_on(count, experiment)
+            except RankError as error:
+                failure = error
+                outcome += not_run(chosen, counts[index:], "a rank failed")
+                break
+            experiment = replace(experiment, folder=None)
+
+    outcome += not_run(impossible, counts, "no CUDA graphs", excused=True)
+    with leaving_together():
+        write_json(json, outcome.json_fields())
+        if is_first_rank() and outcome.runs:
+            title = f"{model}, {options.dtype}, {options.device}: relative error"
+            print(title, render(outcome), sep="\n\n", flush=True)
+    raise failure or typer.Exit(outcome.exit_code)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return sorted(set(map(int, _items(text))))
+    except ValueError:
+        raise InputError(f"--ranks is {text!r}: give whole numbers, such as 2,4,8") from None

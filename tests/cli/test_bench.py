@@ -1,0 +1,53 @@
+"""What `graphfence bench` counts and refuses. No test here judges a time."""
+
+import json
+
+import pytest
+import torch
+from checkpoints import logits_of, prompt_of, relative_error
+from commands import run_in_process
+
+from graphfence import LLM
+from graphfence.bench.hugging_face import transformers_model
+from graphfence.models.checkpoint import open_checkpoint
+
+BENCH = ["bench", "random:micro", "--device", "cpu", "--context", "16", "--new-tokens", "8"]
+
+
+def test_the_table_has_each_peer_and_the_bytes_of_a_step(tmp_path, capsys):
+    arguments = ["--against", "transformers", "--batch", "2", "--json", tmp_path / "out"]
+    assert run_in_process(*BENCH, *arguments) == 0
+    result = json.loads((tmp_path / "out").read_text())
+    peer = transformers_model(open_checkpoint("random:micro"), "cpu", torch.float32)
+    matrices = sum(m.weight.numel() for m in peer.modules() if isinstance(m, torch.nn.Linear))
+    # sequences, keys and values, layers, KV heads, head width, mean context
+    assert result["bytes_per_step"] == 4 * (matrices + 2 * 2 * 2 * 4 * 32 * 20)
+    assert [row["name"] for row in result["results"]] == ["graphfence", "transformers"]
+    assert "of limit" in capsys.readouterr().out
+
+
+def test_one_shard_is_labelled(capsys):
+    assert run_in_process(*BENCH, "--shard-of", "4", "--against", "none", "--repeats", "1") == 0
+    assert "collectives are left out" in capsys.readouterr().out
+
+
+def test_transformers_is_given_the_same_seeded_model():
+    peer = transformers_model(open_checkpoint("random:micro"), "cpu", torch.float32)
+    with LLM("random:micro", device="cpu") as llm:
+        assert relative_error(llm.logits(prompt_of(9)), logits_of(peer, prompt_of(9))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--against", "other"], "there is no peer 'other'"),
+        (["--against", "graph"], "needs a GPU"),
+        (["--batch", "65"], "a batch holds 1 to 64"),
+        (["--context", "2048"], "context is 2048"),
+        (["--ranks", "2", "--shard-of", "2"], "leave out either"),
+        (["--ranks", "2", "--against", "inductor"], "runs on one rank"),
+    ],
+)
+def test_bad_input(arguments, words, capsys):
+    assert run_in_process(*BENCH, *arguments) == 2
+    assert words in capsys.readouterr().err

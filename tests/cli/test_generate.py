@@ -1,0 +1,102 @@
+"""`graphfence generate`, as a user runs it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+from commands import run_in_process
+from processes import children, ended
+
+from graphfence import LLM
+
+GENERATE = ["generate", "random:micro", "--device", "cpu"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+
+
+def expected(*prompts, **settings):
+    with LLM("random:micro", device="cpu") as llm:
+        return [asdict(output) for output in llm.generate(list(prompts), **settings)]
+
+
+def test_a_batch_is_printed_timed_and_written(tmp_path, capsys):
+    arguments = ["--prompt", "[b]a", "--prompt", "é", "--max-new-tokens", "5", "--top-k", "9"]
+    assert run_in_process(*GENERATE, *arguments, "--seed", "4", "--json", tmp_path / "out") == 0
+    result, (out, err) = json.loads((tmp_path / "out").read_text()), capsys.readouterr()
+    assert result["schema"] == 1
+    assert result["outputs"] == expected("[b]a", "é", max_new_tokens=5, top_k=9, seed=4)
+    assert out == "".join(f"[{i + 1}] {o['text']}\n" for i, o in enumerate(result["outputs"]))
+    timings = result["timings"]
+    assert timings["tokens_per_second"] == pytest.approx(2 * 4 / timings["decode_seconds"])
+    for words in ("loading", "load ", "compile ", "prefill ", "decode ", "tokens/s", "GB/s"):
+        assert words in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--prompt", ""], "a prompt is empty"),
+        (["--prompt", "a" * 3000], "context is 2048"),
+        (["--ranks", "9"], "use --ranks 8 or fewer"),
+        (["--ranks", "0"], "use --ranks 1 or more"),
+        (["--mode", "graph"], "needs a GPU"),
+        (["--mode", "fast"], "there is no mode 'fast'"),
+        (["--dtype", "int8"], "there is no dtype 'int8'"),
+        (["--collectives", "nccl"], "need a GPU"),
+        (["--temperature", "-1"], "temperature is -1"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2_before_loading(arguments, words, capsys):
+    assert run_in_process(*GENERATE, "--prompt", "a", "--ranks", "2", *arguments) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and words in line
+
+
+def test_two_hosts_that_share_no_folder(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        where = ["--master-addr=127.0.0.1", f"--master-port={listener.getsockname()[1]}"]
+    settings = ["--prompt", "a", "--max-new-tokens", "6", "--top-p", "0.9", "--seed", "1"]
+    agents = []
+    for host in ("0", "1"):
+        (tmp_path / host).mkdir()
+        command = [*TORCHRUN, "--nnodes=2", f"--node-rank={host}", *where, "-m", "graphfence"]
+        command += [*GENERATE, *settings, "--json", "out"]
+        env = {**os.environ, "TMPDIR": str(tmp_path / host), "GLOO_SOCKET_IFNAME": "lo"}
+        agents.append(subprocess.Popen(command, cwd=tmp_path / host, env=env, **PIPES))
+    printed = [agent.communicate() for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], printed
+    outputs = json.loads((tmp_path / "0" / "out").read_text())["outputs"]
+    assert outputs == expected("a", max_new_tokens=6, top_p=0.9, seed=1)
+    assert printed[0][0] and not printed[1][0] and "2 x cpu" in printed[0][1]
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "code"),
+    [
+        ("rank 1", signal.SIGSEGV, 3),
+        ("parent", signal.SIGKILL, -signal.SIGKILL),
+        ("parent, with rank 1 stuck", signal.SIGINT, 130),
+    ],
+)
+def test_a_signal_ends_the_run_and_leaves_nothing(victim, number, code, tmp_path):
+    command = [sys.executable, "-m", "graphfence", *GENERATE, "--ranks", "2", "--prompt", "a"]
+    parent = subprocess.Popen(
+        [*command, "--max-new-tokens", "2000"],
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+        **PIPES,
+    )
+    assert any("generating" in line for line in parent.stderr)
+    pids = {rank: pid for pid, rank in children(parent.pid).items()}
+    if "stuck" in victim:
+        os.kill(pids[1], signal.SIGSTOP)
+    os.kill(pids[1] if victim == "rank 1" else parent.pid, number)
+    err = parent.communicate()[1]
+    assert parent.returncode == code and "Traceback" not in err
+    if victim == "rank 1":
+        assert err == "error: rank 1 failed first: it was killed by SIGSEGV\n"
+    assert ended(pids.values()) and not list(tmp_path.iterdir())

@@ -1,0 +1,99 @@
+"""`graphfence parity`, as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import children, ended
+from typer.testing import CliRunner
+
+from graphfence.cli.app import app
+from graphfence.errors import InputError
+
+PARITY = ["-m", "graphfence", "parity", "random:micro"]
+QUICK = ["--device", "cpu", "--modes", "eager"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+
+def run(tmp_path, *arguments):
+    command = [sys.executable, *arguments, "--json", tmp_path / "out.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=580)
+    assert (tmp_path / "out.json").exists(), done.stderr
+    return done, json.loads((tmp_path / "out.json").read_text())
+
+
+def test_rank_counts_that_divide_nothing_fill_the_table(tmp_path):
+    done, result = run(tmp_path, *PARITY, *QUICK, "--ranks", "3,1")
+    assert (done.returncode, result["schema"], result["verdict"]) == (0, 1, "agree")
+    assert {each["ranks"] for each in result["runs"]} == {1, 3}
+    promised = {"ranks", "mode", "call", "captured", "relative_error", "agrees", "first_divergence"}
+    assert promised <= result["runs"][0].keys()
+    assert done.stdout.splitlines()[2].split() == ["1", "rank", "3", "ranks"]
+    assert done.stdout.splitlines()[3].count("agrees") == 2
+
+
+def test_under_torchrun_one_rank_prints(tmp_path):
+    done, result = run(tmp_path, *TORCHRUN, "--nproc-per-node=2", *PARITY, *QUICK)
+    assert done.returncode == 0 and done.stdout.count("parity: every run agrees") == 1
+    assert {each["ranks"] for each in result["runs"]} == {2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--ranks", "2,many"], "give whole numbers"),
+        (["--ranks", ""], "give whole numbers"),
+        (["--ranks", "0"], "use --ranks 1 or more"),
+        (["--ranks", "2,9"], "8 attention heads"),
+        (["--modes", "eager,fast"], "one or more of"),
+        (["--modes", "graph"], "needs CUDA"),
+        (["--dtype", "int8"], "there is no dtype"),
+        (["--collectives", "nccl"], "need a GPU"),
+    ],
+)
+def test_bad_input_is_refused_before_any_rank_starts(arguments, words):
+    result = CliRunner().invoke(app, ["parity", "random:micro", "--device", "cpu", *arguments])
+    assert isinstance(result.exception, InputError) and words in str(result.exception)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do ranks follow their parent")
+@pytest.mark.parametrize(
+    ("victim", "number", "code"),
+    [
+        ("rank", signal.SIGKILL, 3),
+        ("parent", signal.SIGINT, 130),
+        ("parent", signal.SIGKILL, -signal.SIGKILL),
+    ],
+)
+def test_a_killed_rank_or_parent_leaves_no_process(victim, number, code, tmp_path):
+    command = [sys.executable, *PARITY, "--device", "cpu", "--json", tmp_path / "out.json"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
+        next(line for line in parent.stderr if line.startswith("comparing"))
+        pids = {rank: pid for pid, rank in children(parent.pid).items()}
+        os.kill(pids[1] if victim == "rank" else parent.pid, number)
+        errors = parent.communicate(timeout=60)[1]
+    assert parent.returncode == code and "Traceback" not in errors
+    assert ended(pids.values())
+    if victim == "rank":
+        assert errors.count("rank 1 failed first: it was killed by SIGKILL") == 1
+        assert json.loads((tmp_path / "out.json").read_text())["verdict"] == "incomplete"
+
+
+@pytest.mark.gpu
+def test_all_twelve_cells_agree_on_nccl(tmp_path):
+    done, result = run(tmp_path, *PARITY, "--ranks", "2,4,8")
+    assert done.returncode == 0 and done.stdout.count("agrees ") == 12, done.stdout
+    captured = {(each["mode"], each["call"]) for each in result["runs"] if each["captured"]}
+    assert captured == {(m, c) for m in ("reduce-overhead", "graph") for c in ("record", "replay")}
+
+
+@pytest.mark.gpu
+def test_the_founding_defect_is_blamed_on_the_warm_up_of_reduce_overhead(tmp_path):
+    script = Path(__file__).parents[1] / "parity" / "founding_defect.py"
+    done, result = run(tmp_path, *TORCHRUN, "--nproc-per-node=2", script, *PARITY[2:])
+    wrong = {(each["mode"], each["call"]) for each in result["runs"] if not each["agrees"]}
+    assert wrong == {("reduce-overhead", "warm-up")}, done.stdout
