@@ -1,0 +1,25 @@
+"""A model on two ranks.
+
+python examples/generate.py
+torchrun --nproc-per-node 2 examples/generate.py
+"""
+
+import os
+
+import graphfence
+
+
+def show(text: str) -> None:
+    # Under torchrun every rank runs this file, and gets the same results.
+    if os.environ.get("RANK", "0") == "0":
+        print(text, end="", flush=True)
+
+
+with graphfence.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", ranks=2) as llm:
+    for output in llm.generate(["The capital of France is", "One, two, three,"], max_new_tokens=4):
+        show(f"{output.text!r}\n")
+
+    for piece in llm.stream("Name a river.", chat=True, max_new_tokens=12, top_p=0.9, seed=0):
+        show(piece)
+
+    show(f"\nlogits: {list(llm.logits('The capital of France is').shape)}\n")
