@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, Listener
 
 from graphfence.engine.wire import KEY_VARIABLE, Signal, address_key, receive, send
 from graphfence.errors import InputError
-from graphfence.launch.rank import job_store, supervised
+from graphfence.launch.rank import job_store, lasting_imports, supervised
 
 
 class _Forward(logging.Handler):
@@ -24,7 +24,8 @@ class _Forward(logging.Handler):
 
 
 def serve() -> None:
-    from graphfence.engine.local import LocalEngine
+    with lasting_imports():
+        from graphfence.engine.local import LocalEngine
 
     rank = int(os.environ["RANK"])
     parent = _accept_parent(rank)

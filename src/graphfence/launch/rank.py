@@ -1,6 +1,7 @@
 """A rank's side of a launch. torch is imported late: a rank follows its parent from the start."""
 
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -85,6 +86,21 @@ def supervised() -> Iterator[None]:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Hides what is imported from the garbage collector. Only for a process that is all ours.
+
+    The collector would walk PyTorch's objects many times, to free none of them: as they
+    are made, during compilation and at exit.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _follow_parent() -> None:
