@@ -20,6 +20,7 @@ import transformers
 from torch import nn
 
 import graphfence
+from graphfence.compat.timing import compiled_graphs
 
 WARM_UP = 3
 ROUNDS = 3
@@ -74,10 +75,13 @@ def fsdp2_checkpointed(width, device, steps, tick, compiled, folder):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     model = llama(width).to(device)
-    for index, layer in enumerate(model.model.layers):
-        model.model.layers[index] = wrapped = checkpoint_wrapper(layer)
-        if compiled:
-            wrapped.compile()
+    # One checkpoint is around a compiled graph, and one inside. Dynamo cannot trace one that has
+    # transformers' attention in it, and would run the whole layer in eager.
+    first, second = model.model.layers
+    model.model.layers[0], second.mlp = checkpoint_wrapper(first), checkpoint_wrapper(second.mlp)
+    if compiled:
+        first.compile()
+        second.compile()
     train(sharded(model, device), width, device, steps, tick, False)
 
 
@@ -143,9 +147,9 @@ def pipelining(width, device, steps, tick, compiled, folder):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
     block = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, device=device)
-    if compiled:
-        block.compile()
-    stage = PipelineStage(block, rank, ranks, next(block.parameters()).device)
+    # `block.compile()` would do nothing: Dynamo skips the frames of torch.nn's own modules.
+    module = torch.compile(block) if compiled else block
+    stage = PipelineStage(module, rank, ranks, next(block.parameters()).device)
     schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.AdamW(block.parameters())
     for _ in range(steps):
@@ -182,7 +186,7 @@ PROGRAMS = {
 
 def run(name, width, device, steps):
     """The value that each step ends with, and the moment at which it does."""
-    values, moments = [], []
+    values, moments, graphs = [], [], compiled_graphs()
 
     def tick(value):
         values.append(value.item())
@@ -193,6 +197,8 @@ def run(name, width, device, steps):
         dist.broadcast_object_list(folder)
         PROGRAMS[name](width, device, steps, tick, folder=folder[0])
         dist.barrier()
+    if name.endswith("-compiled") and compiled_graphs() == graphs:
+        raise RuntimeError(f"{name} compiled nothing")
     torch.compiler.reset()
     return values, moments
 

@@ -1,4 +1,4 @@
-"""Correct as written and right in eager, yet wrong in nearly every compiled call.
+"""Correct as written and right in eager, yet wrong in many compiled calls.
 
 graphfence check --ranks 2 examples/inductor_wait_on_view.py
 """

@@ -10,7 +10,7 @@ from rank_pool import DEVICES, on_ranks
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "check_libraries.py"
 TRAINING = ["ddp", "fsdp2_checkpointed", "trainer", "accelerate", "pipelining"]
-COMPILED = ["ddp", "fsdp2_checkpointed", "transformers_tp"]
+COMPILED = [*TRAINING, "transformers_tp"]
 
 
 def both_ways(name, device):
@@ -31,7 +31,15 @@ def test_a_library_is_clean_and_unchanged(name, device):
         assert report.coverage.collectives > 12
 
 
-# A Llama takes minutes to compile for a CPU. The benchmark does that, and compares the bits there.
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_library_compiled_for_a_cpu_is_clean_and_unchanged(name):
+    for report, checked, unchecked in on_ranks(both_ways, f"{name}-compiled", "cpu"):
+        assert_judged(report, ())
+        assert len(checked) == 3 and checked == unchecked
+        assert report.coverage.kernels
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_compiled_library_is_clean(name):

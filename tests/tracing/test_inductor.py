@@ -1,5 +1,6 @@
 """Inductor's final program: its kernels, its reuse of buffers, and the lines behind them."""
 
+import re
 import runpy
 
 import pytest
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from check.judging import CASES, assert_judged, finds, report_of
 from rank_pool import on_ranks
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 ops = torch.ops._c10d_functional
 
@@ -172,3 +174,25 @@ def test_a_function_that_was_compiled_before_the_block_is_checked():
     report, _ = on_ranks(compile_then_check)
     assert_judged(report, ("use-before-wait",))
     assert report.coverage.kernels == 2
+
+
+def code_checked_and_unchecked():
+    def step(x, w):
+        total = ops.all_reduce(x * 2, "sum", dist.group.WORLD.group_name)
+        return (ops.wait_tensor(total) @ w).softmax(-1).square().sum()
+
+    def train():
+        x, w = torch.ones(4, 8), torch.ones(8, 8, requires_grad=True)
+        _, modules = run_and_get_code(lambda: torch.compile(step)(x, w).backward())
+        code.append([re.sub(r"# AOT ID: .*", "", module) for module in modules])
+
+    code = []
+    report = report_of(train)
+    train()
+    return report, *code
+
+
+def test_checking_does_not_change_the_generated_code():
+    for report, checked, unchecked in on_ranks(code_checked_and_unchecked):
+        assert report.coverage.compiled_graphs == 4
+        assert len(checked) == 2 and checked == unchecked
