@@ -13,6 +13,10 @@ from graphfence.analysis.regions import Region
 Space = str | int
 
 
+def shown(lane: str) -> str:
+    return lane.partition("#")[0]
+
+
 class Use(NamedTuple):
     """A read or write of `region`, which lies in the allocation [base, base + size)."""
 

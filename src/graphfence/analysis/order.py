@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count
 
+from graphfence.analysis.events import shown
+
 # Slot -> the latest tick of that slot that is known to be over.
 Clock = dict[int, int]
 _SPARE_LANES = 4096
@@ -67,12 +69,11 @@ class Order:
         return self.streams[name]
 
     def fork(self, name: str, past: Clock) -> Lane:
-        shown = name.partition("#")[0]
         for ended in self._ended:
             if past.get(ended.slot, 0) >= ended.now:
                 self._ended.remove(ended)
-                return Lane(shown, ended.slot, dict(past))
-        return Lane(shown, next(self._slots), dict(past))
+                return Lane(shown(name), ended.slot, dict(past))
+        return Lane(shown(name), next(self._slots), dict(past))
 
     def enqueue(self, queue: str, lane: Lane, drains: bool) -> None:
         """The lane's latest step joins a queue. One that drains it comes after the others."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from graphfence.analysis import events as ev
 from graphfence.analysis.calls import Call
 from graphfence.compat import dispatch
-from graphfence.tracing.schemas import Argument, Roles, roles
+from graphfence.tracing.schemas import Roles, roles, value_of
 from graphfence.tracing.tensors import describe, tensors_in
 from graphfence.tracing.tracer import Token, Tracer
 
@@ -48,7 +48,8 @@ class FakeTap(dispatch.DispatchMode):
         if op.namespace == "_c10d_functional":
             self._launch(role, args, tensors_in([result]))
         elif role.kind != "nothing":
-            reads, writes = (_given(each, args, kwargs) for each in (role.reads, role.writes))
+            reads = tensors_in(value_of(each, args, kwargs) for each in role.reads)
+            writes = tensors_in(value_of(each, args, kwargs) for each in role.writes)
             self._tracer.touch(role.name, reads, writes)
         return result
 
@@ -60,7 +61,7 @@ class FakeTap(dispatch.DispatchMode):
         form = f"{name}({', '.join(map(str, args[1:-1]))}) of {shapes}"
         members = tuple(range(dist.get_world_size()))
         tracer.counts["collectives"] += 1
-        lane = tracer.thread().partition("#")[0]
+        lane = ev.shown(tracer.thread())
         tracer.publish(Call(token.id, "0", members, name, form, form, location, lane, time.time()))
 
         if role.name in _COPY_FIRST:
@@ -81,9 +82,3 @@ class FakeTap(dispatch.DispatchMode):
         tracer = self._tracer
         for token in self._in_flight.pop(tensor.untyped_storage(), ()):
             tracer.emit(ev.Wait(tracer.thread(), None, token.id, tracer.locate()))
-
-
-def _given(
-    arguments: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]
-) -> list[torch.Tensor]:
-    return tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in arguments)

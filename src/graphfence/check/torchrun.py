@@ -5,7 +5,6 @@ worker of rank 0 is the watcher. All that they share is the job's store.
 """
 
 import atexit
-import json
 import os
 import signal
 import subprocess
@@ -22,7 +21,7 @@ from graphfence.analysis.codec import Codec
 from graphfence.check.channel import CODEC, append, lines_of
 from graphfence.check.patience import POLL_SECONDS, within
 from graphfence.errors import InputError, RankError
-from graphfence.launch.rank import PARENT_VARIABLE, Raised, job_store, raised_key
+from graphfence.launch.rank import PARENT_VARIABLE, Raised, job_store, raised_by
 from graphfence.launch.ranks import Exit
 from graphfence.report.model import Report
 
@@ -86,10 +85,7 @@ class TorchrunJob:
     def _tell_exit(self) -> None:
         if self._told or (code := self._child.poll()) is None:
             return
-        key = raised_key(self.rank)
-        raised = (
-            Raised(**json.loads(self._root.get(key))) if code and self._root.check([key]) else None
-        )
+        raised = raised_by(self.rank, self._root) if code else None
         append(self.store, "exits", _EXITS.dumps(Exit(self.rank, code, time.time(), raised)))
         self._told = True
 

@@ -20,6 +20,8 @@ from torch._inductor import config
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
+from graphfence.compat.compiling import skipped_captures
+
 __all__ = ["tree_leaves"]
 
 # Every Python and functional spelling of a collective ends in one of these dispatcher ops.
@@ -130,7 +132,7 @@ class GraphActivity:
 @contextmanager
 def watching_cuda_graphs() -> Iterator[GraphActivity]:
     """Counts replays and, by the end, the graphs that cudagraph trees declined to capture."""
-    activity, skips = GraphActivity(), counters["inductor"]["cudagraph_skips"]
+    activity, skips = GraphActivity(), skipped_captures()
     stock = torch.cuda.CUDAGraph.replay
 
     def replay(graph: torch.cuda.CUDAGraph) -> None:
@@ -139,4 +141,4 @@ def watching_cuda_graphs() -> Iterator[GraphActivity]:
 
     with mock.patch.object(torch.cuda.CUDAGraph, "replay", replay):
         yield activity
-    activity.skips = counters["inductor"]["cudagraph_skips"] - skips
+    activity.skips = skipped_captures() - skips

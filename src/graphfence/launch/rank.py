@@ -33,8 +33,13 @@ class Raised:
     bad_input: bool
 
 
-def raised_key(rank: int) -> str:
+def _raised_key(rank: int) -> str:
     return f"graphfence/raised/{rank}"
+
+
+def raised_by(rank: int, store: "Store") -> Raised | None:
+    key = _raised_key(rank)
+    return Raised(**json.loads(store.get(key))) if store.check([key]) else None
 
 
 def is_rank() -> bool:
@@ -82,7 +87,7 @@ def supervised() -> Iterator[None]:
         ours = isinstance(error, GraphfenceError)
         summary = str(error) if ours else f"{type(error).__name__}: {error}"
         raised = Raised(time.time(), summary, traceback.format_exc(), bad_input)
-        job_store().set(raised_key(int(os.environ["RANK"])), json.dumps(asdict(raised)))
+        job_store().set(_raised_key(int(os.environ["RANK"])), json.dumps(asdict(raised)))
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)

@@ -4,7 +4,6 @@ The processes are elastic's and see torchrun's environment. Elastic's agent is n
 the rank that saw a connection close, takes over the caller's signals and is slow to obey Ctrl-C.
 """
 
-import json
 import os
 import signal
 import socket
@@ -21,7 +20,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
 from graphfence.errors import GraphfenceError, InputError, RankError
-from graphfence.launch.rank import PARENT_VARIABLE, Raised, raised_key
+from graphfence.launch.rank import PARENT_VARIABLE, Raised, raised_by
 
 MAX_LOCAL_RANKS = 64
 _LOOPBACK = "127.0.0.1"
@@ -116,7 +115,9 @@ class Ranks:
     def exits(self) -> list[Exit]:
         """The ranks that have ended so far."""
         ended = dict(self._ended)
-        return [Exit(rank, code, at, self._raised(rank)) for rank, (code, at) in ended.items()]
+        return [
+            Exit(rank, code, at, raised_by(rank, self.store)) for rank, (code, at) in ended.items()
+        ]
 
     def finished(self) -> bool:
         return len(self._ended) == self.count
@@ -160,11 +161,6 @@ class Ranks:
         for handler in self._handlers:
             with suppress(ProcessLookupError):
                 handler.close(number)
-
-    def _raised(self, rank: int) -> Raised | None:
-        if not self.store.check([raised_key(rank)]):
-            return None
-        return Raised(**json.loads(self.store.get(raised_key(rank))))
 
     def __enter__(self) -> Self:
         return self

@@ -58,7 +58,7 @@ class Announcer:
     def _call(
         self, token: int, queue: str, members: Sequence[int], location: Location, **fields: Any
     ) -> Call:
-        lane = self._tracer.thread().partition("#")[0]
+        lane = ev.shown(self._tracer.thread())
         return Call(
             token, queue, tuple(members), location=location, lane=lane, at=time.time(), **fields
         )

@@ -210,7 +210,7 @@ class CollectiveTap:
     def _check_views(self, spec: c10d_ops.Spec, given: dict[str, Any], location: Location) -> None:
         if (view := c10d_ops.misread(spec, given)) is None:
             return
-        lane = self._tracer.thread().partition("#")[0]
+        lane = ev.shown(self._tracer.thread())
         with self._tracer.caught_up() as detector:
             site = Site("launch", location, detector.rank, lane, time.time())
             label = f"{describe(view.dtype, view.shape)} with strides {list(view.stride())}"

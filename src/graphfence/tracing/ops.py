@@ -10,7 +10,7 @@ import torch
 from graphfence.analysis.events import Event
 from graphfence.compat import dispatch
 from graphfence.tracing.host import recording, repointing, resizing
-from graphfence.tracing.schemas import Argument, Roles, roles
+from graphfence.tracing.schemas import Roles, roles, value_of
 from graphfence.tracing.tensors import has_bytes, tensors_in
 from graphfence.tracing.tracer import Tracer
 
@@ -116,14 +116,14 @@ class OpTap:
     ) -> None:
         results = result if isinstance(result, tuple) else (result,)
         fresh = tensors_in([results[index] for index in role.fresh])
-        reads = tensors_in([_given(argument, args, kwargs) for argument in role.reads])
-        writes = tensors_in([_given(argument, args, kwargs) for argument in role.writes])
-        if role.statistics and (role.training is None or _given(role.training, args, kwargs)):
-            writes += tensors_in([_given(argument, args, kwargs) for argument in role.statistics])
+        reads = tensors_in([value_of(argument, args, kwargs) for argument in role.reads])
+        writes = tensors_in([value_of(argument, args, kwargs) for argument in role.writes])
+        if role.statistics and (role.training is None or value_of(role.training, args, kwargs)):
+            writes += tensors_in([value_of(argument, args, kwargs) for argument in role.statistics])
         if role.copies and all(_same_storage(made, reads[0]) for made in fresh):
             return
         host_stream = None
-        if role.non_blocking is not None and _given(role.non_blocking, args, kwargs):
+        if role.non_blocking is not None and value_of(role.non_blocking, args, kwargs):
             host_stream = self._copy_stream([*reads, *writes, *fresh])
         # No other thread can hold a new host tensor before the op that made it has returned.
         writes += [made for made in fresh if made.is_cuda or host_stream is not None]
@@ -176,11 +176,6 @@ class _Mode(dispatch.DispatchMode):
 
 def _is_infra(kind: type) -> bool:
     return kind.__name__ in ("FakeTensor", "FunctionalTensor")
-
-
-def _given(argument: Argument, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    index, name = argument
-    return args[index] if index < len(args) else kwargs.get(name)
 
 
 def _same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What an op reads and writes, from its schema."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -119,6 +120,11 @@ def roles(op: Any) -> Roles:
         statistics=(by_name["running_mean"], by_name["running_var"]) if updates else (),
         training=by_name.get(_UPDATES_STATISTICS.get(name)),
     )
+
+
+def value_of(argument: Argument, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    index, name = argument
+    return args[index] if index < len(args) else kwargs.get(name)
 
 
 def _written(argument: Any) -> bool:
