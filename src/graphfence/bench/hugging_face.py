@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from graphfence.models.checkpoint import Checkpoint
-from graphfence.models.config import read_config
+from graphfence.models.pretrained import load_pretrained
 from graphfence.models.seeded import ROPE_THETA, SeededWeights
 
 
@@ -14,15 +14,7 @@ def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) 
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     if checkpoint.files is not None:
-        config, _ = read_config(checkpoint.files.read_json("config.json") or {})
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.files.folder,
-            config=config,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-        return model.to(device).eval()
+        return load_pretrained(checkpoint.files, device, dtype)
     spec = checkpoint.spec
     fields: dict[str, Any] = {
         "vocab_size": spec.vocabulary,

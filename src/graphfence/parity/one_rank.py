@@ -12,7 +12,9 @@ from graphfence.errors import InputError
 from graphfence.kernels import reference
 from graphfence.models.checkpoint import Weights
 from graphfence.models.decoder import Decoder
+from graphfence.models.files import ModelFiles
 from graphfence.models.load import load_shard
+from graphfence.models.pretrained import load_pretrained
 from graphfence.parallel.group import Group
 from graphfence.parity.compare import (
     Observation,
@@ -79,10 +81,7 @@ def _transformers(
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, local_files_only=True
-    )
-    model.to(device)
+    model = load_pretrained(ModelFiles(folder), device, dtype)
     texts = (torch.tensor([text], device=device) for text in sequences(weights.spec))
     return [model(text, use_cache=False).logits[:, -1].cpu() for text in texts]
 

@@ -1,0 +1,21 @@
+"""transformers gets every checkpoint that we can read."""
+
+import pytest
+import torch
+from checkpoints import logits_of, prompt_of, write_checkpoint
+
+from graphfence.models.files import ModelFiles
+from graphfence.models.pretrained import load_pretrained
+
+
+@pytest.mark.parametrize("generation", [True, False])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_an_editor_saves_them(tmp_path, encoding, generation):
+    written = write_checkpoint(tmp_path, "llama", eos_token_id=7)
+    if not generation:
+        (tmp_path / "generation_config.json").unlink()
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding)
+    loaded = load_pretrained(ModelFiles(tmp_path), "cpu", torch.float32)
+    assert torch.equal(logits_of(loaded, prompt_of(5)), logits_of(written, prompt_of(5)))
+    assert loaded.generation_config.eos_token_id == 7 and not loaded.training
