@@ -3,29 +3,33 @@
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from graphfence.models.config import read_config
 from graphfence.models.files import ModelFiles
+from graphfence.models.stored import weight_files
 
 
 def load_pretrained(files: ModelFiles, device: torch.device | str, dtype: torch.dtype) -> Any:
     """The weights must have been fetched."""
-    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
     # Read here, because transformers refuses JSON as some editors save it.
     config, _ = read_config(files.read_json("config.json") or {})
     stated = files.read_json("generation_config.json")
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        files.folder,
+    weights: dict[str, torch.Tensor] = {}
+    for name in weight_files(files):
+        weights |= load_file(files.folder / name)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = model_class.from_pretrained(
+        None,
         config=config,
+        state_dict=weights,
         generation_config=(
             GenerationConfig.from_dict(stated)
             if stated
             else GenerationConfig.from_model_config(config)
         ),
         dtype=dtype,
-        use_safetensors=True,
-        trust_remote_code=False,
-        local_files_only=True,
     )
     return model.to(device)

@@ -67,7 +67,7 @@ class StoredWeights:
 
 def open_weights(files: ModelFiles) -> StoredWeights:
     """Reads the headers, which is enough to find a file that is missing or cut short."""
-    names = _weight_files(files)
+    names = weight_files(files)
     files.fetch(names)
     entries: dict[str, Entry] = {}
     for path in (files.folder / name for name in names):
@@ -90,7 +90,7 @@ def open_weights(files: ModelFiles) -> StoredWeights:
     return StoredWeights(entries)
 
 
-def _weight_files(files: ModelFiles) -> list[str]:
+def weight_files(files: ModelFiles) -> list[str]:
     index = None if (files.folder / _SINGLE).is_file() else files.read_json(_INDEX)
     if index is None:
         return [_SINGLE]
