@@ -9,14 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from graphfence.compat import cpython, cuda_trace, dispatch, generated, groups
-from graphfence.compat.hooks import MissingHookError, hook
+from graphfence.compat import cpython, dispatch, generated, groups
+from graphfence.compat.hooks import MissingHookError, hook, native_flag
 from graphfence.tracing.c10d_ops import SPECS
 
 
 def test_a_missing_name_is_named():
     with pytest.raises(MissingHookError, match=r"has no torch\._C\.absent"):
         hook("torch._C:absent")
+    with pytest.raises(MissingHookError, match="has no c10::absent"):
+        native_flag("c10::absent")
 
 
 @pytest.mark.parametrize(
@@ -113,8 +115,3 @@ def test_a_named_tuples_constructor_can_be_given_imports():
     pair = namedtuple("Pair", "a b")
     cpython.allow_imports_in([pair])
     assert pair.__new__.__builtins__["__import__"] is builtins.__import__
-
-
-def test_the_trace_of_cuda_has_every_registry():
-    for registry in cuda_trace._REGISTRIES.values():
-        assert isinstance(hook(f"torch.cuda._gpu_trace:{registry}.callback_list"), list)

@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import pytest
 import torch
 from check.judging import finds
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 on_gpu = partial(finds, ranks=1, device="cuda")
 
@@ -173,3 +175,39 @@ def test_a_custom_op_is_judged_by_its_schema():
 
     x, _ = filled_on_a_side_stream()
     bump(x)  # fault
+
+
+@on_gpu()
+def test_an_exception_survives_the_tensors_and_events_that_it_frees():
+    def shared():
+        x = torch.zeros(8).pin_memory().cuda(non_blocking=True)
+        x.record_stream(torch.cuda.Stream())
+        return x
+
+    with pytest.raises(KeyError, match="absent"):
+        print(shared(), torch.cuda.current_stream().record_event(), {}["absent"])
+
+
+@on_gpu()
+def test_checkpointing_may_stop_early_inside_a_custom_function():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * context.saved_tensors[0] * gradient
+
+    x = torch.ones(8, device="cuda", requires_grad=True)
+    checkpoint(lambda x: Square.apply(x + 1), x, use_reentrant=False).sum().backward()
+    assert x.grad.tolist() == [4] * 8
+
+
+@on_gpu()
+def test_a_backward_hooks_exception_reaches_the_caller():
+    hidden = torch.ones(8, device="cuda", requires_grad=True) * 2
+    hidden.register_hook(lambda _: {}["absent"])
+    with pytest.raises(KeyError, match="absent"):
+        (hidden * hidden).sum().backward()

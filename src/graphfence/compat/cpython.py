@@ -1,9 +1,11 @@
-"""Two things that the taps need of CPython itself."""
+"""What the taps need of CPython itself."""
 
 import builtins
 import ctypes
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -11,11 +13,18 @@ _IMMUTABLE_TYPE = 1 << 8
 def assign(owner: object, name: str, value: object) -> None:
     """setattr, also for a method of a built-in type: any lock may be older than the taps."""
     if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
-        (namespace,) = gc.get_referents(vars(owner))
-        namespace[name] = value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+        with namespace_of(owner) as namespace:
+            namespace[name] = value
     else:
         setattr(owner, name, value)
+
+
+@contextmanager
+def namespace_of(owner: type) -> Iterator[dict[str, Any]]:
+    """The attributes of any type, to be changed."""
+    (namespace,) = gc.get_referents(vars(owner))
+    yield namespace
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 def allow_imports_in(named_tuples: Iterable[type]) -> None:

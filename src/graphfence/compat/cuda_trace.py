@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from graphfence.compat.hooks import hook
+from graphfence.compat.hooks import hook, native_flag
+from graphfence.compat.unwinding import exceptions_kept
 
 _REGISTRIES = {
+    "create_event": "EventCreationCallbacks",
+    "create_stream": "StreamCreationCallbacks",
     "record": "EventRecordCallbacks",
     "wait": "EventWaitCallbacks",
     "delete": "EventDeletionCallbacks",
@@ -24,11 +27,16 @@ def raw_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 @contextmanager
 def gpu_trace(**callbacks: Callable[..., None]) -> Iterator[None]:
-    """The trace cannot be switched off again. Afterwards it calls nothing of ours."""
+    """PyTorch has no call that switches the trace off again, so its flag is written directly."""
+    is_on = native_flag("c10::impl::GPUTrace::haveState")
+    registries = {kind: f"torch.cuda._gpu_trace:{name}" for kind, name in _REGISTRIES.items()}
     with ExitStack() as undo:
         for kind, callback in callbacks.items():
-            listeners = hook(f"torch.cuda._gpu_trace:{_REGISTRIES[kind]}.callback_list")
+            listeners = hook(f"{registries[kind]}.callback_list")
             listeners.append(callback)
             undo.callback(listeners.remove, callback)
+        undo.enter_context(exceptions_kept(map(hook, registries.values())))
+        undo.callback(setattr, is_on, "value", is_on.value)
         hook("torch._C:_activate_gpu_trace")()
+        is_on.value = True
         yield

@@ -60,8 +60,8 @@ class StreamTap:
             local.held.append(event)
 
     def _block(self, event: ev.Synchronize | ev.Acquire) -> None:
-        # Above the callback is the registry that called it, and above that the blocking call.
-        self._stalls.syncing(event, sys._getframe(2).f_back)
+        # Above the callback are the registry and its guard, and above those the blocking call.
+        self._stalls.syncing(event, sys._getframe(3).f_back)
         self._order(event)
 
     def _record(self, event: int, stream: int) -> None:
