@@ -11,7 +11,7 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -21,6 +21,7 @@ from torch import nn
 
 import graphfence
 from graphfence.compat.timing import compiled_graphs
+from graphfence.launch.rank import share_gpus
 
 WARM_UP = 3
 ROUNDS = 3
@@ -184,6 +185,16 @@ PROGRAMS = {
 }
 
 
+@contextmanager
+def deterministic():
+    """Without it Inductor tunes a GPU's reductions by timing them, so no two runs need agree."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def run(name, width, device, steps):
     """The value that each step ends with, and the moment at which it does."""
     values, moments, graphs = [], [], compiled_graphs()
@@ -192,12 +203,14 @@ def run(name, width, device, steps):
         values.append(value.item())
         moments.append(time.perf_counter())
 
-    with tempfile.TemporaryDirectory() as own:
+    compiled = name.endswith("-compiled")
+    varies = compiled and device == "cuda"
+    with tempfile.TemporaryDirectory() as own, deterministic() if varies else nullcontext():
         folder = [own]
         dist.broadcast_object_list(folder)
         PROGRAMS[name](width, device, steps, tick, folder=folder[0])
         dist.barrier()
-    if name.endswith("-compiled") and compiled_graphs() == graphs:
+    if compiled and compiled_graphs() == graphs:
         raise RuntimeError(f"{name} compiled nothing")
     torch.compiler.reset()
     return values, moments
@@ -226,6 +239,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     if options.device == "cuda":
+        # These libraries take the local rank for the index of a GPU.
+        if share_gpus():
+            os.environ["LOCAL_RANK"] = "0"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     for name in options.names or PROGRAMS:

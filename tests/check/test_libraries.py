@@ -31,26 +31,15 @@ def test_a_library_is_clean_and_unchanged(name, device):
         assert report.coverage.collectives > 12
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPILED)
-def test_a_library_compiled_for_a_cpu_is_clean_and_unchanged(name):
-    for report, checked, unchecked in on_ranks(both_ways, f"{name}-compiled", "cpu"):
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_a_compiled_library_is_clean_and_unchanged(name, device):
+    for report, checked, unchecked in on_ranks(
+        both_ways, f"{name}-compiled", device, device=device
+    ):
         assert_judged(report, ())
         assert len(checked) == 3 and checked == unchecked
         assert report.coverage.kernels
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", COMPILED)
-def test_a_compiled_library_is_clean(name):
-    for report, *_ in on_ranks(both_ways, f"{name}-compiled", "cuda", device="cuda"):
-        assert_judged(report, ())
-        assert report.coverage.kernels
-
-
-@pytest.mark.gpu
-@pytest.mark.xfail(strict=False, reason="the last bits of float32 differ, and the cause is unknown")
-@pytest.mark.parametrize("name", COMPILED)
-def test_a_compiled_library_is_unchanged(name):
-    for _, checked, unchecked in on_ranks(both_ways, f"{name}-compiled", "cuda", device="cuda"):
-        assert checked == unchecked
