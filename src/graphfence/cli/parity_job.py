@@ -1,5 +1,6 @@
 """Runs one rank count of `graphfence parity`: in this job, or in ranks that it starts."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +15,18 @@ from graphfence.launch.ranks import Ranks
 from graphfence.parity.experiment import Experiment
 from graphfence.parity.results import Outcome
 
+_COMPILERS = "TORCHINDUCTOR_COMPILE_THREADS"
+
 
 def compare_on(ranks: int, experiment: Experiment) -> Outcome:
     if job_size() == ranks:
         from graphfence.parity.models import compare_modes
 
         return compare_modes(experiment)
-    with Ranks(["-P", "-m", parity_rank.__name__], ranks) as job:
+    # The tuned kernels leave Inductor little to compile. Each rank would wait longer, at its exit,
+    # for a pool of compilers to finish starting.
+    env = {_COMPILERS: os.environ.get(_COMPILERS, "1")} if experiment.options.tuned else {}
+    with Ranks(["-P", "-m", parity_rank.__name__], ranks, env) as job:
         job.store.set(parity_rank.TASK_KEY, pickle.dumps(experiment))  # type: ignore[arg-type]
         job.wait()
         if not job.store.check([parity_rank.OUTCOME_KEY]):
