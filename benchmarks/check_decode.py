@@ -2,8 +2,8 @@
 
     python benchmarks/check_decode.py [--model random:1b] [--modes reduce-overhead,graph,eager]
 
-PyTorch's CUDA trace cannot be switched off, so the checked and the unchecked model each have a
-process. They take turns, and the median of each one's time per token is reported.
+The checked and the unchecked model each have a process, so that each keeps its own compiled code
+and CUDA graphs. They take turns, and the median of each one's time per token is reported.
 """
 
 import argparse

@@ -121,6 +121,33 @@ def test_it_survives_a_collection_that_is_due(block):
         gc.set_threshold(*before)
 
 
+@pytest.mark.parametrize("watch", [sys.setprofile, sys.settrace])
+def test_it_survives_a_profiler_or_debugger_which_sees_each_call_return(block, watch):
+    events = []
+
+    def note(frame, event, _):
+        if frame.f_code.co_name == "__import__":
+            events.append(event)
+        return note
+
+    with gpu_trace():
+        watch(note)
+        try:
+            for _ in range(20):
+                with pytest.raises(ValueError, match="own"):
+                    print(block(), fail(ValueError))
+        finally:
+            watch(None)
+    assert events.count("call") == events.count("return") >= 40
+
+
+def test_it_survives_pytorchs_profiler(block):
+    with gpu_trace(), torch.profiler.profile(with_stack=True):
+        for _ in range(20):
+            with pytest.raises(ValueError, match="own"):
+                print(block(), fail(ValueError))
+
+
 def test_each_thread_gets_its_own_exception_back(block):
     def attempt(number):
         try:

@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from threading import get_ident
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from graphfence.compat.cpython import namespace_of
 from graphfence.compat.dispatch import hide_from_dynamo
 
-_TP_FINALIZE, _RESUME_AFTER_YIELD_FROM = 80, 2
+_TP_FINALIZE = 80
+_IMAGINARY = 1j
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
@@ -29,7 +30,6 @@ def _api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-_raise_if_unwinding = _api("PyErr_Occurred", ctypes.c_void_p)
 _restore = _api("PyErr_Restore", None, *[ctypes.py_object] * 3)
 _add_reference = _api("Py_IncRef", None, ctypes.py_object)
 
@@ -70,23 +70,35 @@ def _raised_on_release(error: BaseException) -> object:
 
 def _taking(original: Callable[..., Any]) -> Callable[..., Any]:
     def __import__(name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "torch.cuda":
-            try:
-                _raise_if_unwinding()
-            except BaseException as error:
-                assert error.__traceback__ is not None
-                error.__traceback__ = error.__traceback__.tb_next
-                _set_aside[get_ident(), sys._getframe().f_back] = error
+        error = None
+        try:
+            # C takes -1 for a possible failure, so this raises an exception that is set. A call
+            # would do so too, after telling a profiler.
+            _ = _IMAGINARY + -1
+        except BaseException as unwinding:
+            error = unwinding
+        pass  # noqa: PIE790 (the place of the entry)
+        if error is not None:
+            _set_aside[get_ident(), sys._getframe().f_back] = error
+            del error
         return original(name, *args, **kwargs)
 
-    # A function's entry may start the garbage collector, which would also take the exception.
-    # This kind of entry never does.
-    entry = next(op.offset for op in dis.get_instructions(__import__) if op.opname == "RESUME")
-    code = bytearray(__import__.__code__.co_code)
-    code[entry + 1] = _RESUME_AFTER_YIELD_FROM
-    __import__.__code__ = __import__.__code__.replace(co_code=bytes(code))
+    __import__.__code__ = _entered_at_pass(__import__.__code__)
     hide_from_dynamo(__import__)
     return __import__
+
+
+def _entered_at_pass(code: CodeType) -> CodeType:
+    """A function's entry runs debuggers, profilers and the collector, which lose an exception.
+
+    What comes before the entry is hidden from all three, and from tracebacks.
+    """
+    ops = sorted(dis.get_instructions(code), key=lambda op: getattr(op.positions, "lineno", 0) or 0)
+    offsets = {op.opname: op.offset for op in ops}
+    entry, last = offsets["RESUME"], offsets["NOP"]
+    raw = bytearray(code.co_code)
+    raw[entry : entry + 2], raw[last : last + 2] = raw[last : last + 2], raw[entry : entry + 2]
+    return code.replace(co_code=bytes(raw))
 
 
 def _giving_back(original: Callable[..., None]) -> Callable[..., object]:
