@@ -88,15 +88,18 @@ def test_a_signal_ends_the_run_and_leaves_nothing(victim, number, code, tmp_path
     parent = subprocess.Popen(
         [*command, "--max-new-tokens", "2000"],
         env={**os.environ, "TMPDIR": str(tmp_path)},
+        errors="replace",
         **PIPES,
     )
     assert any("generating" in line for line in parent.stderr)
+    assert parent.stdout.buffer.read(1)
     pids = {rank: pid for pid, rank in children(parent.pid).items()}
     if "stuck" in victim:
         os.kill(pids[1], signal.SIGSTOP)
     os.kill(pids[1] if victim == "rank 1" else parent.pid, number)
-    err = parent.communicate()[1]
+    out, err = parent.communicate()
     assert parent.returncode == code and "Traceback" not in err
     if victim == "rank 1":
         assert err == "error: rank 1 failed first: it was killed by SIGSEGV\n"
+        assert out.endswith("\n")
     assert ended(pids.values()) and not list(tmp_path.iterdir())

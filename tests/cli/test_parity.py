@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from processes import children, ended
+from rank_pool import DEVICES
 from typer.testing import CliRunner
 
 from graphfence.cli.app import app
@@ -69,8 +70,9 @@ def test_bad_input_is_refused_before_any_rank_starts(arguments, words):
         ("parent", signal.SIGKILL, -signal.SIGKILL),
     ],
 )
-def test_a_killed_rank_or_parent_leaves_no_process(victim, number, code, tmp_path):
-    command = [sys.executable, *PARITY, "--device", "cpu", "--json", tmp_path / "out.json"]
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_killed_rank_or_parent_leaves_no_process(victim, number, code, device, tmp_path):
+    command = [sys.executable, *PARITY, "--device", device, "--json", tmp_path / "out.json"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
         next(line for line in parent.stderr if line.startswith("comparing"))
         pids = {rank: pid for pid, rank in children(parent.pid).items()}
@@ -79,7 +81,8 @@ def test_a_killed_rank_or_parent_leaves_no_process(victim, number, code, tmp_pat
     assert parent.returncode == code and "Traceback" not in errors
     assert ended(pids.values())
     if victim == "rank":
-        assert errors.count("rank 1 failed first: it was killed by SIGKILL") == 1
+        (message,) = (line for line in errors.splitlines() if not line.startswith("comparing"))
+        assert "rank 1 failed first: it was killed by SIGKILL" in message
         assert json.loads((tmp_path / "out.json").read_text())["verdict"] == "incomplete"
 
 

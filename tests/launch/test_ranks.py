@@ -40,3 +40,11 @@ def test_a_fault_in_rank_1(fault, words):
 def test_too_many_local_ranks():
     with pytest.raises(InputError, match="one host runs 1 to 64"):
         Ranks(["-c", ""], 65)
+
+
+def test_a_default_gives_way_to_the_users_environment(monkeypatch, capfd):
+    monkeypatch.setenv("FIRST", "theirs")
+    program = "import os; print(os.environ['FIRST'], os.environ['SECOND'])"
+    with Ranks(["-c", program], 1, defaults={"FIRST": "ours", "SECOND": "ours"}) as ranks:
+        ranks.wait()
+    assert capfd.readouterr().out == "theirs ours\n"

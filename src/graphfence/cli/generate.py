@@ -89,9 +89,13 @@ def _print_as_they_come(running: Iterable["Step"], tokenizer: "Tokenizer") -> li
             steps.append(step)
             yield from (token for token in step.tokens if token is not None)
 
-    for piece in whole_characters(tokenizer, tokens()):
-        print(piece, end="", flush=True)
-    print(flush=True)
+    try:
+        for piece in whole_characters(tokenizer, tokens()):
+            print(piece, end="", flush=True)
+    finally:
+        # Also before an error, which would else join the text's last line.
+        if steps:
+            print(flush=True)
     return steps
 
 

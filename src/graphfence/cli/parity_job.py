@@ -1,6 +1,5 @@
 """Runs one rank count of `graphfence parity`: in this job, or in ranks that it starts."""
 
-import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +10,9 @@ from graphfence.cli import parity_rank
 from graphfence.engine.job import job_size, joined
 from graphfence.engine.options import resolve_options
 from graphfence.errors import RankError
-from graphfence.launch.ranks import Ranks
+from graphfence.launch.ranks import QUIET, Ranks
 from graphfence.parity.experiment import Experiment
 from graphfence.parity.results import Outcome
-
-_COMPILERS = "TORCHINDUCTOR_COMPILE_THREADS"
 
 
 def compare_on(ranks: int, experiment: Experiment) -> Outcome:
@@ -25,8 +22,8 @@ def compare_on(ranks: int, experiment: Experiment) -> Outcome:
         return compare_modes(experiment)
     # The tuned kernels leave Inductor little to compile. Each rank would wait longer, at its exit,
     # for a pool of compilers to finish starting.
-    env = {_COMPILERS: os.environ.get(_COMPILERS, "1")} if experiment.options.tuned else {}
-    with Ranks(["-P", "-m", parity_rank.__name__], ranks, env) as job:
+    compilers = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} if experiment.options.tuned else {}
+    with Ranks(["-P", "-m", parity_rank.__name__], ranks, defaults=QUIET | compilers) as job:
         job.store.set(parity_rank.TASK_KEY, pickle.dumps(experiment))  # type: ignore[arg-type]
         job.wait()
         if not job.store.check([parity_rank.OUTCOME_KEY]):

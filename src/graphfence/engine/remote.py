@@ -13,7 +13,7 @@ from graphfence.engine.options import Options
 from graphfence.engine.request import Request
 from graphfence.engine.wire import KEY_VARIABLE, Signal, address_key, receive, send
 from graphfence.errors import GraphfenceError, InputError
-from graphfence.launch.ranks import Ranks
+from graphfence.launch.ranks import QUIET, Ranks
 from graphfence.models.checkpoint import Weights
 
 # How far the workers may run ahead of the reader.
@@ -27,7 +27,7 @@ class RemoteEngine:
         key = secrets.token_hex()
         self._workers: list[Connection] = []
         self._ranks: Ranks | None = Ranks(
-            ["-P", "-m", "graphfence.engine.worker"], ranks, {KEY_VARIABLE: key}
+            ["-P", "-m", "graphfence.engine.worker"], ranks, {KEY_VARIABLE: key}, QUIET
         )
         with self._watched() as running:
             for rank in range(ranks):

@@ -23,6 +23,8 @@ from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.launch.rank import PARENT_VARIABLE, Raised, raised_by
 
 MAX_LOCAL_RANKS = 64
+# For ranks that run no user's program. When one dies, NCCL logs pages of stack on every other.
+QUIET = {"TORCH_CPP_LOG_LEVEL": "FATAL"}
 _LOOPBACK = "127.0.0.1"
 # A dying rank closes its sockets before it can be reaped, so its peers may be seen to fail first.
 _SETTLE_SECONDS = 0.3
@@ -59,10 +61,17 @@ class Exit:
 
 
 class Ranks:
-    """`count` running copies of `python ARGUMENTS`, each of which enters `supervised()`."""
+    """`count` running copies of `python ARGUMENTS`, each of which enters `supervised()`.
+
+    They get our environment, with `env` laid over it and `defaults` under it.
+    """
 
     def __init__(
-        self, arguments: Sequence[str], count: int, env: Mapping[str, str] | None = None
+        self,
+        arguments: Sequence[str],
+        count: int,
+        env: Mapping[str, str] | None = None,
+        defaults: Mapping[str, str] | None = None,
     ) -> None:
         if not 1 <= count <= MAX_LOCAL_RANKS:
             raise InputError(
@@ -81,7 +90,7 @@ class Ranks:
         self._ended: dict[int, tuple[int, float]] = {}
         self._handlers: list[SubprocessHandler] = []
         self._keepers: list[threading.Thread] = []
-        shared = {**_job_environment(count, port), **(env or {})}
+        shared = {**_job_environment(count, port, defaults or {}), **(env or {})}
         try:
             for rank in range(count):
                 self._start(rank, tuple(arguments), shared)
@@ -188,9 +197,9 @@ def _lost_a_peer(end: Exit) -> bool:
     return end.raised is not None and any(echo in end.raised.summary.lower() for echo in echoes)
 
 
-def _job_environment(count: int, port: int) -> dict[str, str]:
+def _job_environment(count: int, port: int, given: Mapping[str, str]) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **given}
     defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // count))
     return {
         **{name: os.environ.get(name, value) for name, value in defaults.items()},
