@@ -102,6 +102,8 @@ def transformers_tp(width, device, steps, tick, compiled, folder):
 
 
 def trainer(width, device, steps, tick, compiled, folder):
+    from accelerate.state import AcceleratorState
+
     class Ticking(transformers.TrainerCallback):
         def on_step_end(self, *_, model, **__):
             tick(model.lm_head.weight.sum())
@@ -122,6 +124,8 @@ def trainer(width, device, steps, tick, compiled, folder):
     run.remove_callback(transformers.PrinterCallback)
     run.train()
     run.evaluate(data[:5])
+    # accelerate would else compile the models of later programs, as it was told to here.
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def accelerate(width, device, steps, tick, compiled, folder):
@@ -210,8 +214,8 @@ def run(name, width, device, steps):
         dist.broadcast_object_list(folder)
         PROGRAMS[name](width, device, steps, tick, folder=folder[0])
         dist.barrier()
-    if compiled and compiled_graphs() == graphs:
-        raise RuntimeError(f"{name} compiled nothing")
+    if compiled != (compiled_graphs() > graphs):
+        raise RuntimeError(f"{name} compiled {compiled_graphs() - graphs} graphs")
     torch.compiler.reset()
     return values, moments
 
