@@ -4,7 +4,7 @@ from dataclasses import astuple
 
 from graphfence.check.job import check_program
 from graphfence.cli.progress import progress
-from graphfence.engine.options import resolve_options
+from graphfence.engine.options import CAPTURING_MODES, resolve_options
 from graphfence.engine.start import resolve_ranks
 from graphfence.errors import InputError
 from graphfence.models.checkpoint import find_weights, open_checkpoint
@@ -26,7 +26,7 @@ def check_model(
         if dry_run:
             from graphfence.cli.dry_run import check_dry
 
-            if device == "cuda" or collectives != "auto" or mode in ("reduce-overhead", "graph"):
+            if device == "cuda" or collectives != "auto" or mode in CAPTURING_MODES:
                 raise InputError(
                     "a dry run checks the CPU schedule of modes eager and compile: "
                     "leave out --dry-run to check a GPU's modes and collectives"

@@ -18,7 +18,7 @@ from threading import get_ident
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from graphfence.compat.cpython import namespace_of
+from graphfence.compat.cpython import assign_until
 from graphfence.compat.dispatch import hide_from_dynamo
 
 _TP_FINALIZE = 80
@@ -115,29 +115,17 @@ def _giving_back(original: Callable[..., None]) -> Callable[..., object]:
 
 
 @contextmanager
-def _found_at_once(owner: type, name: str) -> Iterator[None]:
-    """A default, because an attribute's lookup drops the exception when it tries a second class."""
-    with namespace_of(owner) as namespace:
-        namespace[name] = None
-    try:
-        yield
-    finally:
-        with namespace_of(owner) as namespace:
-            del namespace[name]
-
-
-@contextmanager
 def exceptions_kept(registries: Iterable[Any]) -> Iterator[None]:
     """`registries` must be all that the trace fires, whether or not anything listens to them."""
     with ExitStack() as undo:
         for registry in registries:
-            registry.fire_callbacks = _giving_back(registry.fire_callbacks)
-            undo.callback(delattr, registry, "fire_callbacks")
+            assign_until(undo, registry, "fire_callbacks", _giving_back(registry.fire_callbacks))
         # What Python reads on its way to __import__, from a script or a thread with no frame.
+        # Each class gets a default, as a lookup drops the exception when it tries a second class.
         vars(builtins.__spec__)["_initializing"] = False
-        undo.enter_context(_found_at_once(ModuleSpec, "_initializing"))
-        undo.enter_context(_found_at_once(ModuleType, "__spec__"))
-        undo.enter_context(_found_at_once(ModuleType, "__import__"))
+        assign_until(undo, ModuleSpec, "_initializing", None)
+        assign_until(undo, ModuleType, "__spec__", None)
+        assign_until(undo, ModuleType, "__import__", None)
         original = builtins.__import__
         ours = builtins.__import__ = _taking(original)
         try:

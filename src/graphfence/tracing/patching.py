@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from graphfence.compat.cpython import assign
+from graphfence.compat.cpython import assign_until
 from graphfence.compat.dispatch import hide_from_dynamo
 from graphfence.compat.hooks import MissingHookError, hook
 from graphfence.tracing.importing import when_imported
@@ -21,11 +21,7 @@ class Patches(ExitStack):
         self._on_missing = on_missing
 
     def set(self, owner: Any, name: str, value: object) -> None:
-        if name in vars(owner):
-            self.callback(assign, owner, name, vars(owner)[name])
-        else:
-            self.callback(delattr, owner, name)
-        assign(owner, name, value)
+        assign_until(self, owner, name, value)
 
     def around(self, owner: Any, name: str, tap: Around) -> None:
         """Calls of `owner.name(*args)` become `tap(original, *args)`."""
