@@ -9,15 +9,15 @@ import sys
 import torch
 
 from graphfence.bench.bandwidth import read_bandwidth
-from graphfence.engine import loop
-from graphfence.engine.build import load_decoder, make_runner
-from graphfence.engine.job import alone
-from graphfence.engine.options import resolve_options
-from graphfence.engine.request import Request
-from graphfence.engine.runner import Runner
-from graphfence.models.checkpoint import Weights
-from graphfence.models.config import read_config
-from graphfence.models.seeded import SeededWeights
+from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.checkpoints.config import read_config
+from graphfence.inference.checkpoints.seeded import SeededWeights
+from graphfence.inference.engine import loop
+from graphfence.inference.engine.build import load_decoder, make_runner
+from graphfence.inference.engine.job import alone
+from graphfence.inference.engine.options import resolve_options
+from graphfence.inference.engine.request import Request
+from graphfence.inference.engine.runner import Runner
 
 FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),

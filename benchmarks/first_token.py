@@ -13,8 +13,8 @@ import time
 import torch
 
 from graphfence import LLM
-from graphfence.engine.state import capacity_for
-from graphfence.models.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.engine.state import capacity_for
 
 
 def main(model: str, long_prompt: int = 0) -> None:

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from graphfence import LLM
-from graphfence.engine.build import load_decoder
-from graphfence.engine.job import alone
-from graphfence.engine.options import resolve_options
-from graphfence.models.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.engine.build import load_decoder
+from graphfence.inference.engine.job import alone
+from graphfence.inference.engine.options import resolve_options
 from graphfence.parallel.group import Group
 
 

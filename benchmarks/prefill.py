@@ -12,7 +12,7 @@ import torch
 
 from graphfence import LLM
 from graphfence.bench.hugging_face import transformers_model
-from graphfence.models.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 
 
 def milliseconds(call: Callable[[], object]) -> float:

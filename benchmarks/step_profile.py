@@ -11,11 +11,11 @@ from collections import Counter
 import torch
 from torch.autograd import DeviceType
 
-from graphfence.engine.build import load_decoder, make_runner
-from graphfence.engine.job import alone
-from graphfence.engine.options import resolve_options
-from graphfence.engine.runner import Runner
-from graphfence.models.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.engine.build import load_decoder, make_runner
+from graphfence.inference.engine.job import alone
+from graphfence.inference.engine.options import resolve_options
+from graphfence.inference.engine.runner import Runner
 
 STEPS = 20
 # One kernel does three jobs, and what ran before it tells them apart.

@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 import triton
 
-from graphfence.engine import steps
-from graphfence.engine.state import States
-from graphfence.kernels import tuned
-from graphfence.kernels.tuned import tiles
-from graphfence.models.decoder import Decoder
-from graphfence.models.seeded import seeded_spec
+from graphfence.inference.checkpoints.seeded import seeded_spec
+from graphfence.inference.engine import steps
+from graphfence.inference.engine.state import States
+from graphfence.inference.kernels import tuned
+from graphfence.inference.kernels.tuned import tiles
+from graphfence.inference.models.decoder import Decoder
 from graphfence.parallel.group import Group
 
 LAYERS = 4

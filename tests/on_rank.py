@@ -4,9 +4,9 @@ from contextlib import closing
 
 import torch.distributed as dist
 
-from graphfence.engine import loop, results
-from graphfence.engine.local import LocalEngine
-from graphfence.engine.options import resolve_options
+from graphfence.inference.engine import loop, results
+from graphfence.inference.engine.local import LocalEngine
+from graphfence.inference.engine.options import resolve_options
 
 
 def serve(weights, requests, mode="eager"):

@@ -7,8 +7,8 @@ from graphfence.errors import GraphfenceError, InputError, RankError
 
 # Resolved on first use, so that importing graphfence does not import torch.
 _HOMES = {
-    "LLM": "graphfence.engine.llm",
-    "checking": "graphfence.check.checking",
+    "LLM": "graphfence.inference.engine.llm",
+    "checking": "graphfence.checker.runs.checking",
     "assert_parity": "graphfence.parity.modules",
     "parallelize": "graphfence.parallel.parallelize",
     "ColumnParallelLinear": "graphfence.parallel.layers",

@@ -5,7 +5,7 @@ import io
 import re
 
 import pytest
-from check.judging import CASES, assert_judged, run_case
+from checker.runs.judging import CASES, assert_judged, run_case
 from rank_pool import on_ranks
 
 LOOP = re.compile(r"for (\w) in (range\(\d+\)|\([\d., ]+\))")

@@ -9,7 +9,7 @@ from commands import run_in_process
 
 from graphfence import LLM
 from graphfence.bench.hugging_face import transformers_model
-from graphfence.models.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 
 BENCH = ["bench", "random:micro", "--device", "cpu", "--context", "16", "--new-tokens", "8"]
 

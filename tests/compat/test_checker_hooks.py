@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from graphfence.checker.tracing.c10d_ops import SPECS
 from graphfence.compat import cpython, dispatch, generated, groups
 from graphfence.compat.hooks import MissingHookError, hook, native_flag
-from graphfence.tracing.c10d_ops import SPECS
 
 
 def test_a_missing_name_is_named():

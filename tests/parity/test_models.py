@@ -11,10 +11,10 @@ from checkpoints import write_checkpoint
 from rank_pool import on_ranks
 
 from graphfence.compat.collectives import functional
-from graphfence.engine.options import resolve_options
 from graphfence.errors import GraphfenceError
-from graphfence.kernels import reference
-from graphfence.models.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.engine.options import resolve_options
+from graphfence.inference.kernels import reference
 from graphfence.parallel.group import Group
 from graphfence.parity import decoder_subject, models
 from graphfence.parity.experiment import Experiment

@@ -14,7 +14,7 @@ def read_bandwidth(device: torch.device) -> float:
     vector = matrix[None, :1].clone()
     readers: list[Callable[[], torch.Tensor]] = [matrix.sum, lambda: vector @ matrix.T]
     if on_gpu:
-        from graphfence.kernels import tuned
+        from graphfence.inference.kernels import tuned
 
         readers.append(lambda: tuned.project(vector, matrix, None, None, 1.0))
     passes = 20 if on_gpu else 1

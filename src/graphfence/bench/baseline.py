@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from graphfence.engine import steps
-from graphfence.engine.modes import Compiled, Function, Trees, pin_addresses
-from graphfence.engine.state import State
+from graphfence.inference.engine import steps
+from graphfence.inference.engine.modes import Compiled, Function, Trees, pin_addresses
+from graphfence.inference.engine.state import State
 
 
 class CpuBaseline(Compiled):

@@ -9,16 +9,16 @@ import torch
 
 from graphfence.bench.baseline import CpuBaseline, GpuBaseline
 from graphfence.bench.hugging_face import transformers_model
-from graphfence.engine import loop
-from graphfence.engine.build import load_decoder, make_runner
-from graphfence.engine.job import alone
-from graphfence.engine.llm import LLM
-from graphfence.engine.options import MODES, Options, resolve_options
-from graphfence.engine.request import make_request
-from graphfence.engine.runner import Runner
 from graphfence.errors import InputError
-from graphfence.kernels import reference
-from graphfence.models.checkpoint import Checkpoint, find_weights
+from graphfence.inference.checkpoints.checkpoint import Checkpoint, find_weights
+from graphfence.inference.engine import loop
+from graphfence.inference.engine.build import load_decoder, make_runner
+from graphfence.inference.engine.job import alone
+from graphfence.inference.engine.llm import LLM
+from graphfence.inference.engine.options import MODES, Options, resolve_options
+from graphfence.inference.engine.request import make_request
+from graphfence.inference.engine.runner import Runner
+from graphfence.inference.kernels import reference
 from graphfence.parallel.group import Group
 
 OURS = "graphfence"

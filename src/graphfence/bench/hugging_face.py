@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from graphfence.models.checkpoint import Checkpoint
-from graphfence.models.pretrained import load_pretrained
-from graphfence.models.seeded import ROPE_THETA, SeededWeights
+from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.checkpoints.pretrained import load_pretrained
+from graphfence.inference.checkpoints.seeded import ROPE_THETA, SeededWeights
 
 
 def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:

@@ -12,9 +12,9 @@ import torch
 
 from graphfence.bench.bandwidth import read_bandwidth
 from graphfence.bench.contenders import OURS, Generate, Setup, contender
-from graphfence.engine.job import alone
-from graphfence.engine.request import MAX_BATCH, make_request
 from graphfence.errors import InputError
+from graphfence.inference.engine.job import alone
+from graphfence.inference.engine.request import MAX_BATCH, make_request
 
 log = logging.getLogger(__name__)
 

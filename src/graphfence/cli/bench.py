@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, is_first_rank, write_json
-from graphfence.cli.progress import progress
+from graphfence.cli.output import JsonOption, write_json
+from graphfence.launch.progress import progress
+from graphfence.launch.rank import is_first_rank
 
 _PEERS_HELP = (
     "Peers, with commas between: inductor, transformers, another mode, nccl; or none. "
@@ -38,10 +39,10 @@ def bench(
     """Time decoding beside its peers, and against the memory bandwidth. Greedy by default."""
     from graphfence.bench.contenders import Setup
     from graphfence.bench.measure import Workload, compare
-    from graphfence.engine.environment import device_name
-    from graphfence.engine.options import resolve_options
-    from graphfence.engine.start import resolve_ranks
-    from graphfence.models.checkpoint import open_checkpoint
+    from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+    from graphfence.inference.engine.environment import device_name
+    from graphfence.inference.engine.options import resolve_options
+    from graphfence.inference.engine.start import resolve_ranks
 
     checkpoint = open_checkpoint(model)
     options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype)

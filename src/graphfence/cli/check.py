@@ -10,13 +10,13 @@ from typing import Annotated
 
 import typer
 
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.report.fields import json_fields
+from graphfence.checker.report.text import render_text
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, is_first_rank, writable, write_json
+from graphfence.cli.output import JsonOption, writable, write_json
 from graphfence.errors import InputError
-from graphfence.launch.rank import is_rank
-from graphfence.report.fields import json_fields
-from graphfence.report.model import Report
-from graphfence.report.text import render_text
+from graphfence.launch.rank import is_first_rank, is_rank
 
 
 def check(
@@ -55,13 +55,13 @@ def check(
     arguments = _runnable(program, module) if program else []
     ranks = ranks or (int(os.environ["WORLD_SIZE"]) if is_rank() else 2)
 
-    from graphfence.check.job import Interrupted, check_program
+    from graphfence.checker.runs.job import Interrupted, check_program
 
     try:
         if model is None:
             report = check_program(arguments, ranks)
         else:
-            from graphfence.cli.check_model import check_model
+            from graphfence.selfcheck.model import check_model
 
             report = check_model(
                 model,
@@ -101,7 +101,7 @@ def _show(report: Report, html: Path | None, json: Path | None) -> None:
         return
     write_json(json, json_fields(report))
     if html is not None:
-        from graphfence.report.html import render_html
+        from graphfence.checker.report.html import render_html
 
         html.write_text(render_html(report), "utf-8")
     print(render_text(report), file=sys.stdout, flush=True)

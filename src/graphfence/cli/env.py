@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from graphfence.cli.output import JsonOption, is_first_rank, write_json
+from graphfence.cli.output import JsonOption, write_json
+from graphfence.launch.rank import is_first_rank
 
 
 def env(json: JsonOption = None) -> None:
     """Print versions, devices, back ends and the modes available here, for a bug report."""
-    from graphfence.engine.environment import describe
+    from graphfence.inference.engine.environment import describe
 
     facts = describe()
     write_json(json, facts)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, is_first_rank, write_json
-from graphfence.cli.progress import progress
+from graphfence.cli.output import JsonOption, write_json
+from graphfence.launch.progress import progress
+from graphfence.launch.rank import is_first_rank
 
 if TYPE_CHECKING:
-    from graphfence.engine.loop import Step
-    from graphfence.models.tokenizer import Tokenizer
+    from graphfence.inference.checkpoints.tokenizer import Tokenizer
+    from graphfence.inference.engine.loop import Step
 
 
 def generate(
@@ -35,12 +36,12 @@ def generate(
     json: JsonOption = None,
 ) -> None:
     """Generate text on one or more ranks. Settings left out come from the checkpoint."""
-    from graphfence.engine import loop, results
-    from graphfence.engine.options import resolve_options
-    from graphfence.engine.request import make_request, note_unapplied
-    from graphfence.engine.start import resolve_ranks, start_engine
-    from graphfence.models.checkpoint import open_checkpoint
-    from graphfence.models.tokenizer import open_tokenizer
+    from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+    from graphfence.inference.checkpoints.tokenizer import open_tokenizer
+    from graphfence.inference.engine import loop, results
+    from graphfence.inference.engine.options import resolve_options
+    from graphfence.inference.engine.request import make_request, note_unapplied
+    from graphfence.inference.engine.start import resolve_ranks, start_engine
 
     with progress():
         began = time.perf_counter()
@@ -80,7 +81,7 @@ def generate(
 
 
 def _print_as_they_come(running: Iterable["Step"], tokenizer: "Tokenizer") -> list["Step"]:
-    from graphfence.models.tokenizer import whole_characters
+    from graphfence.inference.checkpoints.tokenizer import whole_characters
 
     steps = []
 

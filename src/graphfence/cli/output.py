@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from graphfence.launch.rank import is_first_rank
+
 SCHEMA = 1
 
 
@@ -24,10 +26,6 @@ JsonOption = Annotated[
         "--json", dir_okay=False, callback=writable, help="Also write the result to this file."
     ),
 ]
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def write_json(path: Path | None, fields: Mapping[str, Any]) -> None:

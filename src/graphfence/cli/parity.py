@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, is_first_rank, write_json
-from graphfence.cli.progress import progress
+from graphfence.cli.output import JsonOption, write_json
 from graphfence.errors import InputError, RankError
+from graphfence.launch.progress import progress
+from graphfence.launch.rank import is_first_rank
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,13 @@ def parity(
 
     import torch
 
-    from graphfence.cli.parity_job import compare_on, leaving_together
-    from graphfence.engine.job import job_size
-    from graphfence.engine.memory import require_memory
-    from graphfence.engine.options import resolve_options
-    from graphfence.engine.start import resolve_ranks
-    from graphfence.models.checkpoint import find_weights, open_checkpoint
+    from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+    from graphfence.inference.engine.job import job_size
+    from graphfence.inference.engine.memory import require_memory
+    from graphfence.inference.engine.options import resolve_options
+    from graphfence.inference.engine.start import resolve_ranks
     from graphfence.parity.experiment import Experiment
+    from graphfence.parity.job import compare_on, leaving_together
     from graphfence.parity.results import Outcome, choose_modes, not_run
     from graphfence.parity.text import render
 

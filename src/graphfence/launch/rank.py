@@ -47,6 +47,10 @@ def is_rank() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def job_store() -> "Store":
     """A new client of the store that torchrun's agent, or our parent, serves."""
     from torch.distributed import TCPStore

@@ -12,9 +12,9 @@ from torch.distributed import ProcessGroup
 
 from graphfence.compat.compiling import assert_on_device
 from graphfence.errors import InputError
-from graphfence.kernels.reference import lookup
 from graphfence.parallel.gradients import fan_out, join_shards, sum_shards
 from graphfence.parallel.group import Group
+from graphfence.parallel.lookup import lookup
 from graphfence.parallel.plan import split
 
 Device = torch.device | str | None

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from graphfence.compat.collectives import symmetric_memory
+from graphfence.compat.custom_op import custom_op
 from graphfence.errors import GraphfenceError
-from graphfence.kernels.custom_op import custom_op
 from graphfence.parallel.group import Group
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphfence.engine.build import make_runner
-from graphfence.engine.runner import Runner
-from graphfence.models.decoder import Decoder
-from graphfence.models.spec import Spec
+from graphfence.inference.engine.build import make_runner
+from graphfence.inference.engine.runner import Runner
+from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.models.spec import Spec
 from graphfence.parallel.plan import Shard
 from graphfence.parity.compare import Observation
 from graphfence.parity.probes import Keep

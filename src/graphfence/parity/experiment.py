@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphfence.engine.options import Options
-from graphfence.models.checkpoint import Weights
+from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.engine.options import Options
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from graphfence.engine.build import load_decoder
-from graphfence.engine.job import Place, joined
-from graphfence.engine.options import CAPTURING_MODES
 from graphfence.errors import GraphfenceError, InputError
+from graphfence.inference.engine.build import load_decoder
+from graphfence.inference.engine.job import Place, joined
+from graphfence.inference.engine.options import CAPTURING_MODES
 from graphfence.parity.decoder_subject import DecoderSubject, part_of
 from graphfence.parity.experiment import Experiment
 from graphfence.parity.one_rank import OneRank, run_one_rank

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graphfence.engine.memory import require_memory
 from graphfence.errors import InputError
-from graphfence.kernels import reference
-from graphfence.models.checkpoint import Weights
-from graphfence.models.decoder import Decoder
-from graphfence.models.files import ModelFiles
-from graphfence.models.load import load_shard
-from graphfence.models.pretrained import load_pretrained
+from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.checkpoints.files import ModelFiles
+from graphfence.inference.checkpoints.load import load_shard
+from graphfence.inference.checkpoints.pretrained import load_pretrained
+from graphfence.inference.engine.memory import require_memory
+from graphfence.inference.kernels import reference
+from graphfence.inference.models.decoder import Decoder
 from graphfence.parallel.group import Group
 from graphfence.parity.compare import (
     Observation,

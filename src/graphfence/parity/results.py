@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from graphfence.engine.options import CAPTURING_MODES, MODES
 from graphfence.errors import InputError
+from graphfence.inference.engine.options import CAPTURING_MODES, MODES
 
 
 @dataclass(frozen=True, slots=True)

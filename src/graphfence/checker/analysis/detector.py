@@ -1,0 +1,290 @@
+"""The race detector of one rank: it takes events in the order that they happened."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from graphfence.checker.analysis import events as ev
+from graphfence.checker.analysis import verdicts
+from graphfence.checker.analysis.accesses import Access, Flight, share_bytes
+from graphfence.checker.analysis.findings import Finding, Location, Site, Span
+from graphfence.checker.analysis.ledger import Ledger
+from graphfence.checker.analysis.memory import Memory
+from graphfence.checker.analysis.order import Clock, Lane, Order, join
+from graphfence.checker.analysis.replays import Footprint, Replays, Run
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """The running program, or one capture: work there is only ordered among itself."""
+
+    graph: int | None = None
+    origin: str = ""
+    order: Order = field(default_factory=Order)
+    memory: Memory = field(default_factory=Memory)
+    accesses: list[Access] = field(default_factory=list)
+    flights: list[Flight] = field(default_factory=list)
+
+
+class Detector:
+    """Two overlapping accesses, one a write, with no path between them, are a race."""
+
+    def __init__(self, rank: int, on_finding: Callable[[Finding], None] = lambda _: None) -> None:
+        self.rank = rank
+        self.ledger = Ledger(on_finding)
+        self._live = Scope()
+        self._captures: dict[int, Scope] = {}
+        self._capturing: dict[str | None, Scope] = {}
+        self._replays = Replays()
+        self._tokens: dict[int, tuple[Scope, Clock]] = {}
+        self._flights: dict[int, Flight] = {}
+        self._abandoned: dict[tuple[Location, str], tuple[Flight, int]] = {}
+        self._unsettled: Clock = {}
+        self._enqueued: deque[tuple[int, int, int]] = deque(maxlen=1024)
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            ev.Op: self._op,
+            ev.Launch: self._launch,
+            ev.Wait: self._wait,
+            ev.Release: self._release,
+            ev.Acquire: self._acquire,
+            ev.Forget: self._forget,
+            ev.Start: self._start,
+            ev.Exit: self._exit,
+            ev.Synchronize: self._synchronize,
+            ev.Allocate: self._allocate,
+            ev.Deallocate: self._deallocate,
+            ev.RecordStream: self._record_stream,
+            ev.Resize: self._resize,
+            ev.BeginCapture: self._begin_capture,
+            ev.EndCapture: self._end_capture,
+            ev.Replay: self._replay,
+            ev.DropGraph: lambda event: self._replays.drop(event.graph),
+        }
+
+    def feed(self, event: ev.Event) -> None:
+        self._handlers[type(event)](event)
+
+    def finish(self) -> None:
+        """The program has ended of its own accord: what has no wait now never will."""
+        pending = [(flight, 1) for flight in self._flights.values() if flight.wait is None]
+        lanes = [*self._live.order.threads.values(), *self._live.order.streams.values()]
+        for flight, count in [*self._abandoned.values(), *pending]:
+            others = (lane for lane in lanes if lane is not flight.lane)
+            ordered = flight.capture is not None or any(
+                lane.knows(flight.lane.slot, flight.tick) for lane in others
+            )
+            if flight.launch.owed == "wait" or not (ordered and flight.lane.is_stream):
+                self.ledger.never_waited(flight, count)
+
+    @property
+    def lost_history(self) -> bool:
+        """Whether an access went unchecked against history that had been dropped for its size."""
+        return self._live.memory.lost_history or self._replays.lost_history
+
+    def settled(self, thread: str) -> bool:
+        """Whether the thread is ordered after every collective so far that is on no stream."""
+        lane = self._live.order.lane(thread, None)
+        while self._unsettled:
+            slot, tick = self._unsettled.popitem()
+            if not lane.knows(slot, tick):
+                self._unsettled[slot] = tick
+                return False
+        return True
+
+    def capture_on(self, stream: str) -> int | None:
+        return self._capturing.get(stream, self._live).graph
+
+    def ahead_of(self, event: ev.Synchronize | ev.Acquire, most: int = 1024) -> tuple[int, ...]:
+        """The tokens of the latest launches and replays on streams that `event` would wait for."""
+        past: Clock = {}
+        if isinstance(event, ev.Synchronize):
+            for stream in event.streams:
+                join(past, self._live.order.stream(stream).clock)
+        elif event.token in self._tokens:
+            past = self._tokens[event.token][1]
+        tokens: list[int] = []
+        for token, slot, tick in reversed(self._enqueued):
+            if past.get(slot, 0) >= tick:
+                tokens.append(token)
+                if len(tokens) == most:
+                    break
+        return tuple(tokens)
+
+    def _enter(self, thread: str, stream: str | None) -> tuple[Scope, Lane]:
+        scope = self._capturing.get(stream, self._live)
+        return scope, scope.order.lane(thread, stream)
+
+    def _site(self, role: str, location: Location, lane: Lane) -> Site:
+        return Site(role, location, self.rank, lane.name, time.time())
+
+    def _op(self, event: ev.Op) -> None:
+        scope, lane = self._enter(event.thread, event.stream)
+        lane.advance()
+        tick, at = lane.now, time.time()
+        for use in event.uses:
+            self._touch(scope, Access(use, event.name, lane, tick, at, None, event.guarded))
+
+    def _touch(self, scope: Scope, access: Access) -> None:
+        races = scope.memory.touch(access)
+        if scope is self._live:
+            races += self._replays.touch(access)
+        else:
+            scope.accesses.append(access)
+        for earlier in races:
+            self._race(earlier, access)
+
+    def _race(self, earlier: Access, later: Access) -> None:
+        if later.lane.knows(earlier.lane.slot, earlier.tick):
+            return
+        verdict = verdicts.race(earlier, later, self.rank)
+        if verdict is None:
+            return
+        finding, flight = verdict
+        self.ledger.add(finding, flight)
+        if finding.silenced:
+            return
+        if flight is None:
+            # Go on as if the missing edge were there, so that it is reported once.
+            join(later.lane.clock, earlier.lane.clock)
+        elif later.flight is not None:
+            later.flight.blamed = True
+
+    def _launch(self, event: ev.Launch) -> None:
+        scope, lane = self._enter(event.thread, event.stream)
+        site = self._site("launch", event.location, scope.order.lane(event.thread, None))
+        if event.backend is not None:
+            lane = scope.order.fork(event.backend, lane.clock)
+        lane.advance()
+        flight = Flight(event, lane, lane.now, site, scope.graph)
+        if event.queue is not None:
+            scope.order.enqueue(event.queue, lane, event.drains)
+        if event.owed == "nothing":
+            flight.wait, flight.waited_on_stream = site, True
+        for use in event.uses:
+            self._touch(
+                scope, Access(use, event.name, lane, lane.now, site.at, flight, event.guarded)
+            )
+        if self.ledger.findings and lane.is_stream:
+            # It follows a blamed collective onto the same buffer, with no race between the two.
+            flight.blamed |= any(
+                other.blamed and other.wait is None and share_bytes(other, flight)
+                for other in islice(reversed(self._flights.values()), 16)
+            )
+        self._flights[event.token] = flight
+        self._tokens[event.token] = scope, dict(lane.clock)
+        self.ledger.show(flight)
+        if scope is not self._live:
+            scope.flights.append(flight)
+        elif lane.is_stream:
+            self._enqueued.append((event.token, lane.slot, lane.now))
+        else:
+            self._unsettled[lane.slot] = lane.now
+
+    def _wait(self, event: ev.Wait) -> None:
+        flight = self._flights[event.token]
+        scope, lane = self._enter(event.thread, event.stream)
+        site = self._site("wait", event.location, lane)
+        if flight.wait is None:
+            flight.wait, flight.waited_on_stream = site, flight.lane.is_stream
+            self.ledger.waited(flight, site)
+            if flight.launch.backend is not None:
+                self._tokens[event.token][0].order.end(flight.lane)
+        home, past = self._tokens[event.token]
+        if home is scope:
+            join(lane.clock, past)
+        elif event.stream is not None:
+            self.ledger.add(verdicts.crosses_capture(flight, site), flight)
+
+    def _release(self, event: ev.Release) -> None:
+        scope, lane = self._enter(event.thread, event.stream)
+        if event.stream is None and event.token in self._tokens:
+            join(self._tokens[event.token][1], lane.clock)
+        else:
+            self._tokens[event.token] = scope, dict(lane.clock)
+
+    def _acquire(self, event: ev.Acquire) -> None:
+        if event.token not in self._tokens:
+            return
+        home, past = self._tokens[event.token]
+        if event.stream is not None and home.graph in self._captures:
+            # A stream that waits for an event of a capture becomes part of that capture.
+            self._capturing.setdefault(event.stream, home)
+        scope, lane = self._enter(event.thread, event.stream)
+        if home is scope:
+            join(lane.clock, past)
+
+    def _forget(self, event: ev.Forget) -> None:
+        self._tokens.pop(event.token, None)
+        flight = self._flights.pop(event.token, None)
+        if flight is not None and flight.wait is None:
+            key = flight.launch.location, flight.lane.name
+            self._abandoned[key] = flight, self._abandoned.get(key, (flight, 0))[1] + 1
+
+    def _start(self, event: ev.Start) -> None:
+        _, past = self._tokens.get(event.token, (self._live, {}))
+        self._live.order.threads[event.thread] = self._live.order.fork(event.thread, past)
+
+    def _exit(self, event: ev.Exit) -> None:
+        if lane := self._live.order.threads.pop(event.thread, None):
+            self._live.order.end(lane)
+
+    def _synchronize(self, event: ev.Synchronize) -> None:
+        lane = self._live.order.lane(event.thread, None)
+        for stream in event.streams:
+            join(lane.clock, self._live.order.stream(stream).clock)
+
+    def _allocate(self, event: ev.Allocate) -> None:
+        for scope in (self._live, *self._captures.values()):
+            scope.memory.allocate(event.space, event.base, event.stream)
+
+    def _deallocate(self, event: ev.Deallocate) -> None:
+        for scope in (self._live, *self._captures.values()):
+            scope.memory.deallocate(event.space, event.base)
+
+    def _record_stream(self, event: ev.RecordStream) -> None:
+        for scope in (self._live, *self._captures.values()):
+            scope.memory.block(event.use).recorded.add(scope.order.stream(event.stream))
+
+    def _resize(self, event: ev.Resize) -> None:
+        scope, lane = self._enter(event.thread, event.stream)
+        block = scope.memory.block(event.use)
+        # Device memory goes back to the pool of its stream, whose order is the one that counts.
+        keepers = [*block.recorded, *([scope.order.stream(block.home)] if block.home else [])]
+        for access in scope.memory.races(block, event.use, lane):
+            flight = access.flight
+            kept = any(keeper.knows(access.lane.slot, access.tick) for keeper in keepers)
+            if flight is not None and not (kept or flight.waited_on_stream):
+                free = self._site("free", event.use.location, lane)
+                self.ledger.add(verdicts.freed(flight, access.use, free), flight)
+
+    def _begin_capture(self, event: ev.BeginCapture) -> None:
+        scope = Scope(event.graph, event.stream)
+        self._captures[event.graph] = self._capturing[event.stream] = scope
+
+    def _end_capture(self, event: ev.EndCapture) -> None:
+        scope = self._captures.pop(event.graph)
+        self._capturing = {s: other for s, other in self._capturing.items() if other is not scope}
+        origin = scope.order.stream(scope.origin)
+        for flight in scope.flights:
+            if flight.wait is None and not origin.knows(flight.lane.slot, flight.tick):
+                # Its wait comes too late to be seen: CUDA fails the capture. Warm-up showed it.
+                wait = self.ledger.wait_sites.get(flight.launch.location)
+                sites = [self._site("capture", event.location, origin), *([wait] if wait else [])]
+                flight.blamed = False
+                self.ledger.add(verdicts.crosses_capture(flight, *sites), flight)
+        self._replays.footprints[event.graph] = Footprint(scope.accesses)
+        scope.accesses, scope.flights, scope.memory = [], [], Memory()
+
+    def _replay(self, event: ev.Replay) -> None:
+        _, lane = self._enter(event.thread, event.stream)
+        lane.advance()
+        at = time.time()
+        self._enqueued.append((event.token, lane.slot, lane.now))
+        self.ledger.show(Span(self.rank, lane.name, "replay", event.location, at, at))
+        for earlier, later in self._replays.replay(
+            Run(event.graph, lane, lane.now, at, event.location)
+        ):
+            self._race(earlier, later)

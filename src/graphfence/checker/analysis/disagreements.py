@@ -1,0 +1,99 @@
+"""Whether the calls of several ranks fit together, and the words for when they do not."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from graphfence.checker.analysis.calls import NEW_GROUP, Call
+from graphfence.checker.analysis.findings import Finding, Site
+from graphfence.checker.analysis.phrases import name_ranks
+
+
+def differs(rank: int, calls: Mapping[int, Call]) -> bool:
+    """Whether the call of `rank`, which came last, contradicts those that are there."""
+    mine, first = calls[rank], next(iter(calls.values()))
+    if (mine.form, mine.layout) != (first.form, first.layout):
+        return True
+    return bool(mine.sends) and any(
+        _split(calls, rank, other) or _split(calls, other, rank) for other in calls
+    )
+
+
+def mismatch(calls: Mapping[int, Call]) -> Finding:
+    rule, group = "rank-mismatch", _group(next(iter(calls.values())))
+    remedy = "every rank of a group must launch the same collectives, in the same order"
+    if len({call.form for call in calls.values()}) > 1:
+        message = f"the ranks of {group} disagree: {_who_does_what(calls)}"
+    elif len({call.layout for call in calls.values()}) > 1:
+        rule = "strided-buffer"
+        message = f"the ranks of {group} order the same elements differently in memory"
+        remedy = "pass tensor.contiguous() on every rank"
+    else:
+        message = next(filter(None, (_split(calls, a, b) for a in calls for b in calls)))
+        remedy = "exchange the split sizes first, so that each rank expects what it is sent"
+    return _finding(rule, message, _sites(calls), calls, remedy)
+
+
+def unanswered(calls: Mapping[int, Call], missing: Collection[int]) -> Finding:
+    message = f"{_who_does_what(calls)} had no counterpart on {name_ranks(missing)} by the end"
+    remedy = "every rank of a group must launch the same collectives, and receive what it is sent"
+    return _finding("rank-mismatch", message, _sites(calls), [*calls, *missing], remedy)
+
+
+def deadlock(waits: Mapping[int, tuple[Call, tuple[int, ...]]], finished: set[int]) -> Finding:
+    """`waits` has, for each blocked rank, its call and the ranks that have not entered that."""
+    alike: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
+    for rank, (call, missing) in sorted(waits.items()):
+        alike[f"{call.name} on {_group(call)}", missing].append(rank)
+    clauses = []
+    for (what, missing), ranks in alike.items():
+        if gone := finished.intersection(missing):
+            why = f"which {name_ranks(gone)} ended without entering"
+        elif missing:
+            why = f"which {name_ranks(missing)} will never enter"
+        else:
+            why = "which a peer's stream holds behind another group's collective"
+        clauses.append(f"{name_ranks(ranks)} blocked in {what}, {why}")
+    calls = {rank: call for rank, (call, _) in waits.items()}
+    absent = {rank for _, missing in waits.values() for rank in missing}
+    remedy = "take the same branches on every rank, and visit groups and peers in the same order"
+    if any(call.name == NEW_GROUP for call in calls.values()):
+        remedy = "every rank must make every group, in the same order, also one that it is not in"
+    return _finding("deadlock", "; ".join(clauses), _sites(calls), absent.union(calls), remedy)
+
+
+def _split(calls: Mapping[int, Call], sender: int, receiver: int) -> str:
+    members = calls[sender].members
+    sent = calls[sender].sends[members.index(receiver)]
+    expected = calls[receiver].recvs[members.index(sender)]
+    if sent == expected:
+        return ""
+    return f"rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}"
+
+
+def _group(call: Call) -> str:
+    return f"group {call.group.partition('@')[0]}"
+
+
+def _who_does_what(calls: Mapping[int, Call]) -> str:
+    alike: dict[str, list[int]] = defaultdict(list)
+    for rank, call in sorted(calls.items()):
+        alike[call.shown].append(rank)
+    return "; ".join(f"{shown} on {name_ranks(ranks)}" for shown, ranks in alike.items())
+
+
+def _sites(calls: Mapping[int, Call]) -> tuple[Site, ...]:
+    alike: dict[object, list[int]] = defaultdict(list)
+    for rank, call in sorted(calls.items()):
+        alike[call.location, call.shown, call.layout].append(rank)
+    sites = []
+    for ranks in alike.values():
+        call = calls[ranks[0]]
+        detail = f"{name_ranks(ranks)}: {call.shown}{call.layout and f', {call.layout}'}"
+        sites.append(Site("launch", call.location, ranks[0], call.lane, call.at, detail))
+    return tuple(sites)
+
+
+def _finding(
+    rule: str, message: str, sites: tuple[Site, ...], ranks: Collection[int], remedy: str
+) -> Finding:
+    return Finding(rule, tuple(sorted(ranks)), (1,) * len(ranks), message, sites, remedy)

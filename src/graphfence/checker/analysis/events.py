@@ -1,0 +1,177 @@
+"""Everything that a rank does, as far as the analysis is concerned.
+
+An event happens on a thread. Where it names a stream, the thread only enqueued it there. Threads
+and streams are named by strings, unique up to their end; what follows a `#` is never shown.
+"""
+
+from typing import NamedTuple
+
+from graphfence.checker.analysis.findings import Location
+from graphfence.checker.analysis.regions import Region
+
+# A device, whose memory is known by address, or one storage in host memory.
+Space = str | int
+
+
+def shown(lane: str) -> str:
+    return lane.partition("#")[0]
+
+
+class Use(NamedTuple):
+    """A read or write of `region`, which lies in the allocation [base, base + size)."""
+
+    space: Space
+    base: int
+    size: int
+    region: Region
+    writes: bool
+    label: str
+    location: Location
+
+
+class Op(NamedTuple):
+    """An op or kernel. `guarded`: PyTorch itself tells the allocator of this stream."""
+
+    thread: str
+    stream: str | None
+    name: str
+    uses: tuple[Use, ...]
+    guarded: bool = False
+
+
+class Launch(NamedTuple):
+    """A collective, whose end releases `token`.
+
+    With a `backend` it runs on a lane of its own, which starts where the thread or stream stands.
+    Without, it runs in order on `stream`. `owed` says what the program owes it: nothing, any
+    order after it, or a wait on this very collective. A launch that `drains` its `queue` runs
+    after all the earlier ones that name it, whatever their lanes.
+    """
+
+    thread: str
+    stream: str | None
+    token: int
+    name: str
+    uses: tuple[Use, ...]
+    location: Location
+    backend: str | None
+    owed: str = "order"
+    guarded: bool = False
+    queue: str | None = None
+    drains: bool = True
+
+
+class Wait(NamedTuple):
+    thread: str
+    stream: str | None
+    token: int
+    location: Location
+
+
+class Release(NamedTuple):
+    """Leaves the lane's past in a token. A CUDA event holds only the latest; a lock, all."""
+
+    thread: str
+    stream: str | None
+    token: int
+
+
+class Acquire(NamedTuple):
+    thread: str
+    stream: str | None
+    token: int
+
+
+class Forget(NamedTuple):
+    """Nothing can acquire or wait for this token any more."""
+
+    token: int
+
+
+class Start(NamedTuple):
+    """A thread or a callback begins, after the past that is in `token`."""
+
+    thread: str
+    token: int
+
+
+class Exit(NamedTuple):
+    thread: str
+
+
+class Synchronize(NamedTuple):
+    """The thread blocks until these streams are idle."""
+
+    thread: str
+    streams: tuple[str, ...]
+
+
+class Allocate(NamedTuple):
+    """The caching allocator hands out `base` from the pool of `stream`."""
+
+    space: Space
+    base: int
+    stream: str
+
+
+class Deallocate(NamedTuple):
+    space: Space
+    base: int
+
+
+class RecordStream(NamedTuple):
+    """The allocator will not reuse the block until `stream` has passed the point of its free."""
+
+    use: Use
+    stream: str
+
+
+class Resize(NamedTuple):
+    """A storage gives up its memory, whoever still holds a tensor of it."""
+
+    thread: str
+    stream: str | None
+    use: Use
+
+
+class BeginCapture(NamedTuple):
+    graph: int
+    stream: str
+
+
+class EndCapture(NamedTuple):
+    graph: int
+    location: Location
+
+
+class Replay(NamedTuple):
+    thread: str
+    stream: str
+    graph: int
+    token: int
+    location: Location
+
+
+class DropGraph(NamedTuple):
+    graph: int
+
+
+Event = (
+    Op
+    | Launch
+    | Wait
+    | Release
+    | Acquire
+    | Forget
+    | Start
+    | Exit
+    | Synchronize
+    | Allocate
+    | Deallocate
+    | RecordStream
+    | Resize
+    | BeginCapture
+    | EndCapture
+    | Replay
+    | DropGraph
+)

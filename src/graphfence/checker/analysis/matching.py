@@ -1,0 +1,200 @@
+"""Compares the launches of all ranks, and finds the first mismatch or deadlock."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from graphfence.checker.analysis import disagreements
+from graphfence.checker.analysis.calls import Call, Captured, Ended, Left, Record, Replayed, Stuck
+from graphfence.checker.analysis.findings import Finding
+
+# These cannot end on one rank before all have begun. NCCL may buffer the others.
+_NEEDS_ALL = ("all_", "reduce_scatter", "barrier")
+
+
+@dataclass(slots=True, eq=False)
+class Meeting:
+    """The calls, one for each member, that make up one collective or one message."""
+
+    members: tuple[int, ...]
+    size: int
+    calls: dict[int, Call] = field(default_factory=dict)
+
+    @property
+    def full(self) -> bool:
+        return len(self.calls) == self.size
+
+    @property
+    def missing(self) -> list[int]:
+        return [] if self.full else [rank for rank in self.members if rank not in self.calls]
+
+
+class Matcher:
+    """Holds only the meetings that are not over yet."""
+
+    def __init__(self) -> None:
+        self.ended: dict[int, Ended] = {}
+        self.stuck: dict[int, Stuck] = {}
+        self.silenced: dict[object, Finding] = {}
+        self._launched: Counter[tuple[int, str, tuple[int, ...]]] = Counter()
+        self._collectives: dict[tuple[str, tuple[int, ...], int], Meeting] = {}
+        self._messages: dict[tuple[str, int, int], list[Meeting]] = defaultdict(list)
+        self._any_source: set[tuple[str, int, int]] = set()
+        self._open: dict[Meeting, None] = {}
+        self._by_token: dict[tuple[int, int], list[Meeting]] = {}
+        self._graphs: dict[tuple[int, int], tuple[Call, ...]] = {}
+        self._left: set[tuple[int, str]] = set()
+        self._disputed: Meeting | None = None
+
+    def add(self, rank: int, record: Record) -> None:
+        match record:
+            case Call():
+                self._join(rank, record)
+            case Captured(graph, calls) if calls:
+                self._graphs[rank, graph] = calls
+            case Captured(graph):
+                self._graphs.pop((rank, graph), None)
+            case Replayed(graph, token):
+                for call in self._graphs[rank, graph]:
+                    self._join(rank, call._replace(token=token))
+            case Stuck(threads) if threads:
+                self.stuck[rank] = record
+            case Stuck():
+                self.stuck.pop(rank, None)
+            case Left(group):
+                self._left.add((rank, group))
+            case Ended():
+                self.ended.setdefault(rank, record)
+                self.stuck.pop(rank, None)
+
+    def mismatch(self) -> Finding | None:
+        """The first disagreement. It names more ranks as they arrive."""
+        return disagreements.mismatch(self._disputed.calls) if self._disputed else None
+
+    def deadlock(self) -> Finding | None:
+        """Ranks that can only be freed by each other, or by ranks that are gone."""
+        self.retire()
+        blocked = set(self.stuck)
+        while True:
+            doomed = self._doomed(blocked) if blocked else set()
+            causes = {rank: self._hopeless(rank, doomed) for rank in blocked}
+            if all(causes.values()):
+                break
+            blocked = {rank for rank, cause in causes.items() if cause}
+        waits = {
+            rank: self._described(rank, meeting) for rank, meeting in causes.items() if meeting
+        }
+        gone = {rank for meeting in causes.values() if meeting for rank in self._gone(meeting)}
+        return disagreements.deadlock(waits, gone) if waits else None
+
+    def unmatched(self) -> Finding | None:
+        """The first call that can have no counterpart, whether or not its rank is blocked yet."""
+        for meeting in self._open:
+            gone = self._gone(meeting)
+            if len(meeting.calls) + len(set(meeting.missing) - gone) < meeting.size:
+                if self._finished().issuperset(meeting.calls):
+                    return disagreements.unanswered(meeting.calls, gone)
+                waits = {rank: self._described(rank, meeting) for rank in meeting.calls}
+                return disagreements.deadlock(waits, gone)
+        return None
+
+    def retire(self) -> None:
+        """Forgets the meetings that every member has reached."""
+        before = None
+        while before != len(self._open):
+            before = len(self._open)
+            for meeting in [meeting for meeting in self._open if meeting.full]:
+                if not self._behind(meeting):
+                    del self._open[meeting]
+                    for rank, call in meeting.calls.items():
+                        self._by_token[rank, call.token].remove(meeting)
+                        if not self._by_token[rank, call.token]:
+                            del self._by_token[rank, call.token]
+
+    def _finished(self) -> set[int]:
+        return {rank for rank, ended in self.ended.items() if not ended.error}
+
+    def _gone(self, meeting: Meeting) -> set[int]:
+        """The missing ranks that ended or left the group, as opposed to failing."""
+        group = next(iter(meeting.calls.values())).group.partition("/")[0]
+        return {
+            rank
+            for rank in meeting.missing
+            if (not self.ended[rank].error if rank in self.ended else (rank, group) in self._left)
+        }
+
+    def _join(self, rank: int, call: Call) -> None:
+        if call.name in ("send", "recv"):
+            meeting, comparable = self._message(rank, call)
+        else:
+            meeting, comparable = self._collective(rank, call), True
+        self._open[meeting] = None
+        self._by_token.setdefault((rank, call.token), []).append(meeting)
+        if comparable and self._disputed is None and disagreements.differs(rank, meeting.calls):
+            finding = disagreements.mismatch(meeting.calls)
+            if finding.silenced:
+                self.silenced[finding.cause] = finding
+            else:
+                self._disputed = meeting
+
+    def _collective(self, rank: int, call: Call) -> Meeting:
+        key = call.group, call.members, self._launched[rank, call.group, call.members]
+        self._launched[rank, call.group, call.members] += 1
+        meeting = self._collectives.setdefault(key, Meeting(call.members, len(call.members)))
+        meeting.calls[rank] = call
+        if meeting.full:
+            del self._collectives[key]
+        return meeting
+
+    def _message(self, rank: int, call: Call) -> tuple[Meeting, bool]:
+        receiver = call.peer if call.name == "send" and call.peer is not None else rank
+        key = call.group, receiver, call.tag
+        if call.peer is None:
+            # Which message such a recv takes is not known, so from here on they are only counted.
+            self._any_source.add(key)
+        loose, waiting = key in self._any_source, self._messages[key]
+        for meeting in waiting:
+            ((other, first),) = meeting.calls.items()
+            if first.name != call.name and (loose or (other, first.peer) == (call.peer, rank)):
+                waiting.remove(meeting)
+                break
+        else:
+            meeting = Meeting(call.members if call.peer is None else (rank, call.peer), 2)
+            waiting.append(meeting)
+        if not waiting:
+            del self._messages[key]
+        meeting.calls[rank] = call
+        return meeting, not loose
+
+    def _behind(self, meeting: Meeting) -> list[Meeting]:
+        return [
+            earlier
+            for rank, call in meeting.calls.items()
+            for token in call.after
+            for earlier in self._by_token.get((rank, token), ())
+            if earlier.calls[rank].name.startswith(_NEEDS_ALL)
+        ]
+
+    def _hopeless(self, rank: int, doomed: set[Meeting]) -> Meeting | None:
+        """A meeting that the rank is blocked on for good, provided that all its threads are."""
+        causes = []
+        for tokens in self.stuck[rank].threads:
+            awaited = (m for token in sorted(tokens) for m in self._by_token.get((rank, token), ()))
+            causes.append(next((meeting for meeting in awaited if meeting in doomed), None))
+        return causes[0] if all(causes) else None
+
+    def _doomed(self, blocked: set[int]) -> set[Meeting]:
+        """The meetings that cannot end even if every rank outside `blocked` does its part."""
+        doomed = set(self._open)
+        before = None
+        while before != len(doomed):
+            before = len(doomed)
+            for meeting in self._open:
+                able = set(meeting.missing) - blocked - self._gone(meeting)
+                can_fill = len(meeting.calls) + len(able) >= meeting.size
+                if can_fill and doomed.isdisjoint(self._behind(meeting)):
+                    doomed.discard(meeting)
+        return doomed
+
+    @staticmethod
+    def _described(rank: int, meeting: Meeting) -> tuple[Call, tuple[int, ...]]:
+        return meeting.calls[rank], tuple(meeting.missing)

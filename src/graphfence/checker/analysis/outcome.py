@@ -1,0 +1,49 @@
+"""The result of checking a job: every rank's findings in one report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from graphfence.checker.analysis.findings import Finding, Span
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """How much was seen, summed over ranks; what could not be seen; what was taken on trust."""
+
+    collectives: int = 0
+    ops: int = 0
+    kernels: int = 0
+    compiled_graphs: int = 0
+    cuda_graphs: int = 0
+    replays: int = 0
+    streams: int = 0
+    unseen: tuple[str, ...] = ()
+    trusted: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """`incomplete` has the reasons why an absence of findings would prove nothing.
+
+    `timeline` has each rank's first and latest spans and those of its findings. Its lanes are
+    the distinct (rank, lane) pairs of the spans and of the findings' sites. `notes` are printed
+    above the verdict as they are.
+    """
+
+    ranks: int
+    findings: tuple[Finding, ...] = ()
+    coverage: Coverage = Coverage()
+    timeline: tuple[Span, ...] = ()
+    incomplete: tuple[str, ...] = ()
+    silenced: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Literal["clean", "findings", "incomplete"]:
+        if self.findings:
+            return "findings"
+        return "incomplete" if self.incomplete else "clean"
+
+    @property
+    def exit_code(self) -> int:
+        return {"clean": 0, "findings": 1, "incomplete": 3}[self.verdict]

@@ -1,0 +1,153 @@
+"""Joins the ranks that are in a checking() block, through the store of their default group.
+
+The group may be made, or destroyed, inside the block. A thread of rank 0 is the watcher.
+"""
+
+import _thread
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Self
+
+import torch.distributed as dist
+
+from graphfence.checker.analysis.calls import Record
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.analysis.phrases import name_ranks
+from graphfence.checker.report.merge import merge
+from graphfence.checker.runs.channel import CODEC, Inbox, Outbox
+from graphfence.checker.runs.patience import POLL_SECONDS, within
+from graphfence.checker.runs.watcher import Watcher
+from graphfence.checker.tracing.taps import OWN_THREADS
+from graphfence.compat.groups import default_store
+
+# For a rank that raised to be joined by the others, and for one that is stuck to leave by itself.
+_GRACE_SECONDS = 1.5
+SILENCE_SECONDS = 30.0
+
+
+class Block:
+    """`abandon(report, is_first_rank)` runs just before a stuck process is ended."""
+
+    def __init__(self, abandon: Callable[[Report, bool], None]) -> None:
+        self._abandon = abandon
+        self._lock = _thread.RLock()
+        self._store: dist.Store | None = None
+        self._outbox: Outbox | None = None
+        self._rank, self._ranks = 0, 1
+        self._own = Report(1)
+        self._verdict: Report | None = None
+        self._lost = ""
+        self._leaving = self._closed = False
+        self._thread = threading.Thread(target=self._serve, name=OWN_THREADS, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._connect()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leaving = self._closed = True
+        self._thread.join()
+
+    def publish(self, record: Record) -> None:
+        if outbox := self._connect():
+            self._guarded(outbox.publish, record)
+
+    def share(self, report: Report) -> None:
+        self._own = report
+        if outbox := self._connect():
+            self._guarded(outbox.share, report)
+
+    def verdict(self) -> Report:
+        """The report of all ranks, for which this one waits as long as they show signs of life."""
+        self._leaving = True
+        if self._store is not None:
+            self._guarded(self._await_verdict, self._store)
+        if self._verdict is not None:
+            return self._verdict
+        lost = (self._lost,) if self._lost else ()
+        return merge([replace(self._own, incomplete=self._own.incomplete + lost)], self._ranks)
+
+    def _connect(self) -> Outbox | None:
+        with self._lock:
+            if self._store is None and dist.is_initialized() and dist.get_backend() != "fake":
+                self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+                # The original is kept because on rank 0 it may be the server. A client of our own
+                # is not held up by the program's blocking calls on the other.
+                self._original = default_store()
+                store = self._original.clone()
+                number = store.add(f"graphfence/blocks/{self._rank}", 1)
+                self._store = dist.PrefixStore(f"graphfence/block/{number}", store)
+                self._outbox = Outbox(self._store, self._rank)
+        return None if self._lost else self._outbox
+
+    def _guarded(self, call: Callable[..., None], *args: object) -> None:
+        try:
+            call(*args)
+        except dist.DistError as error:
+            self._lost = f"the other ranks could not be reached: {str(error).splitlines()[0]}"
+
+    def _await_verdict(self, store: dist.Store) -> None:
+        beats: dict[int, tuple[int, float]] = {}
+        while self._verdict is None and not self._lost:
+            time.sleep(POLL_SECONDS)
+            now = time.monotonic()
+            for rank in range(self._ranks):
+                beat = store.add(f"beat/{rank}", 0)
+                if rank not in beats or beats[rank][0] != beat:
+                    beats[rank] = beat, now
+            if silent := [rank for rank, (_, at) in beats.items() if now - at > SILENCE_SECONDS]:
+                self._lost = f"no word from {name_ranks(silent)}: every rank must enter the block"
+
+    def _serve(self) -> None:
+        while not self._closed and self._store is None:
+            # The group may be half made, or half destroyed, by the program's thread.
+            with suppress(ValueError, KeyError):
+                self._connect()
+            time.sleep(POLL_SECONDS)
+        if self._store is not None:
+            self._guarded(self._converse, self._store)
+
+    def _converse(self, store: dist.Store) -> None:
+        inbox = Inbox(store, self._ranks)
+        watcher = Watcher(inbox) if self._rank == 0 else None
+        deadline = float("inf")
+        while not store.check(["verdict"]):
+            if self._closed:
+                return
+            store.add(f"beat/{self._rank}", 1)
+            if watcher is not None:
+                fatal = watcher.poll()
+                if any(ended.error for ended in watcher.matcher.ended.values()):
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                if fatal or watcher.all_ended or time.monotonic() > deadline:
+                    store.set("verdict", CODEC.dumps(_conclusion(watcher)))
+                    break
+            time.sleep(POLL_SECONDS)
+        stop, report = CODEC.loads(store.get("verdict"))
+        store.add("read", 1)
+        # Rank 0 may be the store's server, and must not leave before all have read it.
+        if watcher is not None and within(
+            _GRACE_SECONDS, lambda: store.add("read", 0) == self._ranks
+        ):
+            inbox.clear()
+            store.delete_key("verdict")
+        self._verdict = report
+        if stop and not within(_GRACE_SECONDS, lambda: self._leaving):
+            self._abandon(report, self._rank == 0)
+            # The launcher stops all ranks when one exits, so rank 0 gets time to print.
+            time.sleep(0.3)
+            os._exit(report.exit_code)
+
+
+def _conclusion(watcher: Watcher) -> tuple[bool, Report]:
+    fatal = watcher.conclude()
+    stop = fatal is not None and not fatal.silenced
+    errors = [
+        f"rank {r} raised {end.error}" for r, end in watcher.matcher.ended.items() if end.error
+    ]
+    return stop, watcher.report([] if stop else errors[:1])

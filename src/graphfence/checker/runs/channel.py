@@ -1,0 +1,83 @@
+"""Carries each rank's records to the watcher through a c10d store: no collective, no file.
+
+Records are appended to numbered pages, which the watcher deletes once it has read them. An append
+is one write to a socket, so what a rank has published outlives the rank.
+"""
+
+import _thread
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, get_args
+
+from graphfence.checker.analysis.calls import Record
+from graphfence.checker.analysis.findings import Finding, Location, Site, Span
+from graphfence.checker.analysis.outcome import Coverage, Report
+from graphfence.codec import Codec
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+CODEC = Codec([*get_args(Record), Report, Coverage, Finding, Site, Span, Location])
+_PAGE = 128
+
+
+class Outbox:
+    def __init__(self, store: "Store", rank: int) -> None:
+        self._store, self._rank = store, rank
+        self._lock = _thread.RLock()
+        self._written = 0
+
+    def publish(self, record: Record) -> None:
+        line = CODEC.dumps(record)
+        with self._lock:
+            append(self._store, _page_key(self._rank, self._written), line)
+            self._written += 1
+
+    def share(self, report: Report) -> None:
+        """Replaces the rank's part of the report."""
+        self._store.set(_report_key(self._rank), CODEC.dumps(report))
+
+
+class Inbox:
+    def __init__(self, store: "Store", ranks: int) -> None:
+        self._store, self.ranks = store, ranks
+        self._read = [0] * ranks
+
+    def poll(self) -> Iterator[tuple[int, Record]]:
+        """The new records. Ranks take turns by the page, so that none runs far ahead."""
+        behind = list(range(self.ranks))
+        for _ in range(16):
+            for rank in list(behind):
+                key = _page_key(rank, self._read[rank])
+                lines = lines_of(self._store, key)
+                for line in lines[self._read[rank] % _PAGE :]:
+                    self._read[rank] += 1
+                    yield rank, CODEC.loads(line)
+                if len(lines) == _PAGE:
+                    self._store.delete_key(key)
+                else:
+                    behind.remove(rank)
+
+    def reports(self) -> list[Report]:
+        keys = [_report_key(rank) for rank in range(self.ranks)]
+        return [CODEC.loads(self._store.get(key)) for key in keys if self._store.check([key])]
+
+    def clear(self) -> None:
+        for rank, read in enumerate(self._read):
+            self._store.delete_key(_page_key(rank, read))
+            self._store.delete_key(_report_key(rank))
+
+
+def append(store: "Store", key: str, line: str) -> None:
+    store.append(key, line + "\n")  # type: ignore[attr-defined]  # Missing from PyTorch's stubs.
+
+
+def lines_of(store: "Store", key: str) -> list[bytes]:
+    return store.get(key).splitlines() if store.check([key]) else []
+
+
+def _page_key(rank: int, record: int) -> str:
+    return f"records/{rank}/{record // _PAGE}"
+
+
+def _report_key(rank: int) -> str:
+    return f"report/{rank}"

@@ -1,0 +1,86 @@
+"""A rank's side of a check: the taps, and a thread that tells the watcher how the rank is doing."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Protocol
+
+from graphfence.checker.analysis.calls import Ended, Record, Stuck
+from graphfence.checker.analysis.findings import Finding
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.tracing.taps import OWN_THREADS, tapped
+from graphfence.checker.tracing.tracer import Tracer
+
+_SAMPLE_SECONDS = 0.25
+_STUCK_SECONDS = 1.25
+
+
+class Sink(Protocol):
+    def publish(self, record: Record) -> None: ...
+
+    def share(self, report: Report) -> None: ...
+
+
+class Observer:
+    """Taps this process from now until `close`, which must be called on the same thread."""
+
+    def __init__(
+        self, rank: int, sink: Sink, on_finding: Callable[[Finding], None] = lambda _: None
+    ) -> None:
+        self._sink, self._on_finding = sink, on_finding
+        self.tracer = Tracer(rank, sink.publish, self._found)
+        self._ended = threading.Event()
+        self._undo = ExitStack()
+        self._taps = None
+        # Started before the taps are in place, so that they take no notice of it.
+        self._monitor = threading.Thread(target=self._watch, name=OWN_THREADS, daemon=True)
+        self._monitor.start()
+        try:
+            self._taps = self._undo.enter_context(tapped(self.tracer))
+        except BaseException:
+            self._ended.set()
+            raise
+
+    def end(self, error: str = "") -> None:
+        """Sends the rank's last word. Nothing is observed after this."""
+        if not self.tracer.active or self._taps is None:
+            return
+        if not error:
+            self._taps.finish()
+        with self.tracer.caught_up():
+            self._share()
+            self.tracer.active = False
+        self._ended.set()
+        self._monitor.join()
+        self._sink.publish(Ended(error))
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _found(self, finding: Finding) -> None:
+        # At once: the fault may take the process down.
+        self._share()
+        self._on_finding(finding)
+
+    def _share(self) -> None:
+        with self.tracer.caught_up():
+            self._sink.share(self.tracer.report())
+
+    def _watch(self) -> None:
+        shared: object = None
+        told = seen = Stuck(())
+        since = time.monotonic()
+        self.tracer.local.lane = OWN_THREADS
+        while not self._ended.wait(_SAMPLE_SECONDS):
+            if self._taps is None:
+                continue
+            if (counts := self.tracer.counts.copy()) != shared:
+                shared = counts
+                self._share()
+            if (now := Stuck(self._taps.stalls.sample())) != seen:
+                seen, since = now, time.monotonic()
+            state = seen if time.monotonic() - since >= _STUCK_SECONDS else Stuck(())
+            if state != told:
+                told = state
+                self._sink.publish(state)

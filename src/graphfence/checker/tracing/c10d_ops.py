@@ -1,0 +1,144 @@
+"""What each c10d op does with its arguments. Their schemas do not say."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from graphfence.checker.tracing.tensors import describe, tensors_in
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """Fields name arguments. `agreed` has the tensors whose shapes all members must share.
+
+    Gloo takes the tensors of `dense` for one unbroken run of bytes, and those of `alike` for runs
+    in the same order as the output's. It copies the rest, and NCCL refuses what it cannot take.
+    """
+
+    name: str
+    reads: str = ""
+    writes: str = ""
+    agreed: str = ""
+    dense: tuple[str, ...] = ()
+    alike: str = ""
+
+
+_OUTS, _INS, _OUT, _IN = "output_tensors", "input_tensors", "output_tensor", "input_tensor"
+SPECS = {
+    "allreduce_": Spec("all_reduce", "", "tensors", "tensors", dense=("tensors",)),
+    "allreduce_coalesced_": Spec("all_reduce", "", "tensors", "tensors"),
+    "broadcast_": Spec("broadcast", "", "tensors", "tensors", dense=("tensors",)),
+    "reduce_": Spec("reduce", "", "tensors", "tensors", dense=("tensors",)),
+    "allgather_": Spec("all_gather", _INS, _OUTS, _OUTS),
+    "_allgather_base_": Spec("all_gather_into_tensor", _IN, _OUT, _IN),
+    "allgather_coalesced_": Spec("all_gather", "input_list", "output_lists", "input_list"),
+    "allgather_into_tensor_coalesced_": Spec(
+        "all_gather_into_tensor", "inputs", "outputs", "inputs"
+    ),
+    "reduce_scatter_": Spec("reduce_scatter", _INS, _OUTS, _INS, dense=(_OUTS,), alike=_INS),
+    "_reduce_scatter_base_": Spec("reduce_scatter_tensor", _IN, _OUT, _OUT),
+    "reduce_scatter_tensor_coalesced_": Spec(
+        "reduce_scatter_tensor", "inputs", "outputs", "outputs"
+    ),
+    "gather_": Spec("gather", _INS, _OUTS, _INS),
+    "scatter_": Spec("scatter", _INS, _OUTS, _OUTS, dense=(_OUTS, _INS), alike=_INS),
+    "alltoall_": Spec("all_to_all", _INS, _OUTS),
+    "alltoall_base_": Spec(
+        "all_to_all_single", "input", "output", dense=("output",), alike="input"
+    ),
+    "send": Spec("send", "tensors", "", dense=("tensors",)),
+    "recv_": Spec("recv", "", "tensors", dense=("tensors",)),
+    "recv_any_source_": Spec("recv", "", "tensors", dense=("tensors",)),
+    "barrier": Spec("barrier"),
+    "monitored_barrier_": Spec("monitored_barrier"),
+}
+_REDUCTIONS = {
+    kind.value: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()
+}
+
+
+def buffers(
+    spec: Spec, given: Mapping[str, Any], group_rank: int, backend: str
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """What the collective reads, and what it writes, on this rank."""
+    reads, writes = (tensors_in([given.get(name)]) for name in (spec.reads, spec.writes))
+    is_root = given.get("root_rank") == group_rank
+    # Gloo reduces in the buffers of all ranks; NCCL only writes the root's.
+    only_reads = {"broadcast": is_root, "reduce": not is_root and backend != "gloo"}
+    return (writes, []) if only_reads.get(spec.name) else (reads, writes)
+
+
+def misread(spec: Spec, given: Mapping[str, Any]) -> torch.Tensor | None:
+    """A view that the backend would take for other elements than its own."""
+    dense = _strided([given[name] for name in spec.dense])
+    wrong = [tensor for tensor in dense if not _is_dense(tensor)]
+    for tensor in _strided(given.get(spec.alike)):
+        if _layout(tensor) != _layout(dense[0]):
+            wrong.append(dense[0] if tensor.is_contiguous() else tensor)
+    return next(iter(wrong), None)
+
+
+def terms(spec: Spec, given: Mapping[str, Any], members: Sequence[int]) -> dict[str, Any]:
+    """The fields of a Call that say what the members have to agree on."""
+    tensors = tensors_in([given.get(spec.agreed or spec.reads or spec.writes)])
+    options = [_REDUCTIONS[given["reduce_op"].op()]] if "reduce_op" in given else []
+    if "root_rank" in given:
+        options.append(f"root {members[given['root_rank']]}")
+    title = spec.name + (f"({', '.join(options)})" if options else "")
+    shapes = dict.fromkeys(describe(tensor.dtype, tensor.shape) for tensor in tensors)
+    several = f"{len(tensors)} tensors, " * (len(tensors) > 1)
+    fields: dict[str, Any] = {
+        "name": spec.name,
+        "shown": f"{title} of {several}{', '.join(list(shapes)[:4])}" if tensors else title,
+        "form": f"{title} {[describe(t.dtype, _squeezed(t.shape)) for t in tensors]}",
+        "layout": "".join(_layout(t) for name in spec.dense[:1] for t in _strided(given[name])),
+    }
+    if spec.name in ("send", "recv"):
+        peer = given.get("dst", given.get("src"))
+        fields["peer"] = None if peer is None else members[peer]
+        fields["form"] = str([describe(tensor.dtype, [tensor.numel()]) for tensor in tensors])
+    elif spec.name.startswith("all_to_all"):
+        fields["form"] = f"{title} {tensors[0].dtype}"
+        fields["sends"] = _splits(given, spec.reads, len(members))
+        fields["recvs"] = _splits(given, spec.writes, len(members))
+    return fields
+
+
+def _splits(given: Mapping[str, Any], name: str, size: int) -> tuple[int, ...]:
+    value = given[name]
+    if isinstance(value, list):
+        return tuple(tensor.numel() for tensor in value)
+    rows = given[f"{name}_split_sizes"]
+    return tuple(n * prod(value.shape[1:]) for n in rows) or (value.numel() // size,) * size
+
+
+def _strided(value: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in([value]) if tensor.layout is torch.strided]
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    expected = 1
+    for dim in reversed(_memory_order(tensor)):
+        if tensor.size(dim) != 1 and tensor.stride(dim) != expected:
+            return tensor.numel() == 0
+        expected *= tensor.size(dim)
+    return True
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    """Empty for row-major order, and for a view with gaps, which is a finding of its own."""
+    if tensor.is_contiguous() or not _is_dense(tensor):
+        return ""
+    return f"strides {[s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n != 1]}"

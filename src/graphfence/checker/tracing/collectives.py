@@ -1,0 +1,287 @@
+"""The tap on launches: it sits under every c10d op, whoever calls it."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from graphfence.checker.analysis import events as ev
+from graphfence.checker.analysis import verdicts
+from graphfence.checker.analysis.findings import Location, Site
+from graphfence.checker.analysis.phrases import place
+from graphfence.checker.tracing import c10d_ops
+from graphfence.checker.tracing.announcing import Announcer, members_of
+from graphfence.checker.tracing.patching import Patches
+from graphfence.checker.tracing.stalls import Stalls
+from graphfence.checker.tracing.tensors import describe, has_bytes, is_shared, tensors_in
+from graphfence.checker.tracing.tracer import Tracer
+from graphfence.checker.tracing.waits import Pending, WaitTap
+from graphfence.compat import dispatch, groups
+from graphfence.compat.hooks import hook
+
+# The methods of ProcessGroup that launch. Not every version has all of them.
+_METHODS = [
+    "allreduce",
+    "allreduce_coalesced",
+    "broadcast",
+    "reduce",
+    "allgather",
+    "_allgather_base",
+    "all_gather_single",
+    "all_gather_single_coalesced",
+    "allgather_coalesced",
+    "gather",
+    "scatter",
+    "allgather_into_tensor_coalesced",
+    "reduce_scatter",
+    "_reduce_scatter_base",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "reduce_scatter_tensor_coalesced",
+    "alltoall",
+    "alltoall_base",
+    "all_to_all_single",
+    "send",
+    "recv",
+    "recv_anysource",
+    "barrier",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class _Begun:
+    """A launch whose event cannot be sent before it is known which stream it runs on."""
+
+    event: ev.Launch
+    pending: Pending
+
+
+class _Local(threading.local):
+    # What the current method of ProcessGroup has launched, and an open batch of NCCL's.
+    claimed: list[Pending] | None = None
+    batch: list[_Begun] | None = None
+    joining = False
+
+
+class CollectiveTap:
+    def __init__(self, tracer: Tracer, waits: WaitTap, stalls: Stalls) -> None:
+        self._tracer, self._waits, self._stalls = tracer, waits, stalls
+        self._local = _Local()
+        self._announcer = Announcer(tracer, stalls)
+
+    def install(self, patches: Patches) -> None:
+        library = torch.library.Library("c10d", "IMPL")
+        patches.callback(dispatch.untap_ops, library)
+        for name, spec in c10d_ops.SPECS.items():
+            op = hook(f"torch:ops.c10d.{name}.default")
+            names = [argument.name for argument in dispatch.schema(op).arguments]
+            dispatch.tap_op(library, op, partial(self._launch, op, names, spec))
+        for name in _METHODS:
+            if hasattr(dist.ProcessGroup, name):
+                patches.around(dist.ProcessGroup, name, self._from_python)
+        patches.around(dist.ProcessGroup, groups.START_BATCH, self._start_batch)
+        patches.around(dist.ProcessGroup, groups.END_BATCH, self._end_batch)
+        self._announcer.install(patches)
+        for name in groups.JOIN_SIGNALS:
+            patches.around_hook(name, self._signal_join)
+
+    def symmetric(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Symmetric memory's collectives are kernels on the current stream, with no handle."""
+        schema = dispatch.schema(op)
+        given = dict(zip((arg.name for arg in schema.arguments), args, strict=False)) | kwargs
+        self._tracer.trusted("the signals by which symmetric-memory kernels wait for their peers")
+        if "group_name" not in given:
+            return
+        group, name = groups.group_named(given["group_name"]), schema.name.partition("::")[2]
+        first = tensors_in(args)[0]
+        # The size of an all-gather's or all-to-all's input may differ; a reduction's may not.
+        reduced = f" of {describe(first.dtype, first.shape)}" * ("reduce" in name)
+        shown = f"{name}({given.get('reduce_op', '')}){reduced}"
+        stream = self._tracer.streams.current(first.get_device()) if first.is_cuda else None
+        token, location = self._tracer.token(), self._tracer.locate()
+        self._announcer.launch(
+            token.id, group, "symmetric", location, stream, name=name, form=shown, shown=shown
+        )
+        launch = ev.Launch(
+            self._tracer.thread(), stream, token.id, name, (), location, None, "nothing"
+        )
+        self._tracer.emit(launch)
+
+    def _launch(self, op: Any, names: list[str], spec: c10d_ops.Spec, keys: Any, *args: Any) -> Any:
+        tracer, local = self._tracer, self._tracer.local
+        given = dict(zip(names, args, strict=False))
+        device = tensors_in(args)[0].device
+        if local.launching or not tracer.active or device.type == "meta":
+            return dispatch.call_below_tap(op, keys, args)
+        begun = self._begin(spec, given, device)
+        launch = partial(dispatch.call_below_tap, op, keys, args)
+        if not begun.pending.in_order:
+            tracer.emit(begun.event)
+            try:
+                result = self._call(launch, [begun], [])
+            except Exception:
+                # Refused, so there is nothing to wait for.
+                self._waits.waited([begun.pending], on_host=True)
+                raise
+            if spec.name == "monitored_barrier":
+                return result
+        elif self._local.batch is not None:
+            self._local.batch.append(begun)
+            # Not held up by a missing peer: the batch's other messages are still to come.
+            return self._call(launch, [], None)
+        else:
+            result = self._on_stream(launch, [begun], given.get("async_op", True))
+        if self._local.claimed is not None:
+            self._local.claimed.append(begun.pending)
+            if groups.registers_all_work():
+                for tensor in tensors_in([given.get(spec.writes)]):
+                    self._waits.register(tensor, [begun.pending])
+            return result
+        storages = {
+            use.space if use.base == 0 else use.base for use in begun.event.uses if use.writes
+        }
+        # A functional collective is waited for once for each of its outputs.
+        waits = len(storages) if local.functional else 1
+        return self._waits.lend(result, begun.pending, waits)
+
+    def _begin(self, spec: c10d_ops.Spec, given: dict[str, Any], device: torch.device) -> _Begun:
+        tracer = self._tracer
+        if tracer.before_op is not None:
+            tracer.before_op()
+        tracer.local.orderings += 1
+        group = groups.unbox_group(given["process_group"])
+        backend = groups.backend_name(group, device)
+        index = device.index if device.type == "cuda" else None
+        stream = None if index is None else tracer.streams.current(index)
+        in_order = index is not None and backend != "gloo"
+        token, location = tracer.token(), tracer.locate()
+        if members := members_of(group):
+            fields = c10d_ops.terms(spec, given, members)
+            fields["tag"] = 0 if in_order else given.get("tag", 0)
+            self._announcer.launch(token.id, group, backend, location, stream, **fields)
+        else:
+            tracer.counts["collectives"] += 1
+            tracer.unseen("the other ranks of a group that torch.distributed did not make")
+        if group.size() > 1 and not in_order:
+            self._check_views(spec, given, location)
+        pending = Pending(token, index, in_order, spec.name == "barrier")
+        event = ev.Launch(
+            tracer.thread(), stream, token.id, spec.name, (), location, None, "nothing"
+        )
+        if spec.name == "monitored_barrier" or self._local.joining:
+            # The one is over when it returns. The other's handle and buffer are PyTorch's own.
+            return _Begun(event, pending)
+        uses = self._uses(c10d_ops.buffers(spec, given, group.rank(), backend), given, location)
+        is_message = spec.name in ("send", "recv")
+        # Gloo's wait itself finishes a reduce-scatter, and brings results back to a GPU.
+        finished_by_wait = spec.name.startswith("reduce_scatter") or (index is not None and uses)
+        queued = not is_message and (in_order or not finished_by_wait)
+        event = event._replace(
+            uses=uses,
+            backend=None if in_order else backend,
+            owed="wait" if tracer.local.functional and spec.name != "send" else "order",
+            # NCCL calls record_stream, in C++, on the tensors of a send or recv.
+            guarded=is_message,
+            # NCCL makes each kernel of a communicator wait for the one before; Gloo, its barrier.
+            queue=self._announcer.queue(group, backend) if queued else None,
+            drains=in_order or spec.name == "barrier",
+        )
+        return _Begun(event, pending)
+
+    def _uses(
+        self, buffers: Sequence[list[torch.Tensor]], given: dict[str, Any], location: Location
+    ) -> tuple[ev.Use, ...]:
+        tracer, uses = self._tracer, []
+        for tensors, written in zip(buffers, (False, True), strict=True):
+            for tensor in tensors:
+                if not has_bytes(tensor):
+                    tracer.unseen("the buffers of collectives on sparse tensors")
+                    continue
+                if given.get("async_op", True) and is_shared(tensor):
+                    tracer.unseen(f"what NumPy does to the buffers of {place(location)}")
+                uses.append(tracer.storages.use(tensor, written, location))
+        return tuple(uses)
+
+    def _check_views(self, spec: c10d_ops.Spec, given: dict[str, Any], location: Location) -> None:
+        if (view := c10d_ops.misread(spec, given)) is None:
+            return
+        lane = ev.shown(self._tracer.thread())
+        with self._tracer.caught_up() as detector:
+            site = Site("launch", location, detector.rank, lane, time.time())
+            label = f"{describe(view.dtype, view.shape)} with strides {list(view.stride())}"
+            detector.ledger.add(verdicts.strided(spec.name, label, site))
+
+    def _call(
+        self, launch: Callable[[], Any], begun: list[_Begun], held: list[ev.Event] | None
+    ) -> Any:
+        local = self._tracer.local
+        outer, local.held, local.launching = local.held, held, True
+        # NCCL connects on first use, and blocks until its peers do.
+        tokens = [each.event.token for each in begun if each.pending.in_order]
+        try:
+            with self._stalls.blocked(tokens, launching=True):
+                return launch()
+        finally:
+            local.held, local.launching = outer, False
+
+    def _on_stream(self, launch: Callable[[], Any], begun: list[_Begun], is_async: bool) -> Any:
+        """NCCL records an event behind its kernel, which shows the stream that it chose."""
+        tracer = self._tracer
+        held: list[ev.Event] = []
+        result = self._call(launch, begun, held)
+        # A batch that gives no handle has run on the current stream, whatever it recorded.
+        current, is_async = begun[0].event.stream, is_async and result is not None
+        recorded = [event.stream for event in held if isinstance(event, ev.Release)]
+        own = [stream for stream in recorded if stream != current] if is_async else []
+        stream = own[-1] if own else current
+        joins = [i for i, e in enumerate(held) if isinstance(e, ev.Acquire) and e.stream == stream]
+        cut = joins[-1] + 1 if joins else 0
+        launches = [
+            each.event._replace(stream=stream, owed=each.event.owed if own else "nothing")
+            for each in begun
+        ]
+        if is_async and not recorded:
+            tracer.unseen("the buffers of NCCL operations that are batched in C++")
+            launches = [each._replace(uses=()) for each in launches]
+        for event in (*held[:cut], *launches, *held[cut:]):
+            tracer.post(event)
+        if begun[0].pending.blocks_host and not own and current is not None:
+            tracer.post(ev.Synchronize(tracer.thread(), (current,)))
+        tracer.drain()
+        return result
+
+    def _from_python(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        claimed: list[Pending] = []
+        outer, self._local.claimed = self._local.claimed, claimed
+        try:
+            work = original(*args, **kwargs)
+        finally:
+            self._local.claimed = outer
+        if claimed and work is not None:
+            self._waits.bind(work, claimed)
+        return work
+
+    def _signal_join(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._local.joining = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._local.joining = False
+
+    def _start_batch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._local.batch = []
+
+    def _end_batch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batch, self._local.batch = self._local.batch, None
+        if not batch:
+            return original(*args, **kwargs)
+        work = self._on_stream(partial(original, *args, **kwargs), batch, True)
+        if work is not None:
+            self._waits.bind(work, [each.pending for each in batch])
+        return work

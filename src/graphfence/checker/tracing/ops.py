@@ -1,0 +1,184 @@
+"""The tap on eager ops, and on those that generated code calls."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from graphfence.checker.analysis.events import Event
+from graphfence.checker.tracing.host import recording, repointing, resizing
+from graphfence.checker.tracing.schemas import Roles, roles, value_of
+from graphfence.checker.tracing.tensors import has_bytes, tensors_in
+from graphfence.checker.tracing.tracer import Tracer
+from graphfence.compat import dispatch
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class OpTap:
+    """`on_wait_tensor` and `on_symmetric` hand the ops that are collectives to their taps."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        on_wait_tensor: Callable[[torch.Tensor], None],
+        on_symmetric: Callable[[Any, Sequence[Any], dict[str, Any]], None],
+    ) -> None:
+        self.tracer = tracer
+        self._on_wait_tensor, self._on_symmetric = on_wait_tensor, on_symmetric
+
+    @contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        if any(isinstance(mode, _Mode) and mode.tap is self for mode in dispatch.modes()):
+            yield
+            return
+        dispatch.push_mode(_Mode(self))
+        try:
+            yield
+        finally:
+            dispatch.pop_mode()
+
+    def call(self, mode: "_Mode", op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tracer = self.tracer
+        tracer.counts["ops"] += 1
+        role = roles(op)
+        if role.kind == "nothing":
+            return op(*args, **kwargs)
+        if role.kind == "closed":
+            tracer.unseen(f"the ops inside {role.name}, run without Inductor")
+            return op(*args, **kwargs)
+        if tracer.before_op is not None:
+            tracer.before_op()
+        if role.kind == "special":
+            return self._special(role.name, op, args, kwargs)
+        if role.kind == "open":
+            return self._open(mode, role, op, args, kwargs)
+        if role.name.startswith("symm_mem::"):
+            self._on_symmetric(op, args, kwargs)
+        # A blocking copy synchronizes after its work, which is reported once the op has returned.
+        local = tracer.local
+        held: list[Event] = []
+        outer, local.held = local.held, held
+        try:
+            result = op(*args, **kwargs)
+            if not tracer.quiet():
+                self._report(role, args, kwargs, result)
+        finally:
+            local.held = outer
+            for event in held:
+                tracer.post(event)
+        return result
+
+    def _open(
+        self, mode: "_Mode", role: Roles, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """A custom op may launch, wait or change streams. Then only its body tells the truth."""
+        local = self.tracer.local
+        tensors = tensors_in([*args, *kwargs.values()])
+        functional, orderings = local.functional, local.orderings
+        local.functional = op.namespace == "_c10d_functional"
+        try:
+            if not tensors or dispatch.mode_count():
+                result = op(*args, **kwargs)
+            else:
+                dispatch.push_mode(mode)
+                try:
+                    result = dispatch.call_below_modes(op, tensors, args, kwargs)
+                finally:
+                    dispatch.pop_mode()
+        finally:
+            local.functional = functional
+        if local.orderings == orderings:
+            self._report(role, args, kwargs, result)
+        return result
+
+    def _special(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tracer, tensor = self.tracer, args[0]
+        if name == "set_":
+            with repointing(tracer, tensor):
+                return op(*args, **kwargs)
+        if name == "wait_tensor":
+            self._on_wait_tensor(tensor)
+        elif name == "record_stream":
+            recording(tracer, tensor, args[1])
+        elif name == "resize_storage_bytes_":
+            resizing(tracer, tensor.untyped_storage())
+        elif has_bytes(tensor):
+            needed = (tensor.storage_offset() + torch.Size(args[1]).numel()) * tensor.itemsize
+            if needed > tensor.untyped_storage().nbytes():
+                resizing(tracer, tensor.untyped_storage())
+        return op(*args, **kwargs)
+
+    def _report(
+        self, role: Roles, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        results = result if isinstance(result, tuple) else (result,)
+        fresh = tensors_in([results[index] for index in role.fresh])
+        reads = tensors_in([value_of(argument, args, kwargs) for argument in role.reads])
+        writes = tensors_in([value_of(argument, args, kwargs) for argument in role.writes])
+        if role.statistics and (role.training is None or value_of(role.training, args, kwargs)):
+            writes += tensors_in([value_of(argument, args, kwargs) for argument in role.statistics])
+        if role.copies and all(_same_storage(made, reads[0]) for made in fresh):
+            return
+        host_stream = None
+        if role.non_blocking is not None and value_of(role.non_blocking, args, kwargs):
+            host_stream = self._copy_stream([*reads, *writes, *fresh])
+        # No other thread can hold a new host tensor before the op that made it has returned.
+        writes += [made for made in fresh if made.is_cuda or host_stream is not None]
+        self.tracer.touch(role.name, reads, writes, host_stream=host_stream)
+
+    def _copy_stream(self, tensors: list[torch.Tensor]) -> str | None:
+        """CUDA stages pageable memory before it returns. Only pinned memory is used later."""
+        device = next((tensor.get_device() for tensor in tensors if tensor.is_cuda), None)
+        if device is None or not all(tensor.is_cuda or tensor.is_pinned() for tensor in tensors):
+            return None
+        return self.tracer.streams.current(device)
+
+
+class _Mode(dispatch.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tap: OpTap) -> None:
+        super().__init__()
+        self.tap = tap
+        self.graphfence_owner = tap.tracer.thread(), threading.get_ident()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The stock wrapper imports Dynamo and costs time on every op. All taps are hidden from it.
+        return False
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        tracer = self.tap.tracer
+        local = tracer.local
+        if local.muted or not tracer.active:
+            return op(*args, **kwargs)
+        if dispatch.mode_count() and any(mode.is_infra_mode() for mode in dispatch.modes()):
+            return op(*args, **kwargs)
+        if local.lane is None:
+            local.owner = self.graphfence_owner
+        if types and not all(kind in _PLAIN for kind in types):
+            if isinstance(op, dispatch.HigherOrderOperator) or any(map(_is_infra, types)):
+                return op(*args, **kwargs)
+            # DTensor and its like run first, and their ops on plain tensors come back here.
+            return NotImplemented
+        return self.tap.call(self, op, args, kwargs)
+
+
+def _is_infra(kind: type) -> bool:
+    return kind.__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def _same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not (has_bytes(first) and has_bytes(second)):
+        return False
+    return first.untyped_storage() is second.untyped_storage()

@@ -1,0 +1,94 @@
+"""Tells a rank that can never go on by itself from one that is merely slow."""
+
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import thread as pool
+from contextlib import contextmanager
+from types import FrameType
+
+from graphfence.checker.analysis import events as ev
+from graphfence.checker.tracing import locks, threads
+from graphfence.checker.tracing.tracer import Tracer
+from graphfence.compat.dispatch import RUN_BACKWARD
+
+# Where a thread sits while only another thread can wake it, unless it gave a timeout.
+_PARKED = {
+    threading.__file__: ("wait", "join", "_wait_for_tstate_lock", "_shutdown"),
+    locks.__file__: ("acquire",),
+    threads.__file__: ("_get",),
+    pool.__file__: ("_worker",),
+}
+
+
+class Stalls:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._blocked: dict[int, Sequence[int]] = {}
+        self._syncing: dict[int, tuple[ev.Synchronize | ev.Acquire, tuple[int, int, int]]] = {}
+        self._backward: dict[int, list[int]] = {}
+        self._launchers: set[int] = set()
+
+    @contextmanager
+    def blocked(self, tokens: Sequence[int], launching: bool = False) -> Iterator[None]:
+        """The thread is in a call that does not return before these launches are matched."""
+        thread = threading.get_ident()
+        if launching:
+            self._launchers.add(thread)
+        self._blocked[thread] = tokens
+        try:
+            yield
+        finally:
+            self._blocked.pop(thread, None)
+
+    def syncing(self, event: ev.Synchronize | ev.Acquire, frame: FrameType | None) -> None:
+        """The trace tells when a synchronization begins. It lasts while `frame` stands still."""
+        if frame is not None:
+            self._syncing[threading.get_ident()] = event, self._position(frame)
+
+    def awaited_by_backward(self, tokens: Sequence[int], anew: bool) -> None:
+        owner = self._tracer.local.owner
+        thread = threading.get_ident() if owner is None else owner[1]
+        self._backward[thread] = [*([] if anew else self._backward.get(thread, [])), *tokens]
+
+    def sample(self) -> tuple[tuple[int, ...], ...]:
+        """For each blocked thread, the launches it waits for; nothing if any thread can go on.
+
+        Daemon threads that have never launched are taken for the helpers of libraries.
+        """
+        frames = sys._current_frames()
+        awaited = {thread: self._awaited(thread, frame) for thread, frame in frames.items()}
+        in_autograd = any(awaited[thread] for thread in frames.keys() - _python_threads().keys())
+        for ident, thread in _python_threads().items():
+            matters = not thread.daemon or ident in self._launchers
+            if matters and ident in frames and not awaited[ident]:
+                top = frames[ident]
+                if not (_is_parked(top) or (in_autograd and top.f_code is RUN_BACKWARD)):
+                    return ()
+        return tuple(tuple(tokens) for tokens in awaited.values() if tokens)
+
+    def _awaited(self, thread: int, top: FrameType) -> Sequence[int]:
+        if tokens := self._blocked.get(thread):
+            return tokens
+        event, position = self._syncing.get(thread, (None, None))
+        if event is not None and position == self._position(top):
+            with self._tracer.caught_up() as detector:
+                return detector.ahead_of(event)
+        return self._backward.get(thread, ()) if top.f_code is RUN_BACKWARD else ()
+
+    def _position(self, frame: FrameType) -> tuple[int, int, int]:
+        return id(frame.f_code), frame.f_lasti, self._tracer.counts["ops"]
+
+
+def _python_threads() -> dict[int, threading.Thread]:
+    # Python makes up a thread object for a C++ thread that asks for its own.
+    real = (t for t in threading.enumerate() if type(t).__name__ != "_DummyThread")
+    return {thread.ident: thread for thread in real if thread.ident is not None}
+
+
+def _is_parked(frame: FrameType) -> bool:
+    if frame.f_code.co_name not in _PARKED.get(frame.f_code.co_filename, ()):
+        return False
+    given = frame.f_locals
+    timeouts = (given.get("kwargs", given).get("timeout"), *given.get("args", ())[1:])
+    return all(timeout in (None, -1) for timeout in timeouts)

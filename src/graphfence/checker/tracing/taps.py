@@ -1,0 +1,88 @@
+"""Puts all the taps in place, and takes them away again."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from graphfence.checker.tracing.collectives import CollectiveTap
+from graphfence.checker.tracing.futures import FutureTap
+from graphfence.checker.tracing.graphs import GraphTap
+from graphfence.checker.tracing.host import tap_host_access
+from graphfence.checker.tracing.inductor import InductorTap
+from graphfence.checker.tracing.locks import tap_locks
+from graphfence.checker.tracing.ops import OpTap
+from graphfence.checker.tracing.patching import Patches, hide_taps_from_dynamo
+from graphfence.checker.tracing.stalls import Stalls
+from graphfence.checker.tracing.streams import StreamTap
+from graphfence.checker.tracing.threads import ThreadTap
+from graphfence.checker.tracing.tracer import Tracer
+from graphfence.checker.tracing.triton_kernels import tap_triton
+from graphfence.checker.tracing.waits import WaitTap
+
+# The checker's own threads, which do nothing that the program could race with.
+OWN_THREADS = "graphfence"
+
+_tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
+
+
+@dataclass(frozen=True, slots=True)
+class Taps:
+    """`finish` says that the program has run to its end, so that a missing wait is final."""
+
+    stalls: Stalls
+    finish: Callable[[], None]
+
+
+@contextmanager
+def tapped(tracer: Tracer) -> Iterator[Taps]:
+    hide_taps_from_dynamo()
+    current = threading.current_thread()
+    tracer.local.lane = tracer.new_lane(current.name)
+    others = (t.name for t in threading.enumerate() if t is not current)
+    tracer.lanes |= {tracer.local.lane, *(n for n in others if not n.startswith(OWN_THREADS))}
+
+    stalls, threads = Stalls(tracer), ThreadTap(tracer)
+    waits = WaitTap(tracer, stalls)
+    futures = FutureTap(tracer, waits, threads, stalls)
+    collectives = CollectiveTap(tracer, waits, stalls)
+    ops = OpTap(tracer, waits.wait_tensor, collectives.symmetric)
+    threads.watch_ops = ops.on_this_thread
+
+    def finish() -> None:
+        futures.settle()
+        with tracer.caught_up() as detector:
+            detector.finish()
+
+    with Patches(tracer.incomplete) as patches:
+        _tracers.add(tracer)
+        patches.callback(setattr, tracer, "active", False)
+        for tap in (threads, waits, futures, collectives):
+            tap.install(patches)
+        tap_locks(tracer, threads, patches)
+        tap_host_access(tracer, patches)
+        tap_triton(tracer, patches)
+        InductorTap(tracer, patches).install()
+        # Asking whether CUDA is available would start the driver before the program has set it up.
+        if torch.backends.cuda.is_built():
+            StreamTap(tracer, stalls).install(patches)
+            GraphTap(tracer).install(patches)
+        patches.enter_context(ops.on_this_thread())
+        yield Taps(stalls, finish)
+
+
+def is_tapped() -> bool:
+    return any(tracer.active for tracer in _tracers)
+
+
+def _go_inert() -> None:
+    """A forked child, such as a data loader's worker, must not speak for its rank."""
+    for tracer in _tracers:
+        tracer.active = False
+
+
+os.register_at_fork(after_in_child=_go_inert)

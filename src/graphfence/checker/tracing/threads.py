@@ -1,0 +1,138 @@
+"""The tap on threads: their start and join, pools, events and queues."""
+
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from graphfence.checker.analysis import events as ev
+from graphfence.checker.tracing.patching import Patches
+from graphfence.checker.tracing.tracer import Token, Tracer, stranger
+
+Call = Callable[..., Any]
+
+
+class ThreadTap:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._tokens: weakref.WeakKeyDictionary[Any, dict[str, Token]] = weakref.WeakKeyDictionary()
+        self._items: weakref.WeakKeyDictionary[Any, dict[int, deque[Token]]]
+        self._items = weakref.WeakKeyDictionary()
+        # Set once the tap on ops exists: makes the current thread's ops visible.
+        self.watch_ops: Callable[[], AbstractContextManager[None]]
+
+    def install(self, patches: Patches) -> None:
+        patches.around(threading.Thread, "start", self._start)
+        patches.around(threading.Thread, "join", self._join)
+        patches.around(threading.Thread, "is_alive", self._is_alive)
+        patches.around(ThreadPoolExecutor, "submit", self._submit)
+        patches.around(threading.Event, "set", self.releasing)
+        for name in ("wait", "is_set"):
+            patches.around(threading.Event, name, self.acquiring)
+        for owner, suffixes in ((queue.Queue, [""]), (queue.SimpleQueue, ["", "_nowait"])):
+            for suffix in suffixes:
+                patches.around(owner, f"put{suffix}", self._put)
+                patches.around(owner, f"get{suffix}", self._get)
+        patches.around(queue.Queue, "task_done", self.releasing)
+        patches.around(queue.Queue, "join", self.acquiring)
+
+    def branch(self, name: str) -> str:
+        """A new lane that starts after all that this thread has done."""
+        tracer = self._tracer
+        token, lane = tracer.token(), tracer.new_lane(name)
+        tracer.lanes.add(lane)
+        tracer.edge(ev.Release, token)
+        tracer.post(ev.Start(lane, token.id))
+        return lane
+
+    @contextmanager
+    def running(self, lane: str, end: Token) -> Iterator[None]:
+        tracer, local = self._tracer, self._tracer.local
+        outer = local.lane, local.muted, local.held, local.launching
+        local.lane, local.muted, local.held, local.launching = lane, False, None, False
+        try:
+            with self.watch_ops():
+                yield
+        finally:
+            tracer.edge(ev.Release, end)
+            tracer.post(ev.Exit(lane))
+            tracer.lanes.discard(lane)
+            local.lane, local.muted, local.held, local.launching = outer
+
+    def token(self, owner: Any, purpose: str = "") -> Token:
+        tokens = self._tokens.setdefault(owner, {})
+        return tokens.get(purpose) or tokens.setdefault(purpose, self._tracer.token())
+
+    def releasing(self, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        self._tracer.edge(ev.Release, self.token(owner))
+        return original(owner, *args, **kwargs)
+
+    def acquiring(self, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(owner, *args, **kwargs)
+        if result is not False:
+            self._tracer.edge(ev.Acquire, self.token(owner))
+        return result
+
+    def _start(self, original: Call, thread: Any) -> None:
+        lane, end, body = self.branch(thread.name), self.token(thread), thread.run
+
+        def run() -> None:
+            del thread.run
+            with self.running(lane, end):
+                body()
+
+        thread.run = run
+        original(thread)
+
+    def _join(self, original: Call, thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
+        original(thread, *args, **kwargs)
+        thread.is_alive()
+
+    def _is_alive(self, original: Call, thread: threading.Thread) -> bool:
+        alive = original(thread)
+        if not alive:
+            if thread.ident is not None and thread not in self._tokens:
+                self._tracer.post(ev.Release(stranger(thread.ident), None, self.token(thread).id))
+            self._tracer.edge(ev.Acquire, self.token(thread))
+        return alive
+
+    def _submit(self, original: Call, pool: Any, task: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """The pool may be older than the tap, with workers and a queue that it has not seen."""
+        token = self._tracer.token()
+        self._tracer.edge(ev.Release, token)
+
+        def run() -> Any:
+            self._tracer.edge(ev.Acquire, token)
+            with self.watch_ops():
+                return task(*args, **kwargs)
+
+        return original(pool, run)
+
+    def _put(self, original: Call, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+        """An item carries its own past, so a producer that runs ahead hides nothing."""
+        token = self._tracer.token()
+        self._tracer.edge(ev.Release, token)
+        tokens = self._items.setdefault(channel, {}).setdefault(id(item), deque())
+        tokens.append(token)
+        try:
+            original(channel, item, *args, **kwargs)
+        except queue.Full:
+            tokens.remove(token)
+            raise
+        if getattr(channel, "maxsize", 0) > 0:
+            self._tracer.edge(ev.Acquire, self.token(channel, "room"))
+
+    def _get(self, original: Call, channel: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(channel, "maxsize", 0) > 0:
+            self._tracer.edge(ev.Release, self.token(channel, "room"))
+        item = original(channel, *args, **kwargs)
+        items = self._items.get(channel, {})
+        if tokens := items.get(id(item)):
+            self._tracer.edge(ev.Acquire, tokens.popleft())
+            if not tokens:
+                items.pop(id(item), None)
+        return item

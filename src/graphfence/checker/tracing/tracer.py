@@ -1,0 +1,235 @@
+"""The meeting point of all taps in one rank: it orders their events and feeds the detector."""
+
+import _thread
+import sys
+import threading
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphfence.checker.analysis import events as ev
+from graphfence.checker.analysis.calls import Call, Record
+from graphfence.checker.analysis.detector import Detector
+from graphfence.checker.analysis.findings import UNKNOWN, Finding, Location
+from graphfence.checker.analysis.outcome import Coverage, Report
+from graphfence.checker.tracing import places
+from graphfence.checker.tracing.stream_names import StreamNames
+from graphfence.checker.tracing.tensors import Storages, has_bytes
+from graphfence.compat import dispatch
+
+_BACKLOG = 256
+_NOTES = 50
+
+
+class _UntappedLock(_thread.RLock):  # type: ignore[misc]
+    __enter__, __exit__ = _thread.RLock.__enter__, _thread.RLock.__exit__
+
+
+class Token:
+    """A place for a lane's past, which lasts as long as the handle, lock or item that holds it."""
+
+    __slots__ = ("_backlog", "_forget", "id")
+
+    def __init__(self, number: int, backlog: deque[ev.Event]) -> None:
+        # Made now: at interpreter shutdown, a finalizer finds no modules.
+        self.id, self._backlog, self._forget = number, backlog, ev.Forget(number)
+
+    def __del__(self) -> None:
+        self._backlog.append(self._forget)
+
+
+class Local(threading.local):
+    """What one thread of the operating system is in the middle of."""
+
+    # Its lane, and the lane and thread whose backward pass it runs if it is one of autograd's.
+    lane: str | None = None
+    owner: tuple[str, int] | None = None
+    # Inside PyTorch's own work, whose meaning a tap reports in its place.
+    muted = False
+    # Holds CUDA's ordering events back until the op that caused them has been reported.
+    held: list[ev.Event] | None = None
+    launching = False
+    functional = False
+    orderings = 0
+
+
+def stranger(ident: int) -> str:
+    """The lane of a thread whose start was not seen."""
+    return f"another thread#{ident}"
+
+
+class Tracer:
+    def __init__(
+        self,
+        rank: int,
+        publish: Callable[[Record], None],
+        on_finding: Callable[[Finding], None],
+    ) -> None:
+        self.detector = Detector(rank, on_finding)
+        self.publish = publish
+        self.active = True
+        self.local = Local()
+        self.counts: Counter[str] = Counter()
+        self.storages = Storages(self.post)
+        self.streams = StreamNames()
+        # The lanes of running threads and pending callbacks, and the calls of open captures.
+        self.lanes: set[str] = set()
+        self.captured: dict[int, list[Call]] = {}
+        # Runs before each op while C++ code owes waits that no tap can see.
+        self.before_op: Callable[[], None] | None = None
+        self._notes: dict[str, dict[str, None]] = {"unseen": {}, "trusted": {}, "incomplete": {}}
+        self._ran_on: set[str] = set()
+        self._backlog: deque[ev.Event] = deque()
+        self._lock = _UntappedLock()
+        self._draining = self._quiet = False
+        self._numbers = count(1)
+
+    def post(self, event: ev.Event) -> None:
+        """Queues an event without blocking, as is safe in a finalizer or under a C++ mutex."""
+        if self.active:
+            self._backlog.append(event)
+
+    def emit(self, event: ev.Event) -> None:
+        self.post(event)
+        self.drain()
+
+    def edge(self, kind: type[ev.Release] | type[ev.Acquire], token: Token) -> None:
+        self.post(kind(self.thread(), None, token.id))
+        if len(self._backlog) > _BACKLOG:
+            self.drain()
+
+    def drain(self) -> None:
+        if not self.active:
+            return
+        with self._lock:
+            # A finalizer or a signal handler may interrupt the loop below, on this same thread.
+            if self._draining:
+                return
+            self._draining = True
+            try:
+                while self._backlog:
+                    self._quiet = False
+                    self.detector.feed(self._backlog.popleft())
+                lanes = [*self.lanes]
+                if len(lanes) == 1 and not torch.cuda.is_initialized():
+                    self._quiet = self.detector.settled(lanes[0])
+            except Exception:
+                self.incomplete(f"the checker itself failed\n{traceback.format_exc()}")
+            finally:
+                self._draining = False
+
+    @contextmanager
+    def caught_up(self) -> Iterator[Detector]:
+        with self._lock:
+            self.drain()
+            yield self.detector
+
+    def token(self) -> Token:
+        return Token(next(self._numbers), self._backlog)
+
+    def new_lane(self, name: str) -> str:
+        return f"{name}#{next(self._numbers)}"
+
+    def thread(self) -> str:
+        """The current lane. Autograd's threads act for the one that waits in backward()."""
+        local = self.local
+        if local.lane is not None:
+            return local.lane
+        if dispatch.in_backward():
+            owners = (getattr(mode, "graphfence_owner", None) for mode in dispatch.modes())
+            local.owner = next(filter(None, owners), local.owner)
+        if local.owner is not None:
+            return local.owner[0]
+        # A thread of C++ gets new thread-local values each time that it enters Python.
+        return stranger(threading.get_ident())
+
+    def locate(self, kernel: str = "", frame: FrameType | None = None) -> Location:
+        if self.local.lane is None and self.thread() == stranger(threading.get_ident()):
+            self.unseen("the ops of a thread that was started before checking began")
+        location = places.locate(frame or sys._getframe(1), kernel)
+        if location is UNKNOWN and self.local.owner is not None:
+            return places.locate(places.frame_of(self.local.owner[1]), kernel)
+        return location
+
+    def alone(self) -> bool:
+        """With one thread, whatever starts later is ordered after it: no history is needed."""
+        return len(self.lanes) == 1
+
+    def quiet(self) -> bool:
+        """One thread, no GPU and no collective in flight: an op can race with nothing."""
+        if self._backlog:
+            self.drain()
+        return self._quiet and len(self.lanes) == 1
+
+    def touch(
+        self,
+        name: str,
+        reads: Sequence[torch.Tensor],
+        writes: Sequence[torch.Tensor],
+        locate: Callable[[], Location] | None = None,
+        host_stream: str | None = None,
+    ) -> None:
+        """Reports an op. `host_stream` is the stream that its host tensors are copied on."""
+        location = None
+        lanes: dict[str | None, list[ev.Use]] = {}
+        skip_new = self.alone() and host_stream is None
+        for tensors, written in ((reads, False), (writes, True)):
+            for tensor in tensors:
+                if not has_bytes(tensor) or (skip_new and not self.storages.has_history(tensor)):
+                    continue
+                location = location or (locate or self.locate)()
+                stream = (
+                    self.streams.current(tensor.get_device()) if tensor.is_cuda else host_stream
+                )
+                lanes.setdefault(stream, []).append(self.storages.use(tensor, written, location))
+        for stream, uses in lanes.items():
+            self.run(stream, name, uses)
+
+    def run(self, stream: str | None, name: str, uses: Sequence[ev.Use]) -> None:
+        # Autograd calls record_stream, in C++, on the gradients that it passes between streams.
+        guarded = stream is not None and dispatch.in_backward()
+        if stream is not None:
+            self._ran_on.add(stream)
+        self.emit(ev.Op(self.thread(), stream, name, tuple(uses), guarded))
+
+    def muted(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        local = self.local
+        before, local.muted = local.muted, True
+        try:
+            return call(*args, **kwargs)
+        finally:
+            local.muted = before
+
+    def unseen(self, what: str) -> None:
+        self._note("unseen", what)
+
+    def trusted(self, what: str) -> None:
+        self._note("trusted", what)
+
+    def incomplete(self, reason: str) -> None:
+        self._note("incomplete", reason)
+
+    def _note(self, kind: str, text: str) -> None:
+        if len(self._notes[kind]) < _NOTES:
+            self._notes[kind][text] = None
+
+    def report(self) -> Report:
+        """This rank's part of the report, as it stands."""
+        with self.caught_up() as detector:
+            if detector.lost_history:
+                self.unseen("old accesses to a buffer with very many views, which were forgotten")
+            unseen, trusted, incomplete = (tuple(notes) for notes in self._notes.values())
+            counts: dict[str, Any] = {**self.counts, "streams": len(self._ran_on)}
+            return Report(
+                ranks=1,
+                findings=tuple(detector.ledger.findings.values()),
+                coverage=Coverage(**counts, unseen=unseen, trusted=trusted),
+                timeline=detector.ledger.timeline(),
+                incomplete=incomplete,
+            )

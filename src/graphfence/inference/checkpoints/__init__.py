@@ -1,0 +1,1 @@
+"""Reads a model's files: its config, weights and tokenizer."""

@@ -1,0 +1,121 @@
+"""A Hugging Face `config.json`, in any of its spellings, as a `Spec`."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from graphfence.errors import InputError
+from graphfence.inference.models.spec import Spec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
+
+
+def read_config(fields: dict[str, Any]) -> tuple["PreTrainedConfig", Spec]:
+    """Only transformers' own classes are used: a config's `auto_map` is never followed."""
+    _refuse_unsupported(fields)
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.for_model(**fields)
+        return config, _spec(config)
+    except InputError:
+        raise
+    except Exception as error:  # transformers validates with errors of many classes
+        raise InputError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def default_frequencies(theta: float, head_width: int) -> tuple[float, ...]:
+    exponents = torch.arange(0, head_width, 2, dtype=torch.float32, device="cpu") / head_width
+    return tuple((1.0 / theta**exponents).tolist())
+
+
+def _refuse_unsupported(fields: dict[str, Any]) -> None:
+    _require("model_type", fields.get("model_type"), FAMILIES)
+    for name in fields.get("architectures") or ():
+        if not str(name).endswith("ForCausalLM"):
+            raise InputError(f"{name} is not a language model: use a ...ForCausalLM checkpoint")
+    if fields.get("quantization_config") or fields.get("quantization"):
+        raise InputError("the weights are quantized: use the unquantized checkpoint")
+    for name in _SIZES:
+        if type(fields.get(name)) is not int or fields[name] < 1:
+            raise InputError(
+                f"config.json has {name} = {fields.get(name)!r}: "
+                "write a whole number of 1 or more, with no point and no quotes"
+            )
+    _require("hidden_act", fields.get("hidden_act", "silu"), ("silu", "swish"))
+
+
+def _require(name: str, value: object, supported: tuple[str, ...]) -> None:
+    if value not in supported:
+        raise InputError(f"{name} {value!r} is not supported: use one of {', '.join(supported)}")
+
+
+def _spec(config: Any) -> Spec:
+    family, heads = config.model_type, config.num_attention_heads
+    kv_heads = config.num_key_value_heads
+    if kv_heads < 1 or heads % kv_heads:
+        raise InputError(
+            f"config.json has {heads} query heads, which {kv_heads} KV heads do not divide"
+        )
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    frequencies, rope_scale, context = _rope(config, head_width)
+    attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
+    granite = family == "granite"
+    return Spec(
+        vocabulary=config.vocab_size,
+        width=config.hidden_size,
+        mlp=config.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_width=head_width,
+        context=context,
+        windows=_windows(config),
+        frequencies=frequencies,
+        attention_scale=float(config.attention_multiplier) if granite else head_width**-0.5,
+        eps=float(config.rms_norm_eps),
+        tied=bool(config.tie_word_embeddings),
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias,
+        mlp_bias=family in ("llama", "granite") and config.mlp_bias,
+        head_norms=family == "qwen3",
+        rope_scale=rope_scale,
+        embedding_scale=float(config.embedding_multiplier) if granite else 1.0,
+        residual_scale=float(config.residual_multiplier) if granite else 1.0,
+        logit_scale=1 / config.logits_scaling if granite else 1.0,
+    )
+
+
+def _windows(config: Any) -> tuple[int, ...]:
+    if config.model_type in ("qwen2", "qwen3"):
+        sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    else:
+        sliding = [config.model_type == "mistral"] * config.num_hidden_layers
+    return tuple((config.sliding_window or 0) if slides else 0 for slides in sliding)
+
+
+def _rope(config: Any, head_width: int) -> tuple[tuple[float, ...], float, int]:
+    """The frequencies, the factor on their sines and cosines, and the context that they reach."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope, context = config.rope_parameters, config.max_position_embeddings
+    _require("the RoPE type", rope["rope_type"], ROPE_TYPES)
+    if head_width % 2 or rope.get("partial_rotary_factor", 1) != 1:
+        raise InputError("RoPE on only a part of each head is not supported")
+    if rope["rope_type"] == "default":
+        return default_frequencies(rope["rope_theta"], head_width), 1.0, context
+    if rope["rope_type"] == "yarn" and rope.get("factor"):
+        # Qwen's recipe for long contexts adds yarn and leaves max_position_embeddings alone.
+        context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return tuple(frequencies.tolist()), float(scale), context

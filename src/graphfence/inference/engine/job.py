@@ -1,0 +1,92 @@
+"""Joins the ranks of this job in a group of our own, and leaves it again."""
+
+import itertools
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from graphfence.inference.engine.options import Options
+from graphfence.launch.rank import is_rank, share_gpus
+from graphfence.parallel.group import Group
+
+log = logging.getLogger(__name__)
+# Ranks that share a busy GPU take long to leave. After an exception, they may never.
+_LEAVE_SECONDS, _LEAVE_SECONDS_AFTER_ERROR = 60, 5
+_joins = itertools.count()
+# The groups that rest on a default group that we made. The last to go takes it along.
+_on_our_default: set[dist.ProcessGroup] = set()
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where this rank runs."""
+
+    group: Group
+    device: torch.device
+    shares_gpu: bool = False
+
+
+def job_size() -> int | None:
+    """The number of ranks, if this process is one of them."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if is_rank() else None
+
+
+def alone(options: Options) -> Place:
+    return Place(Group(), _device(options))
+
+
+@contextmanager
+def joined(options: Options) -> Iterator[Place]:
+    """With all ranks of the job, if there is one. Release CUDA graphs before leaving."""
+    if (job_size() or 1) == 1:
+        yield alone(options)
+        return
+    shares_gpu = options.device == "cuda" and share_gpus()
+    device = _device(options)
+    ours = bool(_on_our_default) or not dist.is_initialized()
+    if not dist.is_initialized():
+        store, rank, size = next(dist.rendezvous("env://"))
+        # The store outlives a group, and a later one must not read its addresses.
+        prefix = f"graphfence/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+        store = dist.PrefixStore(prefix, store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    group = dist.new_group(backend=options.backend)
+    if ours:
+        _on_our_default.add(group)
+    if shares_gpu and group.rank() == 0:
+        log.warning(
+            "there are more ranks than GPUs, so they share: good for correctness, not speed"
+        )
+    try:
+        yield Place(Group.of(group), device, shares_gpu)
+    finally:
+        _on_our_default.discard(group)
+        if dist.is_initialized():
+            _destroy(None if ours and not _on_our_default else group)
+
+
+def _device(options: Options) -> torch.device:
+    if options.device == "cpu":
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _destroy(group: dist.ProcessGroup | None) -> None:
+    # NCCL's teardown waits for collectives that a dead peer will never finish.
+    leaving = threading.Thread(target=dist.destroy_process_group, args=(group,), daemon=True)
+    leaving.start()
+    seconds = _LEAVE_SECONDS if sys.exception() is None else _LEAVE_SECONDS_AFTER_ERROR
+    leaving.join(seconds)
+    if leaving.is_alive():
+        log.warning("the process group did not shut down in %d seconds", seconds)

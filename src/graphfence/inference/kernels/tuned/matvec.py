@@ -1,0 +1,201 @@
+"""A few rows of a weight times a decode step's vectors: the core of every projection kernel.
+
+A kernel calls `first_tile`, `await_inputs` and `multiply`, and ends with its own epilogue.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import num_threads
+
+from graphfence.inference.kernels.tuned import tiles
+from graphfence.inference.kernels.tuned.dependent import launch_options, prefetch, release_next
+from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+
+
+def launch(
+    kernel: Any,
+    x: Tensor,
+    gain: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *arguments: object,
+    **constants: object,
+) -> None:
+    """Runs `kernel` over all rows of `weight`, on `x`, normalized first if there is a `gain`."""
+    batch, (rows, columns) = x.shape[0], weight.shape
+    if batch > 1 and gain is not None:
+        # Tensor cores want 16-bit operands, and each program would redo the whole batch's norm.
+        x, gain = rms_norm(x, gain, eps), None
+    lanes = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
+    tile = tiles.product(rows, columns, lanes, tiles.shared_memory(weight.device))
+    kernel[(triton.cdiv(rows, tile["ROWS"]),)](
+        x.contiguous(),
+        gain,
+        weight,
+        eps,
+        *arguments,
+        N=rows,
+        K=columns,
+        BATCH=batch,
+        LANES=lanes,
+        **constants,
+        **tile,
+        **launch_options(weight.device),
+    )
+
+
+@triton.jit
+def _columns(
+    pointer: tl.tensor, columns: tl.tensor, K: tl.constexpr, STEP: tl.constexpr, EVICT: tl.constexpr
+) -> tl.tensor:
+    if K % STEP == 0:
+        loaded = tl.load(pointer + columns, eviction_policy=EVICT)
+    else:
+        loaded = tl.load(pointer + columns, mask=columns < K, other=0.0, eviction_policy=EVICT)
+    return loaded
+
+
+@triton.jit
+def _offsets(COLUMNS: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    """With few rows there is one output tile, so the warps divide the columns into slices."""
+    WIDTH: tl.constexpr = COLUMNS // SLICES
+    return tl.arange(0, SLICES)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def _weights(
+    starts: tl.tensor, start: int, K: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr
+) -> tl.tensor:
+    if SLICES == 1:
+        rows, columns = starts[:, None], tl.arange(0, COLUMNS)[None, :]
+    else:
+        rows, columns = starts[None, :, None], _offsets(COLUMNS, SLICES)[:, None, :]
+    return _columns(rows, start + columns, K, COLUMNS, "evict_first")
+
+
+@triton.jit
+def _vectors(
+    vectors: tl.tensor, start: int, K: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr
+) -> tl.tensor:
+    if SLICES == 1:
+        lanes, columns = vectors[None, :], tl.arange(0, COLUMNS)[:, None]
+    else:
+        lanes, columns = vectors[None, None, :], _offsets(COLUMNS, SLICES)[:, :, None]
+    return _columns(lanes, start + columns, K, COLUMNS, "")
+
+
+@triton.jit
+def first_tile(
+    starts: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    HOLDS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tensor:
+    """Gets the rows that begin at `starts` under way while earlier kernels still run.
+
+    With `HOLDS`, which a single vector needs, the first tile goes to registers. The next `AHEAD`
+    columns go to L2.
+    """
+    release_next(PDL)
+    HELD: tl.constexpr = COLUMNS if HOLDS else 0
+    tile = 0.0
+    if HELD:
+        tile = _weights(starts, 0, K, COLUMNS, SLICES)
+    if PDL and AHEAD > 0 and K > HELD and K % 8 == 0:
+        # A piece for each thread: with fewer, threads would repeat one another's requests.
+        PIECES: tl.constexpr = max(1, num_threads() // starts.shape[0])
+        PIECE: tl.constexpr = min(max(8, min(AHEAD, K - HELD) // PIECES // 8 * 8), K - HELD)
+        pieces = tl.minimum(HELD + tl.arange(0, PIECES) * PIECE, K - PIECE)
+        prefetch(starts[:, None] + pieces[None, :], 2 * PIECE)
+    return tile
+
+
+@triton.jit
+def multiply(
+    tile: tl.tensor,
+    starts: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    K: tl.constexpr,
+    BATCH: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> tl.tensor:
+    """float32 [LANES, rows]. Lanes past the batch repeat its last vector."""
+    if LANES == 1:
+        product = _times_vector(tile, starts, x, gain, eps, K, COLUMNS)
+    else:
+        vectors = x + tl.minimum(tl.arange(0, LANES), BATCH - 1) * K
+        product = _times_batch(tile, starts, vectors, K, COLUMNS, SLICES)
+    return product
+
+
+@triton.jit
+def _times_vector(
+    tile: tl.tensor,
+    starts: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    # A thread holds 8 neighbouring columns. It sums those itself, and meets the others once.
+    ROWS: tl.constexpr = starts.shape[0]
+    sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
+    squares = tl.zeros([1, COLUMNS // 8], tl.float32)
+    for start in tl.static_range(0, K, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        if start > 0:
+            tile = _columns(starts[:, None], columns, K, COLUMNS, "evict_first")
+        vector = _columns(x, columns, K, COLUMNS, "").to(tl.float32)
+        if gain is not None:
+            squares += tl.sum(tl.reshape(vector * vector, [1, COLUMNS // 8, 8]), 2)
+            vector *= _columns(gain, columns, K, COLUMNS, "").to(tl.float32)
+        sums += tl.sum(tl.reshape(tile.to(tl.float32) * vector, [ROWS, COLUMNS // 8, 8]), 2)
+    product = tl.sum(sums, 1)
+    if gain is not None:
+        product *= tl.rsqrt(tl.sum(squares, 1) / K + eps)
+    return product[None, :]
+
+
+@triton.jit
+def _times_batch(
+    held: tl.tensor,
+    starts: tl.tensor,
+    vectors: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> tl.tensor:
+    ROWS: tl.constexpr = starts.shape[0]
+    LANES: tl.constexpr = vectors.shape[0]
+    HELD: tl.constexpr = COLUMNS if len(held.shape) else 0
+    if SLICES == 1:
+        product = tl.zeros([ROWS, LANES], tl.float32)
+    else:
+        product = tl.zeros([SLICES, ROWS, LANES], tl.float32)
+    if HELD:
+        first = _vectors(vectors, 0, K, COLUMNS, SLICES)
+    for start in range(HELD, K, COLUMNS):
+        tile = _weights(starts, start, K, COLUMNS, SLICES)
+        product = tl.dot(tile, _vectors(vectors, start, K, COLUMNS, SLICES), product)
+    # Last, so that the loop's loads do not wait for it.
+    if HELD:
+        product = tl.dot(held, first, product)
+    if SLICES > 1:
+        product = tl.sum(product, 0)
+    return tl.trans(product)
+
+
+@triton.jit
+def split_pairs(product: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(product, [product.shape[0], product.shape[1] // 2, 2]))

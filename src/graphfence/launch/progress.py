@@ -1,0 +1,30 @@
+"""Shows graphfence's log on standard error: what it is doing, and its notes."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graphfence.launch.rank import is_first_rank
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = record.getMessage()
+        return f"{message} ..." if record.levelno <= logging.INFO else f"note: {message}"
+
+
+@contextmanager
+def progress(of: str = "graphfence") -> Iterator[None]:
+    """Notes come from everywhere, and progress from the package `of`."""
+    handler = logging.StreamHandler(sys.stderr) if is_first_rank() else logging.NullHandler()
+    handler.setFormatter(_Formatter())
+    log, talking = logging.getLogger("graphfence"), logging.getLogger(of)
+    level = talking.level
+    talking.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        talking.setLevel(level)

@@ -1,1 +1,0 @@
-"""The one decoder, its spec and the checkpoint reader."""

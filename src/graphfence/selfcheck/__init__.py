@@ -1,0 +1,1 @@
+"""The checker on graphfence's own runtime, where the two halves meet."""

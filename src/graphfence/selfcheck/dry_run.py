@@ -1,0 +1,124 @@
+"""`graphfence check --model --dry-run`: our decoder's shards with no weights, and their plan."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.analysis.phrases import counted
+from graphfence.checker.runs.dry_run import dry_run
+from graphfence.compat.dispatch import DispatchMode
+from graphfence.compat.fake import fake_rank
+from graphfence.errors import InputError
+from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.engine import steps
+from graphfence.inference.engine.build import make_runner
+from graphfence.inference.engine.options import Options
+from graphfence.inference.engine.runner import Runner
+from graphfence.inference.kernels import reference
+from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.models.spec import Spec
+from graphfence.parallel.group import Group
+from graphfence.tables import table
+
+_PROMPTS = [[0, 0, 0]]
+# So that each kind of layer follows itself, and has another to reuse buffers from.
+_LAYERS_OF_A_KIND = 2
+
+
+def check_dry(checkpoint: Checkpoint, ranks: int, options: Options) -> Report:
+    spec, dtype = checkpoint.spec, options.torch_dtype
+    plan = _plan(spec, ranks, dtype)
+    if ranks == 1:
+        raise InputError("one rank has no collective to check: use --ranks 2 or more")
+    short = _shortened(spec)
+    program = partial(_generate, short, dtype)
+    compiled = partial(program, "compile") if options.mode == "compile" else None
+    report = dry_run(partial(program, "eager"), compiled, ranks)
+
+    trusted = report.coverage.trusted
+    if compiled is not None:
+        trusted += ("the random draw of a token, which was checked in eager only",)
+    if short.layers < spec.layers:
+        left_out = spec.layers - short.layers
+        trusted += (f"{left_out} of the {spec.layers} layers repeat the {short.layers} that ran",)
+    title = f"{checkpoint.name} in {options.dtype} on {counted(ranks, 'rank')}"
+    return replace(
+        report,
+        coverage=replace(report.coverage, trusted=trusted),
+        notes=(title, plan, _traffic(spec, ranks, dtype), *report.notes),
+    )
+
+
+def _shortened(spec: Spec) -> Spec:
+    windows = spec.windows
+    kept = (w for i, w in enumerate(windows) if windows[:i].count(w) < _LAYERS_OF_A_KIND)
+    return replace(spec, windows=tuple(kept))
+
+
+def _runner(spec: Spec, dtype: torch.dtype, mode: str) -> Runner:
+    return make_runner(Decoder(spec, Group.of(None), reference, torch.device("cpu"), dtype), mode)
+
+
+@torch.no_grad()
+def _generate(spec: Spec, dtype: torch.dtype, mode: str) -> None:
+    with closing(_runner(spec, dtype, mode)) as runner:
+        runner.begin(_PROMPTS, 2)
+        runner.prefill(_PROMPTS)
+        logits = runner.decode()
+        # A cut gathers the logits. Drawing adds no collective, and would triple the compile time.
+        choose = runner.mode.compile(steps.choose)
+        choose(runner.decoder, logits, runner.state, draws=mode == "eager", cuts=True)
+
+
+def _plan(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
+    rows = [["rank", "query heads", "KV heads", "MLP columns", "vocabulary", "weights", "cache"]]
+    for rank, shard in enumerate(spec.shards(ranks)):
+        parts = (shard.query, shard.kv, shard.mlp, shard.vocabulary)
+        weights = _size(spec.weights_held(shard) * dtype.itemsize)
+        cache = _size(spec.cache_per_step(shard, 1) * dtype.itemsize)
+        rows.append([str(rank), *map(_span, parts), weights, f"{cache} a token"])
+    return table(rows)
+
+
+class _Traffic(DispatchMode):
+    """Counts the collectives of each kind, and the bytes of their results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        namespace, _, name = op.name().removesuffix("_").partition("::")
+        if namespace == "_c10d_functional" and name != "wait_tensor":
+            self.launches[name] += 1
+            self.bytes[name] += result.nbytes
+        return result
+
+
+@torch.no_grad()
+def _traffic(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
+    """Counted in a decode step of all the layers."""
+    with fake_rank(0, ranks), closing(_runner(spec, dtype, "eager")) as runner:
+        runner.begin(_PROMPTS, 2)
+        with _Traffic() as traffic:
+            runner.decode()
+    kinds = (
+        f"{count} {name} ({_size(traffic.bytes[name])})" for name, count in traffic.launches.items()
+    )
+    return f"collectives for each greedy token, with the bytes that a rank gets: {', '.join(kinds)}"
+
+
+def _span(part: range) -> str:
+    return f"{part[0]}-{part[-1]}" if len(part) > 1 else str(part[0])
+
+
+def _size(count: int) -> str:
+    power = min(3, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB')[power]}"

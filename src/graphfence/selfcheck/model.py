@@ -1,0 +1,42 @@
+"""`graphfence check --model`: the checker on graphfence's own runtime."""
+
+from dataclasses import astuple
+
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.runs.job import check_program
+from graphfence.errors import InputError
+from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.engine.options import CAPTURING_MODES, resolve_options
+from graphfence.inference.engine.start import resolve_ranks
+from graphfence.launch.progress import progress
+
+
+def check_model(
+    model: str,
+    ranks: int,
+    *,
+    dry_run: bool,
+    mode: str | None,
+    device: str | None,
+    dtype: str | None,
+    collectives: str = "auto",
+) -> Report:
+    with progress():
+        checkpoint = open_checkpoint(model)
+        if dry_run:
+            from graphfence.selfcheck.dry_run import check_dry
+
+            if device == "cuda" or collectives != "auto" or mode in CAPTURING_MODES:
+                raise InputError(
+                    "a dry run checks the CPU schedule of modes eager and compile: "
+                    "leave out --dry-run to check a GPU's modes and collectives"
+                )
+            device = device or "cpu"
+            dtype = dtype or ("float16" if checkpoint.dtype == "float16" else "bfloat16")
+            return check_dry(checkpoint, ranks, resolve_options(mode or "compile", device, dtype))
+        options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype)
+        if resolve_ranks(checkpoint, ranks) == 1 and options.device == "cpu":
+            raise InputError("one rank on a CPU has no collective to check: use --ranks 2 or more")
+        # Downloads once, here, and refuses a broken checkpoint before any rank starts.
+        find_weights(checkpoint)
+    return check_program(["-m", "graphfence.selfcheck.program", model, *astuple(options)], ranks)
