@@ -1,0 +1,59 @@
+"""One sequence to continue, as plain data that has been checked in full."""
+
+from dataclasses import dataclass
+
+# The most alternatives that come with a token's log-probability.
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a token is chosen. Every default changes nothing, and a `temperature` of 0 is greedy.
+
+    The order is: repetition penalty (over the prompt and the new tokens), presence and frequency
+    penalties (over the new tokens), bias, temperature, top-k, top-p, min-p.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    # The prompt's place in its call. The noise depends on it, the seed, the position and the token.
+    index: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    # (token, amount), with each token once. Minus infinity bans a token.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def draws(self) -> bool:
+        return self.temperature > 0 and self.top_k != 1
+
+    @property
+    def cuts(self) -> bool:
+        return self.draws and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def adjusts(self) -> bool:
+        penalties = (self.repetition_penalty, self.presence_penalty, self.frequency_penalty)
+        return penalties != (1, 0, 0) or bool(self.logit_bias)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: tuple[int, ...]
+    # The most tokens to add. It fits the context, and is 0 only for a prompt that is just scored.
+    limit: int
+    sampling: Sampling = Sampling()
+    end_tokens: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    # How many alternatives come with each token's log-probability. None: no log-probabilities.
+    logprobs: int | None = None
+    # Whether the prompt's tokens, after the first, get log-probabilities too.
+    scores_prompt: bool = False
+    # In llguidance's form.
+    grammar: str | None = None
+    # Whether the text keeps special tokens, which mark some models' tool calls and reasoning.
+    keeps_special_tokens: bool = False
