@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from graphfence.checker.tracing.c10d_ops import SPECS
+from graphfence.checker.tracing.collectives.c10d_ops import SPECS
 from graphfence.compat import cpython, dispatch, generated, groups
 from graphfence.compat.hooks import MissingHookError, hook, native_flag
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from checker.runs.judging import assert_judged, report_of
 from rank_pool import DEVICES, on_ranks
 
-from graphfence.checker.tracing.triton_source import defined_in
+from graphfence.checker.tracing.kernels.triton_source import defined_in
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.analysis.phrases import name_ranks
 from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.dry_run_tap import FakeTap
-from graphfence.checker.tracing.inductor import InductorTap
+from graphfence.checker.tracing.kernels.inductor import InductorTap
 from graphfence.checker.tracing.patching import Patches, hide_taps_from_dynamo
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat.fake import fake_rank, unbuilt_kernels

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis.calls import Call
-from graphfence.checker.tracing.schemas import Roles, roles, value_of
+from graphfence.checker.tracing.ops.schemas import Roles, roles, value_of
 from graphfence.checker.tracing.tensors import describe, tensors_in
 from graphfence.checker.tracing.tracer import Token, Tracer
 from graphfence.compat import dispatch

@@ -1,1 +1,1 @@
-"""Turns PyTorch's activity into events, one file per tap."""
+"""Turns PyTorch's activity into events. The taps are grouped by what they watch."""

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 import torch
 
-from graphfence.checker.tracing.collectives import CollectiveTap
-from graphfence.checker.tracing.futures import FutureTap
-from graphfence.checker.tracing.graphs import GraphTap
-from graphfence.checker.tracing.host import tap_host_access
-from graphfence.checker.tracing.inductor import InductorTap
-from graphfence.checker.tracing.locks import tap_locks
-from graphfence.checker.tracing.ops import OpTap
+from graphfence.checker.tracing.collectives.futures import FutureTap
+from graphfence.checker.tracing.collectives.launches import CollectiveTap
+from graphfence.checker.tracing.collectives.waits import WaitTap
+from graphfence.checker.tracing.cuda.graphs import GraphTap
+from graphfence.checker.tracing.cuda.streams import StreamTap
+from graphfence.checker.tracing.kernels.inductor import InductorTap
+from graphfence.checker.tracing.kernels.triton_kernels import tap_triton
+from graphfence.checker.tracing.ops.eager import OpTap
+from graphfence.checker.tracing.ops.host import tap_host_access
 from graphfence.checker.tracing.patching import Patches, hide_taps_from_dynamo
-from graphfence.checker.tracing.stalls import Stalls
-from graphfence.checker.tracing.streams import StreamTap
-from graphfence.checker.tracing.threads import ThreadTap
+from graphfence.checker.tracing.threads.handoffs import ThreadTap
+from graphfence.checker.tracing.threads.locks import tap_locks
+from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
-from graphfence.checker.tracing.triton_kernels import tap_triton
-from graphfence.checker.tracing.waits import WaitTap
 
 # The checker's own threads, which do nothing that the program could race with.
 OWN_THREADS = "graphfence"

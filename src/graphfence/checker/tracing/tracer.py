@@ -19,7 +19,7 @@ from graphfence.checker.analysis.detector import Detector
 from graphfence.checker.analysis.findings import UNKNOWN, Finding, Location
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.tracing import places
-from graphfence.checker.tracing.stream_names import StreamNames
+from graphfence.checker.tracing.cuda.stream_names import StreamNames
 from graphfence.checker.tracing.tensors import Storages, has_bytes
 from graphfence.compat import dispatch
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from graphfence.checker.analysis import events as ev
-from graphfence.checker.tracing import locks, threads
+from graphfence.checker.tracing.threads import handoffs, locks
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat.dispatch import RUN_BACKWARD
 
@@ -16,7 +16,7 @@ from graphfence.compat.dispatch import RUN_BACKWARD
 _PARKED = {
     threading.__file__: ("wait", "join", "_wait_for_tstate_lock", "_shutdown"),
     locks.__file__: ("acquire",),
-    threads.__file__: ("_get",),
+    handoffs.__file__: ("_get",),
     pool.__file__: ("_worker",),
 }
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from graphfence.checker.analysis import events as ev
+from graphfence.checker.tracing.collectives.waits import Pending, WaitTap
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.stalls import Stalls
-from graphfence.checker.tracing.threads import ThreadTap
+from graphfence.checker.tracing.threads.handoffs import ThreadTap
+from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Token, Tracer
-from graphfence.checker.tracing.waits import Pending, WaitTap
 from graphfence.compat import dispatch, groups
 
 

@@ -14,13 +14,13 @@ from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis import verdicts
 from graphfence.checker.analysis.findings import Location, Site
 from graphfence.checker.analysis.phrases import place
-from graphfence.checker.tracing import c10d_ops
-from graphfence.checker.tracing.announcing import Announcer, members_of
+from graphfence.checker.tracing.collectives import c10d_ops
+from graphfence.checker.tracing.collectives.announcing import Announcer, members_of
+from graphfence.checker.tracing.collectives.waits import Pending, WaitTap
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.stalls import Stalls
 from graphfence.checker.tracing.tensors import describe, has_bytes, is_shared, tensors_in
+from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
-from graphfence.checker.tracing.waits import Pending, WaitTap
 from graphfence.compat import dispatch, groups
 from graphfence.compat.hooks import hook
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from graphfence.checker.tracing.kernels.triton_source import jitted
 from graphfence.checker.tracing.patching import Patches
 from graphfence.checker.tracing.tensors import tensors_in
 from graphfence.checker.tracing.tracer import Tracer
-from graphfence.checker.tracing.triton_source import jitted
 
 _LAUNCHERS = (
     "triton.runtime.jit:JITFunction.run",

@@ -14,7 +14,7 @@ from typing import Any
 
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.threads import ThreadTap
+from graphfence.checker.tracing.threads.handoffs import ThreadTap
 from graphfence.checker.tracing.tracer import Tracer
 
 Call = Callable[..., Any]

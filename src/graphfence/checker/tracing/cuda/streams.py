@@ -10,8 +10,8 @@ from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis.calls import Record
 from graphfence.checker.analysis.regions import Region
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.stalls import Stalls
 from graphfence.checker.tracing.tensors import CUDA
+from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat.cpython import allow_imports_in
 from graphfence.compat.cuda_trace import gpu_trace

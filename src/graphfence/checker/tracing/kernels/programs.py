@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from graphfence.checker.tracing.triton_source import Function, defined_in
+from graphfence.checker.tracing.kernels.triton_source import Function, defined_in
 from graphfence.compat.generated import noted_buffers
 
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\((\[.*?\])", re.MULTILINE)

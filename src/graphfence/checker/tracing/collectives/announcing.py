@@ -11,7 +11,7 @@ from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis.calls import NEW_GROUP, Call, Left
 from graphfence.checker.analysis.findings import Location
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.stalls import Stalls
+from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import groups
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from graphfence.checker.analysis.events import Event
-from graphfence.checker.tracing.host import recording, repointing, resizing
-from graphfence.checker.tracing.schemas import Roles, roles, value_of
+from graphfence.checker.tracing.ops.host import recording, repointing, resizing
+from graphfence.checker.tracing.ops.schemas import Roles, roles, value_of
 from graphfence.checker.tracing.tensors import has_bytes, tensors_in
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import dispatch

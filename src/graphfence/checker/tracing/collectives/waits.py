@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.stalls import Stalls
 from graphfence.checker.tracing.tensors import has_bytes
+from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Token, Tracer
 from graphfence.compat import groups
 

@@ -13,8 +13,8 @@ from graphfence.checker.analysis.events import Use
 from graphfence.checker.analysis.findings import UNKNOWN, Location
 from graphfence.checker.analysis.regions import strided
 from graphfence.checker.tracing import places
+from graphfence.checker.tracing.kernels.programs import Operand, Program
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.programs import Operand, Program
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import generated
 

@@ -1,0 +1,1 @@
+"""The taps on collectives: their launches, waits and futures."""

@@ -1,0 +1,1 @@
+"""The taps on CUDA's streams, events, allocator and graphs."""

@@ -1,0 +1,1 @@
+"""The taps on ops, and on what reaches memory without one."""

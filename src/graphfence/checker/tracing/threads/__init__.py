@@ -1,0 +1,1 @@
+"""The taps on what orders threads, and on what blocks them."""
