@@ -71,7 +71,7 @@ def test_it_survives_in_a_script_whose_builtins_are_a_module(block):
         exec("print(block(), fail(ValueError))", script)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a limit that docs/check.md states")
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a limit that the manual states")
 def test_it_survives_on_a_thread_with_no_python_frame_as_autograds_are(block, monkeypatch):
     ended = queue.SimpleQueue()
     monkeypatch.setattr(sys, "unraisablehook", lambda ending: ended.put(ending.exc_type))

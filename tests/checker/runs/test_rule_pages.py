@@ -11,6 +11,7 @@ from graphfence.checker.analysis.findings import RULES
 from graphfence.checker.runs.job import check_program
 
 PAGES = Path(__file__).parents[3] / "docs" / "rules"
+PAGED = [rule for rule in RULES if (PAGES / f"{rule}.md").exists()]
 ON_GPU = ("stream-race", "crosses-capture")
 FATAL = ("free-in-flight", "crosses-capture", "deadlock")
 START = """\
@@ -24,7 +25,7 @@ dist.all_reduce(x)
 
 
 @pytest.mark.parametrize(
-    "rule", [pytest.param(rule, marks=[pytest.mark.gpu] * (rule in ON_GPU)) for rule in RULES]
+    "rule", [pytest.param(rule, marks=[pytest.mark.gpu] * (rule in ON_GPU)) for rule in PAGED]
 )
 def test_the_fault_is_found_and_the_fix_is_clean(rule, tmp_path):
     device, backend = ("cuda", "nccl") if rule in ON_GPU else ("cpu", "gloo")

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+# What is hazardous and not certain.
+WARNINGS = ("unordered-launch", "reduce-leftover")
 RULES = (
     "use-before-wait",
     "write-in-flight",
@@ -13,6 +15,12 @@ RULES = (
     "rank-mismatch",
     "deadlock",
     "strided-buffer",
+    "stale-graph",
+    "overlapping-buffers",
+    "lost-result",
+    "hidden-write",
+    "replica-drift",
+    *WARNINGS,
 )
 
 _IGNORE = re.compile(r"#\s*graphfence:\s*ignore\[([^\]]*)\]")
