@@ -15,3 +15,9 @@ class InputError(GraphfenceError, ValueError):
 
 class RankError(GraphfenceError):
     """A rank died. The message names the one that failed first."""
+
+
+def one_line(value: object, limit: int = 300) -> str:
+    """Another library's error, or a user's value, as part of a message. A long one is cut."""
+    text = " ".join(str(value).split())
+    return text if len(text) <= limit else f"{text[: limit * 2 // 3]} ... {text[-limit // 4 :]}"

@@ -7,6 +7,10 @@ import typer
 ModelArgument = Annotated[
     str, typer.Argument(help="A hub id, a folder, or random:micro, 1b, 8b or 70b.")
 ]
+AdapterOption = Annotated[
+    str | None, typer.Option(metavar="PATH", help="A LoRA to merge: a folder or a hub id.")
+]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
 RanksOption = Annotated[
     int | None, typer.Option(help="Local ranks to start. Default: 1, or torchrun's.")
 ]

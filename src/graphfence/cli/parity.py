@@ -27,6 +27,8 @@ def parity(
     device: shared.DeviceOption = None,
     dtype: shared.DtypeOption = None,
     collectives: shared.CollectivesOption = "auto",
+    adapter: shared.AdapterOption = None,
+    revision: shared.RevisionOption = None,
     json: JsonOption = None,
 ) -> None:
     """Compare modes and rank counts with one rank, and with transformers."""
@@ -45,7 +47,7 @@ def parity(
     from graphfence.parity.text import render
 
     with progress():
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_checkpoint(model, adapter=adapter, revision=revision)
         options = resolve_options("eager", device, dtype, collectives, checkpoint.dtype)
         can_capture = options.backend == "nccl"
         chosen, impossible = choose_modes(None if modes is None else _items(modes), can_capture)

@@ -81,7 +81,7 @@ def _transformers(
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = load_pretrained(ModelFiles(folder), device, dtype)
+    model = load_pretrained(ModelFiles(folder, str(folder)), device, dtype)
     texts = (torch.tensor([text], device=device) for text in sequences(weights.spec))
     return [model(text, use_cache=False).logits[:, -1].cpu() for text in texts]
 

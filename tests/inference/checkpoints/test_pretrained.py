@@ -17,7 +17,7 @@ def test_configs_and_the_index_as_an_editor_saves_them(tmp_path, encoding, gener
         (tmp_path / "generation_config.json").unlink()
     for path in tmp_path.glob("*.json"):
         path.write_text(path.read_text(), encoding)
-    loaded = load_pretrained(ModelFiles(tmp_path), "cpu", torch.float32)
+    loaded = load_pretrained(ModelFiles(tmp_path, str(tmp_path)), "cpu", torch.float32)
     assert torch.equal(logits_of(loaded, prompt_of(5)), logits_of(written, prompt_of(5)))
     assert loaded.generation_config.eos_token_id == 7 and not loaded.training
 
@@ -25,5 +25,7 @@ def test_configs_and_the_index_as_an_editor_saves_them(tmp_path, encoding, gener
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_has_its_weights_in_the_dtype_asked_for(tmp_path, family):
     written = write_checkpoint(tmp_path, family).bfloat16().state_dict()
-    loaded = load_pretrained(ModelFiles(tmp_path), "cpu", torch.bfloat16).state_dict()
+    loaded = load_pretrained(
+        ModelFiles(tmp_path, str(tmp_path)), "cpu", torch.bfloat16
+    ).state_dict()
     torch.testing.assert_close(loaded, written, rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """Opens a model by name: first what is cheap to read and to refuse, and only then the weights."""
 
 import logging
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,13 +18,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """A model without its weights. A `random:` model has no `files`."""
+    """A model without its weights. A `random:` model has no `files`.
+
+    `tokenizer_files` are an adapter's if it brings a tokenizer, and otherwise the model's.
+    """
 
     name: str
     spec: Spec
     files: ModelFiles | None = None
     dtype: str = "bfloat16"
     generation: dict[str, Any] = field(default_factory=dict)
+    tokenizer_files: ModelFiles | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +39,14 @@ class Weights:
     source: StoredWeights | SeededWeights
 
 
-def open_checkpoint(model: str) -> Checkpoint:
+def open_checkpoint(
+    model: str, *, adapter: str | os.PathLike[str] | None = None, revision: str | None = None
+) -> Checkpoint:
+    if adapter is not None:
+        raise InputError("adapters are not supported: merge it with peft first")
     if model.startswith(PREFIX):
         return Checkpoint(model, seeded_spec(model))
-    files = find_files(model)
+    files = find_files(model, revision)
     fields = files.read_json("config.json")
     if fields is None:
         raise InputError(f"{model} has no config.json: give a Hugging Face checkpoint")
@@ -45,7 +54,8 @@ def open_checkpoint(model: str) -> Checkpoint:
     generation = {"eos_token_id": fields.get("eos_token_id")}
     stated = files.read_json("generation_config.json") or {}
     generation |= {name: value for name, value in stated.items() if value is not None}
-    return Checkpoint(model, spec, files, str(config.dtype).removeprefix("torch."), generation)
+    dtype = str(config.dtype).removeprefix("torch.")
+    return Checkpoint(model, spec, files, dtype, generation, files)
 
 
 def find_weights(checkpoint: Checkpoint) -> Weights:

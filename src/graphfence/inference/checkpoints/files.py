@@ -1,72 +1,127 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
 
-_SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model", "merges.txt")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_SMALL_FILES = (
+    CONFIG,
+    ADAPTER_CONFIG,
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
-    """`folder` has the configuration and the tokenizer. A hub's weights come on `fetch`."""
+    """`folder` has the configuration and the tokenizer. A hub's weights come on `fetch`.
+
+    `name` and `revision` are what transformers' `from_pretrained` takes for the same files: a
+    folder as it was typed, or a hub id and its commit.
+    """
 
     folder: Path
-    hub_id: str | None = None
+    name: str
+    revision: str | None = None
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.folder / name)
 
     def fetch(self, names: Sequence[str]) -> None:
-        if self.hub_id is not None and not all((self.folder / name).exists() for name in names):
-            # A snapshot's folder is named for its commit, so the weights match the config.
-            _download(self.hub_id, names, revision=self.folder.name)
+        if self.revision is not None and not all(map(self.has, names)):
+            _download(self.name, names, self.revision)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.folder / name
-        if not path.exists():
+        if not os.path.lexists(path):
             return None
         try:
             fields = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{path} is not readable JSON: {error}") from error
+        except RecursionError:
+            raise InputError(f"{path} is not readable JSON: it is nested too deeply") from None
         if not isinstance(fields, dict):
             raise InputError(f"{path} does not hold a JSON object")
         return fields
 
 
-def find_files(model: str) -> ModelFiles:
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return ModelFiles(path.absolute())
-    if path.is_file():
-        raise InputError(f"{model} is a file: give the folder that holds config.json")
+def find_files(model: str, revision: str | None = None) -> ModelFiles:
+    """A folder has no revisions, and comes back with none."""
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        if not os.access(path, os.X_OK):
+            raise InputError(f"the folder {model} cannot be opened: check its permissions")
+        return ModelFiles(Path(path).absolute(), path)
+    if os.path.isfile(path):
+        raise InputError(f"{model} is a file: give the folder that holds its config")
     from huggingface_hub.utils import disable_progress_bars
 
-    with disable_progress_bars():
-        return ModelFiles(_download(model, _SMALL_FILES), model)
+    try:
+        with disable_progress_bars():
+            folder = _download(model, _SMALL_FILES, revision)
+    except _NotServed:
+        # transformers fetches only the files that it opens, so its cache may lack some of ours.
+        if (cached := _cached(model, revision)) is None:
+            raise
+        folder = cached
+    # A snapshot's folder is named for its commit, so the weights will match the config.
+    return ModelFiles(folder, model, folder.name)
 
 
-def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+class _NotServed(InputError):
+    """The hub is out of reach, or will not let this user in."""
+
+
+def _cached(hub_id: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in (CONFIG, ADAPTER_CONFIG):
+        if isinstance(path := try_to_load_from_cache(hub_id, name, revision=revision), str):
+            return Path(path).parent
+    return None
+
+
+def _download(hub_id: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    at = f" at revision {one_line(repr(revision))}" if revision is not None else ""
     try:
         folder = snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns))
     except errors.HFValidationError as error:
-        raise InputError(f"{hub_id!r} is not a folder, a hub id or random:NAME") from error
+        name = one_line(repr(hub_id))
+        raise InputError(f"{name} is not a folder, a hub id or random:NAME") from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"there is no {hub_id}{at}: give a branch, a tag or a commit") from error
     except errors.GatedRepoError as error:
-        raise InputError(
+        raise _NotServed(
             f"{hub_id} is gated: accept its terms on huggingface.co, then run `hf auth login`"
         ) from error
     except errors.LocalEntryNotFoundError as error:
-        raise InputError(
-            f"{hub_id} is not a folder and not in the cache, and the hub did not serve it: "
+        raise _NotServed(
+            f"{hub_id} is not a folder and not in the cache{at}, and the hub did not serve it: "
             "check the name and the network"
         ) from error
     except errors.HfHubHTTPError as error:
-        raise InputError(
+        raise _NotServed(
             f"{hub_id} is not a folder, and the hub answered {error.response.status_code}: "
             "check the name, or run `hf auth login` if the model is private"
         ) from error
+    except Exception as error:  # a full disk, or any error of the HTTP library
+        raise _NotServed(f"{hub_id}{at} could not be downloaded: {one_line(error)}") from error
     return Path(folder)

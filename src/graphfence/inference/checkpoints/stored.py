@@ -73,7 +73,7 @@ def open_weights(files: ModelFiles) -> StoredWeights:
     for path in (files.folder / name for name in names):
         if not path.is_file() and names == [_SINGLE]:
             raise InputError(
-                f"{files.hub_id or files.folder} has no {_SINGLE} and no {_INDEX}. "
+                f"{files.name} has no {_SINGLE} and no {_INDEX}. "
                 "Pickled weights (.bin, .pt) are never loaded: convert them to safetensors"
             )
         if not path.is_file():
