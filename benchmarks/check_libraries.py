@@ -21,6 +21,7 @@ from torch import nn
 
 import graphfence
 from graphfence.compat.timing import compiled_graphs
+from graphfence.launch.peers import meet
 from graphfence.launch.rank import share_gpus
 
 WARM_UP = 3
@@ -210,9 +211,8 @@ def run(name, width, device, steps):
     compiled = name.endswith("-compiled")
     varies = compiled and device == "cuda"
     with tempfile.TemporaryDirectory() as own, deterministic() if varies else nullcontext():
-        folder = [own]
-        dist.broadcast_object_list(folder)
-        PROGRAMS[name](width, device, steps, tick, folder=folder[0])
+        folder = meet().gather(own.encode())[0].decode()
+        PROGRAMS[name](width, device, steps, tick, folder=folder)
         dist.barrier()
     if compiled != (compiled_graphs() > graphs):
         raise RuntimeError(f"{name} compiled {compiled_graphs() - graphs} graphs")

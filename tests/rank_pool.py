@@ -4,10 +4,13 @@ import atexit
 import functools
 import importlib.util
 import inspect
+import itertools
 import os
 import pickle
 import sys
+import tempfile
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -21,26 +24,35 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _pools = {}
 
 
+@functools.cache
+def _private():
+    """Pickles go through this folder: any local user can write to the store."""
+    return tempfile.TemporaryDirectory(prefix="graphfence-pool-")
+
+
 def on_ranks(function, *args, ranks=2, device="cpu"):
     """Calls a top-level `function(*args)` on every rank, and returns the ranks' results."""
     if (ranks, device) not in _pools:
         path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-        _pools[ranks, device] = Ranks([__file__, device], ranks, {"PYTHONPATH": path})
-        atexit.register(_pools[ranks, device].stop)
-    pool = _pools[ranks, device]
+        folder = Path(tempfile.mkdtemp(dir=_private().name))
+        pool = Ranks([__file__, device, str(folder)], ranks, {"PYTHONPATH": path})
+        _pools[ranks, device] = pool, folder
+        atexit.register(pool.stop)
+    pool, folder = _pools[ranks, device]
     try:
         turn = pool.store.add("turns", 1)
         call = (inspect.getfile(inspect.unwrap(function)), function.__name__, args)
-        pool.store.set(f"call/{turn}", pickle.dumps(call))
-        keys = [f"result/{turn}/{rank}" for rank in range(ranks)]
-        while not pool.store.check(keys):
+        (folder / "call").write_bytes(pickle.dumps(call))
+        pool.store.set(f"call/{turn}", "")
+        while not pool.store.check([f"result/{turn}/{rank}" for rank in range(ranks)]):
             if failure := pool.first_failure():
                 raise failure.error()
-            time.sleep(0.02)
+            time.sleep(0.01)
     except BaseException:
-        _pools.pop((ranks, device)).stop()
+        del _pools[ranks, device]
+        pool.stop()
         raise
-    return [pickle.loads(pool.store.get(key)) for key in keys]
+    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(ranks)]
 
 
 @functools.cache
@@ -51,23 +63,23 @@ def _load(file):
     return module
 
 
-def _serve(device):
+def _serve(device, folder):
     if device == "cuda":
         share_gpus()
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    store, turn = job_store(), 1
-    while True:
-        if not store.check([f"call/{turn}"]):
-            time.sleep(0.05)
-            continue
-        file, name, args = pickle.loads(store.get(f"call/{turn}"))
+    store = job_store()
+    for turn in itertools.count(1):
+        # Not by polling: a dozen idle ranks would take a share of the cores.
+        store.wait([f"call/{turn}"], timedelta(days=1))
+        file, name, args = pickle.loads((folder / "call").read_bytes())
         result = getattr(_load(file), name)(*args)
-        torch.compiler.reset()
-        store.set(f"result/{turn}/{dist.get_rank()}", pickle.dumps(result))
-        turn += 1
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
+        (folder / str(dist.get_rank())).write_bytes(pickle.dumps(result))
+        store.set(f"result/{turn}/{dist.get_rank()}", "")
 
 
 if __name__ == "__main__":
     with supervised():
-        _serve(sys.argv[1])
+        _serve(sys.argv[1], Path(sys.argv[2]))

@@ -60,20 +60,23 @@ def job_store() -> "Store":
 
 
 def share_gpus() -> bool:
-    """Lets ranks that outnumber the GPUs share them, and says whether they do.
-
-    NCCL refuses two ranks on one device of one host, so each rank poses as a host of its own.
-    """
+    """Lets ranks that outnumber the GPUs share them, and says whether they do."""
     import torch
 
     if not 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
         return False
-    os.environ.setdefault("NCCL_HOSTID", f"rank{os.environ['RANK']}")
+    one_host = os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]
+    pose_as_a_host(int(os.environ["RANK"]), one_host)
+    return True
+
+
+def pose_as_a_host(rank: int, one_host: bool) -> None:
+    """NCCL refuses two ranks on one device of one host, so each poses as a host of its own."""
+    os.environ.setdefault("NCCL_HOSTID", f"rank{rank}")
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
     os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+    if one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    return True
 
 
 @contextmanager

@@ -3,26 +3,25 @@
 import logging
 from dataclasses import replace
 
-import torch.distributed as dist
-
 from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.engine.build import load_decoder
 from graphfence.inference.engine.job import Place, joined
 from graphfence.inference.engine.options import CAPTURING_MODES
+from graphfence.launch.peers import Peers
 from graphfence.parity.decoder_subject import DecoderSubject, part_of
 from graphfence.parity.experiment import Experiment
-from graphfence.parity.one_rank import OneRank, run_one_rank
+from graphfence.parity.one_rank import OneRank, from_first_rank, run_one_rank
 from graphfence.parity.results import Outcome, not_run
-from graphfence.parity.trial import Trial, gathered, observe_safely
+from graphfence.parity.trial import Trial, observe_safely
 
 log = logging.getLogger(__name__)
 
 
 def compare_modes(experiment: Experiment) -> Outcome:
     with joined(experiment.options) as place:
-        # Verdicts travel over the default group, Gloo, apart from the collectives under test.
-        group = dist.group.WORLD if place.group.size > 1 else None
-        whole = _one_rank(experiment, place, group)
+        # Verdicts travel through the store, apart from the collectives under test.
+        peers = Peers(place.group.rank, place.group.size, place.store)
+        whole = _one_rank(experiment, place, peers)
         decoder = load_decoder(experiment.weights, experiment.options, place)
         logits = [seen["logits"].to(place.device) for seen in whole.results.values]
         subject = DecoderSubject(decoder, logits)
@@ -30,17 +29,15 @@ def compare_modes(experiment: Experiment) -> Outcome:
             # Loading a kernel or a communicator synchronizes the device, and could hide a race.
             observe_safely(subject, with_layers=False)
         parts = [part_of(seen, decoder.shard) for seen in whole.results.values]
-        trial = Trial(subject, replace(whole.results, values=parts), lambda: whole.layers, group)
+        trial = Trial(subject, replace(whole.results, values=parts), lambda: whole.layers, peers)
         return sum((_judge(trial, mode, place) for mode in experiment.modes), whole.outcome)
 
 
-def _one_rank(experiment: Experiment, place: Place, group: dist.ProcessGroup | None) -> OneRank:
+def _one_rank(experiment: Experiment, place: Place, peers: Peers) -> OneRank:
     weights, dtype = experiment.weights, experiment.options.torch_dtype
     first = place.group.rank == 0
     own = run_one_rank(weights, place.device, dtype, experiment.folder) if first else None
-    whole = gathered(own, group)[0]
-    assert whole is not None
-    return whole
+    return from_first_rank(own, peers)
 
 
 def _judge(trial: Trial, mode: str, place: Place) -> Outcome:

@@ -13,13 +13,15 @@ from torch import nn
 
 from graphfence.compat.timing import DtypesMade
 from graphfence.errors import InputError
+from graphfence.launch.peers import Peers
 from graphfence.parity.arguments import arguments_by_call
 from graphfence.parity.compare import Reference, errors, is_half, reference_for
+from graphfence.parity.gathering import GroupParty, Party, gathered
 from graphfence.parity.module_subject import ModuleSubject
 from graphfence.parity.objects import Snapshot, tensors_in
 from graphfence.parity.results import Outcome, choose_modes, not_run
 from graphfence.parity.text import render
-from graphfence.parity.trial import Trial, gathered, observe_safely
+from graphfence.parity.trial import Trial, observe_safely
 
 
 def assert_parity(
@@ -44,6 +46,7 @@ def assert_parity(
     module = module if isinstance(module, nn.Module) else _Function(module)
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
+    party: Party = GroupParty(group) if group else Peers()
 
     with torch.no_grad():
         arguments = arguments_by_call(inputs, len(ModuleSubject.calls))
@@ -55,10 +58,10 @@ def assert_parity(
         subject = ModuleSubject(module, arguments, backend, device, Snapshot(module))
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                outcome = _compare(subject, chosen, group)
+                outcome = _compare(subject, chosen, party)
         finally:
             subject.state.restore()
-    outcome += not_run(impossible, [group.size() if group else 1], "no CUDA graphs", excused=True)
+    outcome += not_run(impossible, [party.size], "no CUDA graphs", excused=True)
     if outcome.verdict != "agree":
         raise AssertionError(f"\n{render(outcome)}")
     for note in outcome.notes:
@@ -81,14 +84,12 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def _compare(
-    subject: ModuleSubject, modes: Sequence[str], group: dist.ProcessGroup | None
-) -> Outcome:
+def _compare(subject: ModuleSubject, modes: Sequence[str], party: Party) -> Outcome:
     with DtypesMade() as made:
         first, _ = observe_safely(subject, with_layers=False)
     subject = replace(subject, watched=subject.state.changed())
     outputs = [name for name in first[0] if name.startswith("output")]
-    if not any(gathered(bool(outputs or subject.watched), group)):
+    if not any(gathered(bool(outputs or subject.watched), party)):
         raise InputError("the module returns no tensor and changes no buffer: nothing to compare")
     dtype = _coarsest(made.dtypes, subject.device)
     notes = _dropout_notes(subject.module)
@@ -117,9 +118,9 @@ def _compare(
         reference = replace(reference, values=kept)
 
     layers = cache(partial(_reference, subject, dtype, [], with_layers=True))
-    trial = Trial(subject, reference, layers, group)
+    trial = Trial(subject, reference, layers, party)
     outcome = sum(map(trial.judge, modes), Outcome())
-    everyones = (note for each in gathered(notes, group) for note in each)
+    everyones = (note for each in gathered(tuple(notes), party) for note in each)
     return outcome + Outcome(notes=tuple(everyones))
 
 

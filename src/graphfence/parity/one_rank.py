@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from graphfence.parity.compare import (
     relative_error,
 )
 from graphfence.parity.decoder_subject import CALLS, DecoderSubject, sequences
+from graphfence.parity.gathering import Party, gathered
 from graphfence.parity.results import Outcome, Run
 from graphfence.parity.trial import observe_safely
 
@@ -57,6 +59,30 @@ def run_one_rank(
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return OneRank(results, reference_for(layers, dtype, exact_layers), outcome)
+
+
+def from_first_rank(own: OneRank | None, party: Party) -> OneRank:
+    """Rank 0's, on every rank."""
+    return OneRank(
+        _reference_from_first_rank(own.results if own else Reference([], {}), party),
+        _reference_from_first_rank(own.layers if own else Reference([], {}), party),
+        gathered(own.outcome if own else Outcome(), party)[0],
+    )
+
+
+def _reference_from_first_rank(own: Reference, party: Party) -> Reference:
+    # The names go apart, because their order is that of the layers, and safetensors loses it.
+    names, tolerances = gathered(
+        (tuple(map(tuple, own.values)), tuple(own.tolerances.items())), party
+    )[0]
+    tensors = {
+        f"{call}/{name}": value.contiguous()
+        for call, seen in enumerate(own.values)
+        for name, value in seen.items()
+    }
+    tensors = safetensors.torch.load(party.gather(safetensors.torch.save(tensors))[0])
+    values = [{name: tensors[f"{call}/{name}"] for name in each} for call, each in enumerate(names)]
+    return Reference(values, dict(tolerances))
 
 
 def _observe(

@@ -1,21 +1,31 @@
-"""A rank that `graphfence parity` started."""
+"""A rank that `graphfence parity` started. Its argument is a file with the experiment."""
 
 import pickle
+import sys
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from graphfence.launch.progress import progress
 from graphfence.launch.rank import job_store, lasting_imports, supervised
 
-TASK_KEY, OUTCOME_KEY = "graphfence/parity/task", "graphfence/parity/outcome"
+OUTCOME_KEY = "graphfence/parity/outcome"
 
 if __name__ == "__main__":
     with supervised(), progress():
         with lasting_imports():
+            from graphfence.launch.peers import meet
+            from graphfence.parity.gathering import CODEC
             from graphfence.parity.models import compare_modes
             from graphfence.parity.trial import COMPILING_MODES
 
-            store = job_store()
-            experiment = pickle.loads(store.get(TASK_KEY))
+            file = Path(sys.argv[1])
+            experiment = pickle.loads(file.read_bytes())
+            # Now, because a parent that is killed removes nothing.
+            meet().gather(b"")
+            file.unlink(missing_ok=True)
+            with suppress(OSError):
+                file.parent.rmdir()
             if any(mode in COMPILING_MODES for mode in experiment.modes):
                 import_module("graphfence.backend.compiler")
-        store.set(OUTCOME_KEY, pickle.dumps(compare_modes(experiment)))  # type: ignore[arg-type]
+        job_store().set(OUTCOME_KEY, CODEC.dumps(compare_modes(experiment)))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from graphfence.compat.timing import (
@@ -18,6 +17,7 @@ from graphfence.compat.timing import (
     watching_cuda_graphs,
 )
 from graphfence.parity.compare import Observation, Reference, errors
+from graphfence.parity.gathering import Party, gathered
 from graphfence.parity.probes import Keep, probing, recording
 from graphfence.parity.results import Outcome, Run, not_run
 
@@ -89,12 +89,12 @@ def observe_safely(
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """All ranks of `group` run a trial together. The layers' reference is made only if needed."""
+    """All ranks of `party` run a trial together. The layers' reference is made only if needed."""
 
     subject: Subject
     reference: Reference
     layer_reference: Callable[[], Reference]
-    group: dist.ProcessGroup | None
+    party: Party
 
     def judge(self, mode: str) -> Outcome:
         before = compiled_graphs()
@@ -130,7 +130,7 @@ class Trial:
             {name: torch.empty_like(value, device=device) for name, value in expected.items()}
             for expected in self.reference.values
         ]
-        rank, size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
+        rank, size = self.party.rank, self.party.size
         seen: list[_Seen] = []
 
         def lag() -> None:
@@ -201,21 +201,14 @@ class Trial:
             wrong = _beyond(probed[call].layers, layers.values[call], layers)
             wrong += _beyond(probed[call].values, self.reference.values[call], self.reference)
             found += [(call, order.index(name), name) for name in wrong[:1]]
-        everywhere = [each for ranks in self._gathered(found) for each in ranks]
+        everywhere = [each for ranks in self._gathered(tuple(found)) for each in ranks]
         return min(everywhere)[-1] if everywhere else None
 
     def _calls(self, kind: Call) -> list[int]:
         return [call for call, each in enumerate(self.subject.calls) if each == kind]
 
     def _gathered(self, own: T) -> list[T]:
-        return gathered(own, self.group)
-
-
-def gathered(own: T, group: dist.ProcessGroup | None) -> list[T]:
-    everyone = [own] * (group.size() if group else 1)
-    if len(everyone) > 1:
-        dist.all_gather_object(everyone, own, group)
-    return everyone
+        return gathered(own, self.party)
 
 
 def _copied(values: Observation, copies: Mapping[str, Tensor]) -> Observation:

@@ -29,12 +29,11 @@ launches, run = {}, triton.JITFunction.run
 
 
 def compile_only(self, *args, warmup, **options):
-    if "PDL" in options:
-        options["PDL"] = CAPABILITY >= 90
     kernel = run(self, *args, warmup=True, **options)
     launches[kernel.hash] = {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "early": kernel.metadata.launch_pdl,
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
     }
 
@@ -49,6 +48,10 @@ def main():
 
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
+    # The tensors are on the CPU, so the gate is asked about the card in their place.
+    gate = tuned.dependent.launches_early
+    tuned.dependent.launches_early = lambda _: gate(torch.device("cuda", 0))
+    torch.cuda.get_device_capability = lambda _: divmod(CAPABILITY, 10)
     tuned.tiles.shared_memory = lambda device: MEMORY
     for model, *sizes in (case.split(",") for case in sys.argv[3:]):
         shards, batch, capacity = map(int, sizes)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
@@ -26,3 +27,15 @@ def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, ca
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel
         assert kernel["waits"] == (capability >= 90 and kernel["name"] != "_embed"), kernel
+        assert kernel["early"] == kernel["waits"], kernel
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])
+def test_an_amd_card_is_sent_nothing_of_nvidia_s_launch(capability, monkeypatch):
+    from graphfence.inference.kernels.tuned.dependent import launch_options
+
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
+    uncached, card = launch_options.__wrapped__, torch.device("cuda", 0)
+    assert uncached(card) == {"PDL": True, "launch_pdl": True}
+    monkeypatch.setattr("torch.version.hip", "7.0")
+    assert uncached(card) == {"PDL": False}

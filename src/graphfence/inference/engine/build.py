@@ -1,8 +1,6 @@
 """Puts a rank's decoder together: kernels, collectives and weights."""
 
 import logging
-import socket
-import zlib
 from types import ModuleType
 
 import torch
@@ -19,7 +17,7 @@ from graphfence.inference.engine.request import MAX_BATCH
 from graphfence.inference.engine.runner import Runner
 from graphfence.inference.kernels import reference
 from graphfence.inference.models.decoder import Decoder
-from graphfence.parallel.symmetric import verified_buffer
+from graphfence.parallel.symmetric import symmetric_obstacle, verified_buffer
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +49,10 @@ def _ops(options: Options) -> ModuleType:
 def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | None:
     if place.group.name is None or not options.tuned or options.collectives in ("nccl", "gloo"):
         return None
-    host = zlib.crc32(socket.gethostname().encode())
-    facts = place.group.stack(torch.tensor([host, place.shares_gpu], device=place.device))
     try:
-        if (facts[:, 0] != host).any():
-            raise GraphfenceError("symmetric memory does not reach across hosts")
-        if options.collectives == "auto" and facts[:, 1].any():
-            raise GraphfenceError("symmetric memory gains nothing on a shared GPU")
+        asked = options.collectives == "symmetric"
+        if reason := symmetric_obstacle(place.group, place.device, may_share_gpu=asked):
+            raise GraphfenceError(reason)
         return verified_buffer((MAX_BATCH, 1, width), place.group, place.device)
     except GraphfenceError as error:
         if options.collectives == "symmetric":

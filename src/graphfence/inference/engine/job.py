@@ -1,6 +1,5 @@
 """Joins the ranks of this job in a group of our own, and leaves it again."""
 
-import itertools
 import logging
 import os
 import sys
@@ -13,24 +12,26 @@ import torch
 import torch.distributed as dist
 
 from graphfence.inference.engine.options import Options
-from graphfence.launch.rank import is_rank, share_gpus
+from graphfence.launch.gpus import agree_on_gpu, own_gpu
+from graphfence.launch.peers import meet
+from graphfence.launch.rank import is_rank
 from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 # Ranks that share a busy GPU take long to leave. After an exception, they may never.
 _LEAVE_SECONDS, _LEAVE_SECONDS_AFTER_ERROR = 60, 5
-_joins = itertools.count()
 # The groups that rest on a default group that we made. The last to go takes it along.
 _on_our_default: set[dist.ProcessGroup] = set()
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where this rank runs."""
+    """Where this rank runs. With peers it has a `store`, whose keys are this join's alone."""
 
     group: Group
     device: torch.device
     shares_gpu: bool = False
+    store: dist.Store | None = None
 
 
 def job_size() -> int | None:
@@ -41,7 +42,7 @@ def job_size() -> int | None:
 
 
 def alone(options: Options) -> Place:
-    return Place(Group(), _device(options))
+    return Place(Group(), _device(own_gpu() if options.device == "cuda" else None))
 
 
 @contextmanager
@@ -50,15 +51,17 @@ def joined(options: Options) -> Iterator[Place]:
     if (job_size() or 1) == 1:
         yield alone(options)
         return
-    shares_gpu = options.device == "cuda" and share_gpus()
-    device = _device(options)
+    peers = meet()
+    assert peers.store is not None
+    index, shares_gpu = agree_on_gpu(peers) if options.device == "cuda" else (None, False)
+    device = _device(index)
     ours = bool(_on_our_default) or not dist.is_initialized()
     if not dist.is_initialized():
-        store, rank, size = next(dist.rendezvous("env://"))
-        # The store outlives a group, and a later one must not read its addresses.
-        prefix = f"graphfence/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
-        store = dist.PrefixStore(prefix, store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        # NCCL connects on first use, so a default group that nobody uses costs nothing.
+        store = dist.PrefixStore("default", peers.store)
+        dist.init_process_group(
+            options.backend, store=store, rank=peers.rank, world_size=peers.size
+        )
     group = dist.new_group(backend=options.backend)
     if ours:
         _on_our_default.add(group)
@@ -67,19 +70,18 @@ def joined(options: Options) -> Iterator[Place]:
             "there are more ranks than GPUs, so they share: good for correctness, not speed"
         )
     try:
-        yield Place(Group.of(group), device, shares_gpu)
+        yield Place(Group.of(group), device, shares_gpu, dist.PrefixStore("place", peers.store))
     finally:
         _on_our_default.discard(group)
         if dist.is_initialized():
             _destroy(None if ours and not _on_our_default else group)
 
 
-def _device(options: Options) -> torch.device:
-    if options.device == "cpu":
+def _device(gpu: int | None) -> torch.device:
+    if gpu is None:
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
 
 
 def _destroy(group: dist.ProcessGroup | None) -> None:

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch, and its absence before SM90."""
+"""Programmatic dependent launch, and its absence before SM90 and on AMD's cards."""
 
 import functools
 
@@ -11,8 +11,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @functools.cache
 def launch_options(device: torch.device) -> dict[str, bool]:
     """The keywords of a launch: Triton's own, and the `PDL` constant of our kernels."""
-    supported = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    return {"PDL": supported, "launch_pdl": supported}
+    # Triton's ROCm back end refuses the keyword, even where it is false.
+    return {"PDL": True, "launch_pdl": True} if launches_early(device) else {"PDL": False}
+
+
+def launches_early(device: torch.device) -> bool:
+    # Under ROCm the device is "cuda" too, and gfx942 reports the capability (9, 4).
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @triton.jit
