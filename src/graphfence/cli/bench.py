@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, write_json
+from graphfence.cli.output import JsonOption, deliver, json_text
 from graphfence.launch.progress import progress
-from graphfence.launch.rank import is_first_rank
 
 _PEERS_HELP = (
     "Peers, with commas between: inductor, transformers, another mode, nccl; or none. "
@@ -63,25 +62,24 @@ def bench(
 
     hardware = device_name(options.device)
     facts = {"model": model, "hardware": hardware, "ranks": ranks, "shard_of": shard_of}
-    write_json(json, {**facts, **asdict(options), **asdict(workload), **asdict(comparison)})
-    if not is_first_rank():
-        return
-    print(f"{model} on {ranks} x {hardware}, {options.dtype}, {options.mode}")
+    lines = [f"{model} on {ranks} x {hardware}, {options.dtype}, {options.mode}"]
     if shard_of > 1:
-        print(f"one rank of {shard_of} alone: its collectives are left out")
+        lines.append(f"one rank of {shard_of} alone: its collectives are left out")
     step_bytes, bandwidth = comparison.bytes_per_step, comparison.bytes_per_second
-    print(
+    lines.append(
         f"batch {batch}, context {context} to {context + new_tokens}: a step reads "
         f"{step_bytes / 1e9:.2f} GB, which at the measured {bandwidth / 1e9:.0f} GB/s takes "
         f"{step_bytes / bandwidth * 1e3:.3f} ms\n"
     )
-    print(
+    lines.append(
         f"{'':16}{'step ms':>9}{'tokens/s':>10}{'of limit':>10}"
         f"{'prefill ms':>12}{'tokens/s with it':>18}"
     )
     for row in comparison.results:
-        print(
+        lines.append(
             f"{row.name:16}{row.step_ms:9.3f}{row.tokens_per_second:10.1f}"
             f"{row.bandwidth_share:10.0%}{row.prefill_ms:12.2f}"
             f"{row.tokens_per_second_with_prefill:18.1f}"
         )
+    fields = {**facts, **asdict(options), **asdict(workload), **asdict(comparison)}
+    deliver("\n".join(lines), (json, lambda: json_text(fields)))

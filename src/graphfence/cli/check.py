@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,9 +13,9 @@ from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.report.fields import json_fields
 from graphfence.checker.report.text import render_text
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, writable, write_json
+from graphfence.cli.output import JsonOption, deliver, json_text, writable
 from graphfence.errors import InputError
-from graphfence.launch.rank import is_first_rank, is_rank
+from graphfence.launch.rank import is_rank
 
 
 def check(
@@ -97,11 +96,9 @@ def _runnable(program: list[str], module: bool) -> list[str]:
 
 
 def _show(report: Report, html: Path | None, json: Path | None) -> None:
-    if not is_first_rank():
-        return
-    write_json(json, json_fields(report))
-    if html is not None:
+    def page() -> str:
         from graphfence.checker.report.html import render_html
 
-        html.write_text(render_html(report), "utf-8")
-    print(render_text(report), file=sys.stdout, flush=True)
+        return render_html(report)
+
+    deliver(render_text(report), (json, lambda: json_text(json_fields(report))), (html, page))

@@ -1,9 +1,9 @@
 """`graphfence env`."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from graphfence.cli.output import JsonOption, write_json
-from graphfence.launch.rank import is_first_rank
+from graphfence.cli.output import JsonOption, deliver, json_text
 
 
 def env(json: JsonOption = None) -> None:
@@ -11,17 +11,15 @@ def env(json: JsonOption = None) -> None:
     from graphfence.inference.engine.environment import describe
 
     facts = describe()
-    write_json(json, facts)
-    if is_first_rank():
-        _print(facts)
+    deliver("\n".join(_lines(facts)), (json, lambda: json_text(facts)))
 
 
-def _print(facts: dict[str, Any], indent: str = "") -> None:
+def _lines(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
     for name, value in facts.items():
         if isinstance(value, dict):
-            print(f"{indent}{name}:")
-            _print(value, indent + "  ")
+            yield f"{indent}{name}:"
+            yield from _lines(value, indent + "  ")
         elif isinstance(value, list):
-            print(f"{indent}{name}: {'; '.join(value)}")
+            yield f"{indent}{name}: {'; '.join(value)}"
         else:
-            print(f"{indent}{name}: {'yes' if value is True else value or 'no'}")
+            yield f"{indent}{name}: {'yes' if value is True else value or 'no'}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, write_json
+from graphfence.cli.output import JsonOption, deliver, json_text
 from graphfence.launch.progress import progress
 from graphfence.launch.rank import is_first_rank
 
@@ -71,10 +71,10 @@ def generate(
     outputs = results.outputs(request, steps, tokenizer)
     rates = results.timings(request, steps, checkpoint.spec, ranks, options.torch_dtype.itemsize)
     timings = {"load_seconds": load_seconds, **rates}
-    write_json(json, {"outputs": [asdict(output) for output in outputs], "timings": timings})
+    fields = {"outputs": [asdict(output) for output in outputs], "timings": timings}
+    texts = (f"[{index}] {output.text}" for index, output in enumerate(outputs, start=1))
+    deliver("" if streams else "\n".join(texts), (json, lambda: json_text(fields)))
     if is_first_rank():
-        for index, output in enumerate([] if streams else outputs, start=1):
-            print(f"[{index}] {output.text}")
         kernels = "tuned" if options.tuned else "reference"
         where = f"{ranks} x {options.device}, {options.dtype}, {options.mode}, {kernels} kernels"
         print(f"{where}\n{_summary(timings)}", file=sys.stderr)

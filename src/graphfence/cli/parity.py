@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, write_json
-from graphfence.errors import InputError, RankError
+from graphfence.cli.output import JsonOption, deliver, json_text
+from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.launch.progress import progress
-from graphfence.launch.rank import is_first_rank
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +75,13 @@ def parity(
             experiment = replace(experiment, folder=None)
 
     outcome += not_run(impossible, counts, "no CUDA graphs", excused=True)
-    with leaving_together():
-        write_json(json, outcome.json_fields())
-        if is_first_rank() and outcome.runs:
-            title = f"{model}, {options.dtype}, {options.device}: relative error"
-            print(title, render(outcome), sep="\n\n", flush=True)
+    title = f"{model}, {options.dtype}, {options.device}: relative error"
+    table = f"{title}\n\n{render(outcome)}" if outcome.runs else ""
+    try:
+        with leaving_together():
+            deliver(table, (json, lambda: json_text(outcome.json_fields())))
+    except GraphfenceError as error:
+        raise (RankError(f"{error}, and {failure}") if failure else error) from None
     raise failure or typer.Exit(outcome.exit_code)
 
 
