@@ -87,3 +87,22 @@ def greedy_of(model, prompt, count):
 def relative_error(found, expected):
     assert found.shape == expected.shape
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def write_tokenizer(folder, **options):
+    """Llama 2's kind, in 131 tokens: a space is "▁", and a rare character falls back to bytes."""
+    from transformers import LlamaTokenizer
+
+    letters = list("▁abcdefghijklmnopqrstuvwxyz")
+    merges = [(first, second) for first in "▁aeiou" for second in "abcdefghijklmno"]
+    fallback = [f"<0x{value:02X}>" for value in "\n東é0123456".encode()[:11]]
+    tokens = ["<unk>", "<s>", "</s>", *letters, *map("".join, merges), *fallback]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = LlamaTokenizer(vocabulary, merges, add_bos_token=True, **options)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def write_config(folder, family="llama", **overrides):
+    """A checkpoint with no weights."""
+    AutoConfig.for_model(family, **{**SIZES, **overrides}).save_pretrained(folder)

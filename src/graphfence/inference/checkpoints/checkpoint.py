@@ -52,7 +52,12 @@ def open_checkpoint(
         raise InputError(f"{model} has no config.json: give a Hugging Face checkpoint")
     config, spec = read_config(fields)
     generation = {"eos_token_id": fields.get("eos_token_id")}
-    stated = files.read_json("generation_config.json") or {}
+    stated = files.read_json("generation_config.json")
+    if stated is None:
+        from transformers import GenerationConfig
+
+        # transformers then looks in config.json, where older checkpoints keep these.
+        stated = {name: fields.get(name) for name in GenerationConfig().to_dict()}
     generation |= {name: value for name, value in stated.items() if value is not None}
     dtype = str(config.dtype).removeprefix("torch.")
     return Checkpoint(model, spec, files, dtype, generation, files)

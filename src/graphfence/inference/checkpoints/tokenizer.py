@@ -1,21 +1,21 @@
 """Text to tokens and back."""
 
 import inspect
-import textwrap
 from codecs import BOM_UTF8
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.detokenizer import ByteStream, TextStream, TokenStream
-from graphfence.inference.checkpoints.files import ModelFiles
+from graphfence.inference.checkpoints.files import CONFIG, ModelFiles
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_FILES = ("*token*.json", "tekken.json", "merges.txt", "*.jinja", "config.json", *_VOCABULARY_FILES)
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_OTHER_FILES = ("*token*.json", "merges.txt", "*.jinja", "additional_chat_templates/*.jinja")
 _PLAIN_TEXT = "give plain text, without --chat or messages"
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 # The arguments of `apply_chat_template` that say what to render. The rest say how, or with what.
@@ -25,31 +25,45 @@ Message = Mapping[str, Any]
 
 
 class Tokenizer(Hashable, Protocol):
-    """Any thread may use it."""
+    """Any thread may use it, and encoding releases the GIL."""
 
     # transformers' own object. None for a `random:` model.
     pretrained: Any
+    # Those that `decode` leaves out, by their text.
+    special_tokens: Mapping[str, int]
 
     def encode(self, text: str, chat: bool = False) -> list[int]: ...
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """A conversation in the chat template, up to where the answer begins."""
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """Adds no special tokens, since a template writes them itself."""
+    def encode_messages(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> list[int]: ...
 
     def decode(self, tokens: Sequence[int], keeps_special_tokens: bool = False) -> str: ...
 
     def stream(self, keeps_special_tokens: bool = False) -> TextStream: ...
 
 
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    files = checkpoint.tokenizer_files
+    return files is None or any(map(files.has, _VOCABULARY_FILES))
+
+
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     """None for a checkpoint that comes without one, which then takes only token ids."""
-    if checkpoint.files is None:
+    if checkpoint.files is None or checkpoint.tokenizer_files is None:
         return _Bytes()
-    if not any((checkpoint.files.folder / name).exists() for name in _VOCABULARY_FILES):
+    if not has_tokenizer(checkpoint):
         return None
-    return _Pretrained(checkpoint.files)
+    config, _ = read_config(checkpoint.files.read_json(CONFIG) or {})
+    return _Pretrained(checkpoint.tokenizer_files, config)
+
+
+def tokenizer_paths(folder: Path) -> list[Path]:
+    patterns = (*_VOCABULARY_FILES, *_OTHER_FILES)
+    return sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
 
 
 def whole_characters(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
@@ -72,15 +86,18 @@ def whole_characters(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[st
 
 class _Bytes:
     pretrained = None
+    special_tokens: Mapping[str, int] = {}
 
     def encode(self, text: str, chat: bool = False) -> list[int]:
-        return list((self.render([], {}) if chat else text).encode())
+        return self.encode_messages([], {}) if chat else list(text.encode())
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         raise InputError(f"a random: model has no chat template: {_PLAIN_TEXT}")
 
-    def encode_rendered(self, text: str) -> list[int]:
-        return self.encode(text)
+    def encode_messages(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> list[int]:
+        return self.encode(self.render(messages, variables))
 
     def decode(self, tokens: Sequence[int], keeps_special_tokens: bool = False) -> str:
         return bytes(token % 256 for token in tokens).decode(errors="replace")
@@ -90,50 +107,42 @@ class _Bytes:
 
 
 class _Pretrained:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, config: Any) -> None:
         from transformers import AutoTokenizer
 
-        config, _ = read_config(files.read_json("config.json") or {})
+        # transformers chooses some tokenizers' class by the model's name.
+        config.name_or_path = files.name
         try:
-            # transformers refuses a byte-order mark in JSON, and takes a template's for text.
-            with TemporaryDirectory() as copy:
-                for path in {path for name in _FILES for path in files.folder.glob(name)}:
-                    Path(copy, path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+            with _without_byte_order_marks(files.folder) as folder:
                 self.pretrained: Any = AutoTokenizer.from_pretrained(
-                    copy, config=config, trust_remote_code=False
+                    folder, config=config, trust_remote_code=False
                 )
+            # The first call turns off a file's padding and truncation, a write that would fail
+            # while another thread encodes.
+            self.encode("")
         except Exception as error:  # the tokenizers library raises plain Exception
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
             raise InputError(f"the tokenizer in {files.folder} cannot be read: {reason}") from error
-        # The first call turns off a file's padding and truncation, a write that would fail while
-        # another thread encodes.
-        self.encode("")
-        backend = getattr(self.pretrained, "backend_tokenizer", None)
-        added = {} if backend is None else backend.get_added_tokens_decoder()
-        self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self._backend = getattr(self.pretrained, "backend_tokenizer", None)
+        self.special_tokens: Mapping[str, int] = self._find_special_tokens()
+        self._skipped = frozenset(self.special_tokens.values())
         arguments = inspect.signature(self.pretrained.apply_chat_template).parameters
-        self._reserved = {*arguments, "messages"} - _TEMPLATE_ARGUMENTS
+        self._reserved = {*arguments, "messages", "conversations"} - _TEMPLATE_ARGUMENTS
 
     def encode(self, text: str, chat: bool = False) -> list[int]:
         if chat:
-            return self.encode_rendered(self.render([{"role": "user", "content": text}], {}))
+            return self.encode_messages([{"role": "user", "content": text}], {})
         return self.pretrained.encode(text, verbose=False)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        if not getattr(self.pretrained, "chat_template", True):
-            raise InputError(f"this model has no chat template: {_PLAIN_TEXT}")
-        if reserved := self._reserved & variables.keys():
-            raise InputError(f"chat_template_kwargs cannot set {min(reserved)}: leave it out")
-        answers = {"add_generation_prompt": not variables.get("continue_final_message")}
-        try:
-            return self.pretrained.apply_chat_template(
-                list(messages), tokenize=False, **{**answers, **variables}
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(f"the chat template failed: {one_line(error)}") from error
+        return self._apply_template(messages, variables, tokenize=False)
 
-    def encode_rendered(self, text: str) -> list[int]:
-        return self.pretrained.encode(text, add_special_tokens=False, verbose=False)
+    def encode_messages(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> list[int]:
+        # Else transformers warns of a prompt past the tokenizer's own idea of the context.
+        quiet = {} if self._backend is None else {"tokenizer_kwargs": {"verbose": False}}
+        return self._apply_template(messages, variables, return_dict=False, **quiet)
 
     def decode(self, tokens: Sequence[int], keeps_special_tokens: bool = False) -> str:
         return self.pretrained.decode(
@@ -145,11 +154,44 @@ class _Pretrained:
     def stream(self, keeps_special_tokens: bool = False) -> TextStream:
         return TokenStream(
             lambda tokens: self.decode(tokens, keeps_special_tokens),
-            getattr(self.pretrained, "backend_tokenizer", None),
-            frozenset() if keeps_special_tokens else self._special,
+            self._backend,
+            frozenset() if keeps_special_tokens else self._skipped,
         )
 
+    def _find_special_tokens(self) -> dict[str, int]:
+        if self._backend is None:
+            tokens = self.pretrained.all_special_ids
+            return dict(zip(self.pretrained.convert_ids_to_tokens(tokens), tokens, strict=True))
+        added = self._backend.get_added_tokens_decoder()
+        return {entry.content: token for token, entry in added.items() if entry.special}
 
-def one_line(error: object) -> str:
-    """Another library's message, which may quote much of the input."""
-    return textwrap.shorten(str(error)[:1000], 300, placeholder=" ...")
+    def _apply_template(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], **how: Any
+    ) -> Any:
+        # mistral-common has no such attribute, and needs no template.
+        if not getattr(self.pretrained, "chat_template", True):
+            raise InputError(f"this model has no chat template: {_PLAIN_TEXT}")
+        if reserved := self._reserved & variables.keys():
+            raise InputError(f"chat_template_kwargs cannot set {min(reserved)}: leave it out")
+        answers = {"add_generation_prompt": not variables.get("continue_final_message")}
+        try:
+            return self.pretrained.apply_chat_template(
+                list(messages), **how, **{**answers, **variables}
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(f"the chat template failed: {one_line(error)}") from error
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[str]:
+    """The folder or a copy: transformers refuses a mark in JSON, and prints one in a template."""
+    paths = [*tokenizer_paths(folder), *folder.glob(CONFIG)]
+    if not any(path.read_bytes().startswith(BOM_UTF8) for path in paths):
+        yield str(folder)
+        return
+    with TemporaryDirectory() as copy:
+        for path in paths:
+            target = Path(copy, path.relative_to(folder))
+            target.parent.mkdir(exist_ok=True)
+            target.write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+        yield copy

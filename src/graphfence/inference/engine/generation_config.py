@@ -7,6 +7,7 @@ from typing import Any
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.checkpoints.tokenizer import has_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +44,13 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 def note_unapplied(checkpoint: Checkpoint) -> None:
-    for name in unapplied(checkpoint.generation):
-        log.warning("the generation config sets %s, which graphfence does not apply", name)
-
-
-def unapplied(config: Mapping[str, Any]) -> list[str]:
-    """A field that is not known here is among them."""
-    return [name for name in config if not _is_covered(name, config)]
+    """A field that is not known here is named too."""
+    config = checkpoint.generation
+    for name in config:
+        if not _is_covered(name, config):
+            log.warning("the generation config sets %s, which graphfence does not apply", name)
+    if config.get("stop_strings") and not has_tokenizer(checkpoint):
+        log.warning("the generation config sets stop_strings, which need a tokenizer to apply")
 
 
 def banned_tokens(config: Mapping[str, Any]) -> list[int]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from reprlib import repr as brief
 from typing import Any
 
-from graphfence.errors import GraphfenceError, InputError
-from graphfence.inference.checkpoints.tokenizer import Tokenizer, one_line
+from graphfence.errors import GraphfenceError, InputError, one_line
+from graphfence.inference.checkpoints.tokenizer import Tokenizer
 
 MAX_SCHEMA_CHARACTERS = 200_000
 # Of objects and lists in the schema's own JSON.
@@ -134,4 +134,6 @@ def _too_large() -> InputError:
 
 
 def _unenforceable(reason: object) -> InputError:
+    if "coerce_one_of" in str(reason):
+        reason = "the choices of a oneOf may overlap: write anyOf"
     return InputError(f"json_schema cannot be enforced: {one_line(reason)}")

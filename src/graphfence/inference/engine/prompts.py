@@ -54,6 +54,15 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
+def with_system(system: str, prompt: Any) -> Any:
+    """A conversation that starts with a system message: its own, if it has one."""
+    if isinstance(prompt, str) and prompt:
+        prompt = [{"role": "user", "content": prompt}]
+    if not is_conversation(prompt) or prompt[0].get("role") == "system":
+        return prompt
+    return [{"role": "system", "content": system}, *prompt]
+
+
 def _token_ids(prompt: Any) -> tuple[int, ...]:
     if isinstance(prompt, Mapping):
         raise InputError(f"{_KINDS}: put a single message in a list")
@@ -70,11 +79,17 @@ def _tokenize(
         raise InputError("this checkpoint has no tokenizer: add its files, or give token ids")
     if not isinstance(prompt, str):
         messages = [_message(number, message) for number, message in enumerate(prompt, start=1)]
-        text, encode = tokenizer.render(messages, variables), tokenizer.encode_rendered
-    elif variables and prompt:
+        _check_text(tokenizer.render(messages, variables), context)
+        return tuple(tokenizer.encode_messages(messages, variables))
+    if not prompt:
+        return ()
+    if variables:
         raise InputError("chat_template_kwargs does nothing to plain text: add --chat")
-    else:
-        text, encode = prompt, tokenizer.encode
+    _check_text(prompt, context)
+    return tuple(tokenizer.encode(prompt))
+
+
+def _check_text(text: str, context: int) -> None:
     most = max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * context)
     if len(text) > most:
         raise InputError(
@@ -85,7 +100,6 @@ def _tokenize(
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"a prompt is not UTF-8 at character {error.start}") from error
-    return tuple(encode(text)) if text else ()
 
 
 def _message(number: int, message: Any) -> Message:

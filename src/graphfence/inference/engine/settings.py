@@ -5,7 +5,7 @@ import logging
 import math
 import numbers
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from reprlib import repr as brief
 from typing import Any, TypedDict
@@ -68,6 +68,7 @@ def make_request(
     prompt: Prompt,
     settings: Mapping[str, Any],
     index: int = 0,
+    note: Callable[[str], object] = log.warning,
 ) -> Request:
     """`index` is the prompt's place in its call, which seeded draws depend on."""
     request = check_settings(checkpoint, tokenizer, settings)
@@ -81,7 +82,7 @@ def make_request(
     )
     limit = min(request.limit, checkpoint.spec.context - len(tokens))
     if limit < request.limit:
-        log.warning("the context leaves room for %d new tokens, not %d", limit, request.limit)
+        note(f"the context leaves room for {limit} new tokens, not {request.limit}")
     sampling = replace(request.sampling, index=index)
     return replace(request, prompt=tokens, limit=limit, sampling=sampling)
 
@@ -92,10 +93,13 @@ def check_settings(
     """The request that they make, with no prompt yet."""
     given = _given(settings)
     config, vocabulary = checkpoint.generation, checkpoint.spec.vocabulary
-    stop = _stop_strings(given.get("stop", config.get("stop_strings", ())))
+    stop = _stop_strings(given.get("stop", config.get("stop_strings", ()) if tokenizer else ()))
     if tokenizer is None and (stop or "json_schema" in given):
         raise InputError("stop strings and json_schema need a tokenizer: add the checkpoint's")
     ends = [] if given.get("ignore_eos") else token_list(config, "eos_token_id")
+    # A special token is left out of the text, where a stop string would look for it.
+    special = tokenizer.special_tokens if tokenizer else {}
+    ends = [*ends, *(special[string] for string in stop if string in special)]
     return Request(
         prompt=(),
         limit=_number("max_new_tokens", given, config, DEFAULT_NEW_TOKENS),
