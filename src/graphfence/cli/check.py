@@ -12,6 +12,7 @@ import typer
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.report.fields import json_fields
 from graphfence.checker.report.text import render_text
+from graphfence.checker.runs.settings import Settings
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text, writable
 from graphfence.errors import InputError
@@ -33,6 +34,10 @@ def check(
         typer.Option(dir_okay=False, callback=writable, help="Also write a timeline to this page."),
     ] = None,
     json: JsonOption = None,
+    replicas: Annotated[
+        bool, typer.Option("--replicas", help="Also find parameters that drift apart on the ranks.")
+    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     model: Annotated[
         str | None, typer.Option(help="Check graphfence's own runtime on this model instead.")
     ] = None,
@@ -58,7 +63,7 @@ def check(
 
     try:
         if model is None:
-            report = check_program(arguments, ranks)
+            report = check_program(arguments, ranks, settings=Settings(replicas, strict))
         else:
             from graphfence.selfcheck.model import check_model
 

@@ -33,7 +33,13 @@ def test_one_cause_on_many_ranks_is_one_finding():
     ]
     (finding,) = json_fields(report)["findings"]
     assert finding["ranks"] == [0, 1, 3]
-    assert finding["sites"][1] == {"role": "read", "file": "model.py", "line": 10}
+    assert finding["sites"][1] == {
+        "role": "read",
+        "file": "model.py",
+        "line": 10,
+        "op": "read",
+        "stack": [],
+    }
     assert (report.verdict, report.exit_code) == ("findings", 1)
 
 

@@ -34,7 +34,9 @@ def recording(path):
         try:
             yield
         finally:
-            lines = "".join(CODEC.dumps(event) + "\n" for event in events)
+            # Stacks would make the files ten times as large.
+            with mock.patch.object(Location, "__match_args__", Location.__match_args__[:5]):
+                lines = "".join(CODEC.dumps(event) + "\n" for event in events)
             root = CODEC.dumps(f"{__file__.rpartition('/tests/')[0]}/")[1:-1]
             path.write_text(lines.replace(root, ""))
 

@@ -117,8 +117,8 @@ class Detector:
         scope = self._capturing.get(stream, self._live)
         return scope, scope.order.lane(thread, stream)
 
-    def _site(self, role: str, location: Location, lane: Lane) -> Site:
-        return Site(role, location, self.rank, lane.name, time.time())
+    def _site(self, role: str, location: Location, lane: Lane, op: str = "") -> Site:
+        return Site(role, location, self.rank, lane.name, time.time(), op=op)
 
     def _op(self, event: ev.Op) -> None:
         scope, lane = self._enter(event.thread, event.stream)
@@ -144,7 +144,7 @@ class Detector:
             return
         finding, flight = verdict
         self.ledger.add(finding, flight)
-        if finding.silenced:
+        if self.ledger.passes_over(finding):
             return
         if flight is None:
             # Go on as if the missing edge were there, so that it is reported once.
@@ -154,7 +154,7 @@ class Detector:
 
     def _launch(self, event: ev.Launch) -> None:
         scope, lane = self._enter(event.thread, event.stream)
-        site = self._site("launch", event.location, scope.order.lane(event.thread, None))
+        site = self._site("launch", event.location, scope.order.lane(event.thread, None), event.name)
         if event.backend is not None:
             lane = scope.order.fork(event.backend, lane.clock)
         lane.advance()

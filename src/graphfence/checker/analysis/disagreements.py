@@ -89,7 +89,7 @@ def _sites(calls: Mapping[int, Call]) -> tuple[Site, ...]:
     for ranks in alike.values():
         call = calls[ranks[0]]
         detail = f"{name_ranks(ranks)}: {call.shown}{call.layout and f', {call.layout}'}"
-        sites.append(Site("launch", call.location, ranks[0], call.lane, call.at, detail))
+        sites.append(Site("launch", call.location, ranks[0], call.lane, call.at, detail, call.name))
     return tuple(sites)
 
 

@@ -6,7 +6,7 @@ and streams are named by strings, unique up to their end; what follows a `#` is 
 
 from typing import NamedTuple
 
-from graphfence.checker.analysis.findings import Location
+from graphfence.checker.analysis.findings import Buffer, Location
 from graphfence.checker.analysis.regions import Region
 
 # A device, whose memory is known by address, or one storage in host memory.
@@ -27,6 +27,10 @@ class Use(NamedTuple):
     writes: bool
     label: str
     location: Location
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer(self.space, self.region.start, self.region.end, self.label)
 
 
 class Op(NamedTuple):

@@ -1,7 +1,8 @@
 """What the checker has to say: findings, and the places and moments that they point at."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # What is hazardous and not certain.
 WARNINGS = ("unordered-launch", "reduce-leftover")
@@ -26,11 +27,23 @@ RULES = (
 _IGNORE = re.compile(r"#\s*graphfence:\s*ignore\[([^\]]*)\]")
 
 
+class Frame(NamedTuple):
+    """`kind` is `user`, `library`, or `base` for PyTorch and Python, whose `source` is not kept."""
+
+    file: str
+    line: int
+    function: str = ""
+    kind: str = "user"
+    source: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Location:
     """A line of the user's source. `within` names the kernel or library frame that ran for it.
 
     `scratch` marks an access to a buffer that the compiler placed, and the source never names.
+    `stack` runs outwards. In a backward pass, `node` is autograd's, and `forward` the line that
+    made it.
     """
 
     file: str
@@ -38,9 +51,21 @@ class Location:
     source: str = ""
     within: str = ""
     scratch: bool = False
+    stack: tuple[Frame, ...] = field(default=(), compare=False, repr=False)
+    node: str = field(default="", compare=False)
+    forward: Frame | None = field(default=None, compare=False)
+
+    @property
+    def origin(self) -> Frame:
+        """The innermost frame outside PyTorch. For autograd's own ops, that of the forward pass."""
+        if self.forward and self.stack and self.stack[0].function == "_engine_run_backward":
+            return self.forward
+        outside = (frame for frame in self.stack if frame.kind != "base")
+        return next(outside, None) or Frame(self.file, self.line, source=self.source)
 
     def silences(self, rule: str) -> bool:
-        return any(rule in re.split(r"[\s,]+", rules) for rules in _IGNORE.findall(self.source))
+        comments = _IGNORE.findall(f"{self.source}\n{self.origin.source}")
+        return any(rule in re.split(r"[\s,]+", rules) for rules in comments)
 
 
 UNKNOWN = Location("<unknown>", 0)
@@ -56,11 +81,32 @@ class Site:
     lane: str
     at: float
     detail: str = ""
+    op: str = ""
+
+
+class Buffer(NamedTuple):
+    """The bytes that a finding is about. Its message calls them `label`."""
+
+    space: str | int
+    start: int
+    end: int
+    label: str
+
+
+class Column(NamedTuple):
+    """The last collectives of ranks that launched alike. Equal rows of columns belong together."""
+
+    ranks: tuple[int, ...]
+    rows: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One cause, however often it was hit. `counts` has an entry for each of `ranks`."""
+    """One cause, however often it was hit. `counts` has an entry for each of `ranks`.
+
+    `tests` are those that hit it, and `history` is what led to a fault across ranks. The
+    `fingerprint` is given when the ranks' reports are merged.
+    """
 
     rule: str
     ranks: tuple[int, ...]
@@ -68,12 +114,24 @@ class Finding:
     message: str
     sites: tuple[Site, ...]
     help: str
+    buffer: Buffer | None = None
+    tests: tuple[str, ...] = ()
+    history: tuple[Column, ...] = ()
+    fingerprint: str = ""
+
+    @property
+    def parties(self) -> list[Site]:
+        """The wait is only context."""
+        return [site for site in self.sites if site.role != "wait"] or list(self.sites)
 
     @property
     def cause(self) -> tuple[object, ...]:
-        """What two findings share when they are the same fault. The wait is only context."""
-        places = (site.location for site in self.sites if site.role != "wait")
-        return (self.rule, frozenset((place.file, place.line) for place in places))
+        """What two findings share when they are the same fault.
+
+        A comment on one caller's line does not silence a library's fault for its other callers.
+        """
+        origins = frozenset(site.location.origin[:2] for site in self.parties)
+        return self.rule, origins, self.silenced
 
     @property
     def silenced(self) -> bool:

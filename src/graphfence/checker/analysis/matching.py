@@ -1,6 +1,7 @@
 """Compares the launches of all ranks, and finds the first mismatch or deadlock."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from graphfence.checker.analysis import disagreements
@@ -31,7 +32,8 @@ class Meeting:
 class Matcher:
     """Holds only the meetings that are not over yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, excused: Callable[[Finding], bool] = lambda f: f.silenced) -> None:
+        self._excused = excused
         self.ended: dict[int, Ended] = {}
         self.stuck: dict[int, Stuck] = {}
         self.silenced: dict[object, Finding] = {}
@@ -131,7 +133,7 @@ class Matcher:
         self._by_token.setdefault((rank, call.token), []).append(meeting)
         if comparable and self._disputed is None and disagreements.differs(rank, meeting.calls):
             finding = disagreements.mismatch(meeting.calls)
-            if finding.silenced:
+            if self._excused(finding):
                 self.silenced[finding.cause] = finding
             else:
                 self._disputed = meeting

@@ -28,6 +28,9 @@ class Report:
     `timeline` has each rank's first and latest spans and those of its findings. Its lanes are
     the distinct (rank, lane) pairs of the spans and of the findings' sites. `notes` are printed
     above the verdict as they are.
+
+    A rank's part has its warnings among its `findings`; merging moves them. `known` counts the
+    findings that a baseline took out, and `jobs` the default groups, of `ranks` ranks at most.
     """
 
     ranks: int
@@ -37,10 +40,14 @@ class Report:
     incomplete: tuple[str, ...] = ()
     silenced: int = 0
     notes: tuple[str, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    strict: bool = False
+    known: int = 0
+    jobs: int = 1
 
     @property
     def verdict(self) -> Literal["clean", "findings", "incomplete"]:
-        if self.findings:
+        if self.findings or (self.strict and self.warnings):
             return "findings"
         return "incomplete" if self.incomplete else "clean"
 

@@ -43,7 +43,7 @@ def _in_flight(flight: Flight, owned: Use, access: Access, rank: int) -> Finding
             remedy = f"the compiler reused an output that had no wait yet: add one, or {_FENCE}"
     if access.flight is None and access.lane.name != flight.site.lane and flight.wait is not None:
         remedy = f"the wait is on {flight.wait.lane}: order this access after it"
-    return Finding(rule, (rank,), (1,), message, sites, remedy)
+    return Finding(rule, (rank,), (1,), message, sites, remedy, owned.buffer)
 
 
 def _between_streams(earlier: Access, later: Access, rank: int) -> Finding:
@@ -57,14 +57,14 @@ def _between_streams(earlier: Access, later: Access, rank: int) -> Finding:
     elif not later.lane.is_stream:
         remedy = "synchronize with the stream, or an event on it, before the host's access"
     sites = (*_sites(earlier, rank), *_sites(later, rank))
-    return Finding("stream-race", (rank,), (1,), message, sites, remedy)
+    return Finding("stream-race", (rank,), (1,), message, sites, remedy, earlier.use.buffer)
 
 
 def _sites(access: Access, rank: int) -> tuple[Site, ...]:
     role = "write" if access.use.writes else "read"
     lane = access.lane.name
     detail = f"on {lane}" if access.lane.is_stream else ""
-    site = Site(role, access.use.location, rank, lane, access.at, detail)
+    site = Site(role, access.use.location, rank, lane, access.at, detail, access.name)
     if access.replay is None:
         return (site,)
     return site, Site("replay", access.replay, rank, lane, access.at)
@@ -78,6 +78,7 @@ def freed(flight: Flight, owned: Use, free: Site) -> Finding:
         f"the storage of {owned.label} is released while {flight.launch.name} still uses it",
         (flight.site, free),
         "wait for the collective before its storage is resized or replaced",
+        owned.buffer,
     )
 
 

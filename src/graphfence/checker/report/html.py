@@ -6,9 +6,10 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from graphfence.checker.analysis.findings import Location
+from graphfence.checker.analysis.blame import help_for
+from graphfence.checker.analysis.findings import Frame, Location
 from graphfence.checker.analysis.outcome import Report
-from graphfence.checker.analysis.phrases import place
+from graphfence.checker.analysis.phrases import name_ranks, place
 from graphfence.checker.report.html_timeline import lay_out
 from graphfence.checker.report.text import closing_lines, headline
 
@@ -27,6 +28,8 @@ def render_html(report: Report) -> str:
         coverage=coverage,
         timeline=lay_out(report),
         headline=headline,
+        help_for=help_for,
+        name_ranks=name_ranks,
         place=place,
         excerpt=_excerpt,
         link=_link,
@@ -44,5 +47,5 @@ def _excerpt(location: Location) -> list[tuple[int, str]]:
     return [(number, lines[number].rstrip()) for number in near if number in lines]
 
 
-def _link(location: Location) -> str:
+def _link(location: Location | Frame) -> str:
     return Path(location.file).absolute().as_uri()

@@ -65,7 +65,7 @@ class Timeline:
 def lay_out(report: Report) -> Timeline:
     sites = [
         (site, number, index)
-        for number, finding in enumerate(report.findings, 1)
+        for number, finding in enumerate(report.findings + report.warnings, 1)
         for index, site in enumerate(finding.sites, 1)
     ]
     times = [time for span in report.timeline for time in (span.start, span.end or span.start)]

@@ -1,16 +1,20 @@
 """Joins the reports of single ranks into the report of the job."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from itertools import chain
 
-from graphfence.checker.analysis.findings import Finding
+from graphfence.checker.analysis.findings import WARNINGS, Finding
+from graphfence.checker.analysis.ledger import TESTS_NAMED
 from graphfence.checker.analysis.outcome import Coverage, Report
+from graphfence.checker.report.fingerprints import with_fingerprints
 
 
 def merge(parts: Sequence[Report], ranks: int) -> Report:
     """One finding per cause, less those that a comment silences."""
-    findings = _by_cause(chain.from_iterable(part.findings for part in parts))
+    findings = _by_cause(chain.from_iterable(part.findings + part.warnings for part in parts))
+    spoken = with_fingerprints([finding for finding in findings if not finding.silenced])
     coverage = _summed([part.coverage for part in parts])
     incomplete = _distinct(part.incomplete for part in parts)
     if not (incomplete or coverage.collectives or coverage.streams):
@@ -20,7 +24,8 @@ def merge(parts: Sequence[Report], ranks: int) -> Report:
         )
     return Report(
         ranks=ranks,
-        findings=tuple(finding for finding in findings if not finding.silenced),
+        findings=tuple(finding for finding in spoken if finding.rule not in WARNINGS),
+        warnings=tuple(finding for finding in spoken if finding.rule in WARNINGS),
         coverage=coverage,
         timeline=tuple(chain.from_iterable(part.timeline for part in parts)),
         incomplete=incomplete,
@@ -32,12 +37,18 @@ def merge(parts: Sequence[Report], ranks: int) -> Report:
 def _by_cause(findings: Iterable[Finding]) -> list[Finding]:
     merged: dict[object, Finding] = {}
     for finding in findings:
-        first = merged.setdefault(finding.cause, finding)
-        counts = dict(zip(first.ranks + finding.ranks, first.counts + finding.counts, strict=True))
+        if (first := merged.get(finding.cause)) is None:
+            merged[finding.cause] = finding
+            continue
+        counts = Counter(dict(zip(first.ranks, first.counts, strict=True)))
+        counts.update(dict(zip(finding.ranks, finding.counts, strict=True)))
         ranks = tuple(sorted(counts))
         fullest = max(first, finding, key=lambda candidate: len(candidate.sites))
         merged[finding.cause] = replace(
-            fullest, ranks=ranks, counts=tuple(counts[rank] for rank in ranks)
+            fullest,
+            ranks=ranks,
+            counts=tuple(counts[rank] for rank in ranks),
+            tests=_distinct([first.tests, finding.tests])[:TESTS_NAMED],
         )
     return list(merged.values())
 

@@ -20,6 +20,7 @@ from graphfence.checker.analysis.phrases import name_ranks
 from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.channel import CODEC, Inbox, Outbox
 from graphfence.checker.runs.patience import POLL_SECONDS, within
+from graphfence.checker.runs.settings import Settings
 from graphfence.checker.runs.watcher import Watcher
 from graphfence.checker.tracing.taps import OWN_THREADS
 from graphfence.compat.groups import default_store
@@ -32,8 +33,8 @@ SILENCE_SECONDS = 30.0
 class Block:
     """`abandon(report, is_first_rank)` runs just before a stuck process is ended."""
 
-    def __init__(self, abandon: Callable[[Report, bool], None]) -> None:
-        self._abandon = abandon
+    def __init__(self, abandon: Callable[[Report, bool], None], settings: Settings) -> None:
+        self._abandon, self._settings = abandon, settings
         self._lock = _thread.RLock()
         self._store: dist.Store | None = None
         self._outbox: Outbox | None = None
@@ -70,7 +71,8 @@ class Block:
         if self._verdict is not None:
             return self._verdict
         lost = (self._lost,) if self._lost else ()
-        return merge([replace(self._own, incomplete=self._own.incomplete + lost)], self._ranks)
+        own = replace(self._own, incomplete=self._own.incomplete + lost)
+        return self._settings.judge(merge([own], self._ranks))
 
     def _connect(self) -> Outbox | None:
         with self._lock:
@@ -136,7 +138,7 @@ class Block:
         ):
             inbox.clear()
             store.delete_key("verdict")
-        self._verdict = report
+        self._verdict = report = self._settings.judge(report)
         if stop and not within(_GRACE_SECONDS, lambda: self._leaving):
             self._abandon(report, self._rank == 0)
             # The launcher stops all ranks when one exits, so rank 0 gets time to print.

@@ -6,18 +6,29 @@ is one write to a socket, so what a rank has published outlives the rank.
 
 import _thread
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
-from graphfence.checker.analysis.calls import Record
-from graphfence.checker.analysis.findings import Finding, Location, Site, Span
+from graphfence.checker.analysis.calls import Call, Record
+from graphfence.checker.analysis.findings import Buffer, Column, Finding, Frame, Location, Site, Span
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.codec import Codec
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-CODEC = Codec([*get_args(Record), Report, Coverage, Finding, Site, Span, Location])
 _PAGE = 128
+_PLACES = 2048
+
+
+class _Place(NamedTuple):
+    """Later calls give this number for the location, whose stack is long."""
+
+    number: int
+    location: Location
+
+
+_PARTS = (Report, Coverage, Finding, Site, Span, Location, Frame, Buffer, Column)
+CODEC = Codec([*get_args(Record), _Place, *_PARTS])
 
 
 class Outbox:
@@ -25,12 +36,27 @@ class Outbox:
         self._store, self._rank = store, rank
         self._lock = _thread.RLock()
         self._written = 0
+        self._places: dict[int, _Place] = {}
 
     def publish(self, record: Record) -> None:
-        line = CODEC.dumps(record)
         with self._lock:
-            append(self._store, _page_key(self._rank, self._written), line)
-            self._written += 1
+            if isinstance(record, Call):
+                number = self._number(record.location)
+                record = record._replace(location=number)  # type: ignore[arg-type]
+            self._append(record)
+
+    def _number(self, location: Location) -> int:
+        if id(location) not in self._places:
+            if len(self._places) == _PLACES:
+                self._places.clear()
+            self._places[id(location)] = _Place(len(self._places), location)
+            self._append(self._places[id(location)])
+        return self._places[id(location)].number
+
+    def _append(self, record: Record | _Place) -> None:
+        line = CODEC.dumps(record)
+        append(self._store, _page_key(self._rank, self._written), line)
+        self._written += 1
 
     def share(self, report: Report) -> None:
         """Replaces the rank's part of the report."""
@@ -41,6 +67,7 @@ class Inbox:
     def __init__(self, store: "Store", ranks: int) -> None:
         self._store, self.ranks = store, ranks
         self._read = [0] * ranks
+        self._places: dict[tuple[int, object], Location] = {}
 
     def poll(self) -> Iterator[tuple[int, Record]]:
         """The new records. Ranks take turns by the page, so that none runs far ahead."""
@@ -51,7 +78,13 @@ class Inbox:
                 lines = lines_of(self._store, key)
                 for line in lines[self._read[rank] % _PAGE :]:
                     self._read[rank] += 1
-                    yield rank, CODEC.loads(line)
+                    record = CODEC.loads(line)
+                    if isinstance(record, _Place):
+                        self._places[rank, record.number] = record.location
+                    elif isinstance(record, Call):
+                        yield rank, record._replace(location=self._places[rank, record.location])
+                    else:
+                        yield rank, record
                 if len(lines) == _PAGE:
                     self._store.delete_key(key)
                 else:

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from graphfence.checker.analysis.findings import Finding
+from graphfence.checker.analysis.findings import WARNINGS, Finding
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.analysis.phrases import place
 from graphfence.checker.report.fields import json_fields
-from graphfence.checker.report.text import render_text
+from graphfence.checker.report.text import render_finding, render_text
 from graphfence.checker.runs.block import Block
 from graphfence.checker.runs.observer import Observer
+from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.checker.tracing.taps import is_tapped
 from graphfence.errors import GraphfenceError
 
@@ -20,13 +21,14 @@ from graphfence.errors import GraphfenceError
 class CheckError(GraphfenceError):
     """A checked block had findings, or could not be judged. The message is the report.
 
-    `verdict` and `findings` are as in the JSON of `graphfence check`.
+    `verdict`, `findings` and `warnings` are as in the JSON of `graphfence check`.
     """
 
     def __init__(self, report: Report) -> None:
         super().__init__(render_text(report))
         fields = json_fields(report)
         self.verdict, self.findings = fields["verdict"], fields["findings"]
+        self.warnings = fields["warnings"]
         self.exit_code = report.exit_code
         self.report = report
 
@@ -34,19 +36,23 @@ class CheckError(GraphfenceError):
         return CheckError, (self.report,)
 
 
-def checking() -> AbstractContextManager[None]:
+def checking(*, replicas: bool = False, strict: bool = False) -> AbstractContextManager[None]:
     """Checks the block, and raises a GraphfenceError at its end unless it was clean.
 
     Every rank has to enter the block, and the ranks leave it together with the same verdict. If
     they mismatch or deadlock and cannot leave it, the report is printed and the process exits with
     code 1. Inside `graphfence check` or another such block, the outer one does the reporting.
+
+    `replicas` also compares parameters between ranks. With `strict`, a warning raises too.
     """
-    return checked_block()
+    return checked_block(settings=Settings(replicas, strict))
 
 
 def _raise_unless_clean(report: Report) -> None:
     if report.verdict != "clean":
         raise CheckError(report)
+    for finding in report.warnings:
+        warnings.warn(f"graphfence: {render_finding(finding)}", stacklevel=4)
     for what in report.coverage.unseen:
         warnings.warn(f"graphfence has not seen {what}", stacklevel=4)
 
@@ -55,6 +61,7 @@ def _raise_unless_clean(report: Report) -> None:
 def checked_block(
     on_report: Callable[[Report], None] = _raise_unless_clean,
     before_exit: Callable[[], None] = lambda: None,
+    settings: Settings = DEFAULTS,
 ) -> Iterator[None]:
     """`on_report` runs at the end of the block; `before_exit`, if the process cannot get there."""
     if is_tapped():
@@ -68,8 +75,8 @@ def checked_block(
         sys.stdout.flush()
         sys.stderr.flush()
 
-    with Block(abandon) as block:
-        observer = Observer(int(os.environ.get("RANK", "0")), block, _announce)
+    with Block(abandon, settings) as block:
+        observer = Observer(int(os.environ.get("RANK", "0")), block, settings, _announce)
         try:
             yield
         except Exception as error:
@@ -89,6 +96,6 @@ def checked_block(
 
 def _announce(finding: Finding) -> None:
     """One line at once, in case the fault kills the process before the block ends."""
-    if not finding.silenced:
+    if not finding.silenced and finding.rule not in WARNINGS:
         where = ", ".join(f"{site.role} {place(site.location)}" for site in finding.sites)
         print(f"graphfence: {finding.rule} on rank {finding.ranks[0]}: {where}", file=sys.stderr)

@@ -11,6 +11,7 @@ from torch.distributed import PrefixStore, Store
 from graphfence.checker.analysis.calls import Ended
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.channel import Inbox
+from graphfence.checker.runs.settings import DEFAULTS, SETTINGS, Settings
 from graphfence.checker.runs.torchrun import TorchrunJob
 from graphfence.checker.runs.watcher import Watcher
 from graphfence.errors import InputError
@@ -45,17 +46,21 @@ class Interrupted(KeyboardInterrupt):
 
 
 def check_program(
-    program: Sequence[str], ranks: int, env: Mapping[str, str] | None = None
+    program: Sequence[str],
+    ranks: int,
+    env: Mapping[str, str] | None = None,
+    settings: Settings = DEFAULTS,
 ) -> Report:
     """`program` is a script, or `-m` and a module, followed by its arguments.
 
     Under torchrun this process is one of the ranks: all call this, and all get the same report.
     """
+    program = [SETTINGS.dumps(settings), *program]
     if not is_rank():
         with Ranks([*RUNNER, _PREFIX, *program], ranks, env) as local:
-            return _watch(local, PrefixStore(_PREFIX, local.store))
+            return settings.judge(_watch(local, PrefixStore(_PREFIX, local.store)))
     with TorchrunJob(RUNNER, program, ranks, env) as job:
-        return job.lead(_watch(job, job.store)) if job.rank == 0 else job.follow()
+        return job.lead(settings.judge(_watch(job, job.store))) if job.rank == 0 else job.follow()
 
 
 def _watch(job: Job, store: Store) -> Report:

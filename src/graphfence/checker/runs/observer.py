@@ -4,12 +4,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Protocol
 
 from graphfence.checker.analysis.calls import Ended, Record, Stuck
 from graphfence.checker.analysis.findings import Finding
 from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.runs.settings import Settings
 from graphfence.checker.tracing.taps import OWN_THREADS, tapped
+from graphfence.checker.tracing.tensor_names import name_of
 from graphfence.checker.tracing.tracer import Tracer
 
 _SAMPLE_SECONDS = 0.25
@@ -26,10 +29,17 @@ class Observer:
     """Taps this process from now until `close`, which must be called on the same thread."""
 
     def __init__(
-        self, rank: int, sink: Sink, on_finding: Callable[[Finding], None] = lambda _: None
+        self,
+        rank: int,
+        sink: Sink,
+        settings: Settings,
+        on_finding: Callable[[Finding], None] = lambda _: None,
     ) -> None:
         self._sink, self._on_finding = sink, on_finding
         self.tracer = Tracer(rank, sink.publish, self._found)
+        self.tracer.replicas = settings.replicas
+        ledger = self.tracer.detector.ledger
+        ledger.ignored, ledger.name_of = settings.ignored, partial(self.tracer.muted, name_of)
         self._ended = threading.Event()
         self._undo = ExitStack()
         self._taps = None

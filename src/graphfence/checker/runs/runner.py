@@ -1,4 +1,4 @@
-"""One rank of `graphfence check`. Its arguments are PREFIX (SCRIPT | -m MODULE) ...
+"""One rank of `graphfence check`. Its arguments are PREFIX SETTINGS (SCRIPT | -m MODULE) ...
 
 The program runs as `__main__`, as Python would run it. The taps go in when it imports torch, so
 that what it sets in the environment before then has its usual effect.
@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from graphfence.checker.runs.channel import Outbox
+from graphfence.checker.runs.settings import SETTINGS, Settings
 from graphfence.checker.tracing.importing import when_imported
 from graphfence.launch.rank import job_store, share_gpus, supervised
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 
 class _Rank:
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, settings: Settings) -> None:
+        self._settings = settings
         self._prefix, self._rank, self._pid = prefix, int(os.environ["RANK"]), os.getpid()
         # The program may set these to a place of its own.
         self.address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
@@ -32,7 +34,7 @@ class _Rank:
         from graphfence.checker.runs.own_launch import guard_own_launch
 
         share_gpus()
-        self._observer = Observer(self._rank, self._outbox())
+        self._observer = Observer(self._rank, self._outbox(), self._settings)
         guard_own_launch(int(self.address["MASTER_PORT"]))
 
     def end(self) -> None:
@@ -59,7 +61,7 @@ def _run(program: Sequence[str]) -> dict[str, object]:
 
 
 def main() -> dict[str, object]:
-    rank, leave = _Rank(sys.argv[1]), os._exit
+    rank, leave = _Rank(sys.argv[1], SETTINGS.loads(sys.argv[2])), os._exit
 
     def exit_at_once(code: int) -> NoReturn:
         rank.error = rank.error or (f"exit code {code}" if code else "")
@@ -73,7 +75,7 @@ def main() -> dict[str, object]:
     atexit.register(rank.end)
     with supervised(), when_imported("torch", rank.start):
         try:
-            return _run(sys.argv[2:])
+            return _run(sys.argv[3:])
         except SystemExit as request:
             rank.error = f"exit code {request.code}" if request.code else ""
             raise

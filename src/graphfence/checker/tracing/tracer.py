@@ -16,7 +16,7 @@ import torch
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis.calls import Call, Record
 from graphfence.checker.analysis.detector import Detector
-from graphfence.checker.analysis.findings import UNKNOWN, Finding, Location
+from graphfence.checker.analysis.findings import Finding, Location
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.tracing import places
 from graphfence.checker.tracing.cuda.stream_names import StreamNames
@@ -152,10 +152,9 @@ class Tracer:
     def locate(self, kernel: str = "", frame: FrameType | None = None) -> Location:
         if self.local.lane is None and self.thread() == stranger(threading.get_ident()):
             self.unseen("the ops of a thread that was started before checking began")
-        location = places.locate(frame or sys._getframe(1), kernel)
-        if location is UNKNOWN and self.local.owner is not None:
-            return places.locate(places.frame_of(self.local.owner[1]), kernel)
-        return location
+        owner = self.local.owner if self.local.lane is None else None
+        caller = places.frame_of(owner[1]) if owner else None
+        return places.locate(frame or sys._getframe(1), kernel, None, caller)
 
     def alone(self) -> bool:
         """With one thread, whatever starts later is ordered after it: no history is needed."""

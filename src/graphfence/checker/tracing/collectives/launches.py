@@ -212,7 +212,7 @@ class CollectiveTap:
             return
         lane = ev.shown(self._tracer.thread())
         with self._tracer.caught_up() as detector:
-            site = Site("launch", location, detector.rank, lane, time.time())
+            site = Site("launch", location, detector.rank, lane, time.time(), op=spec.name)
             label = f"{describe(view.dtype, view.shape)} with strides {list(view.stride())}"
             detector.ledger.add(verdicts.strided(spec.name, label, site))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphfence.checker.analysis.events import Event
+from graphfence.checker.tracing.nodes import note_forward
 from graphfence.checker.tracing.ops.host import recording, repointing, resizing
 from graphfence.checker.tracing.ops.schemas import Roles, roles, value_of
 from graphfence.checker.tracing.tensors import has_bytes, tensors_in
@@ -43,6 +44,7 @@ class OpTap:
     def call(self, mode: "_Mode", op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tracer = self.tracer
         tracer.counts["ops"] += 1
+        note_forward()
         role = roles(op)
         if role.kind == "nothing":
             return op(*args, **kwargs)

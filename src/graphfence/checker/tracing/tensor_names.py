@@ -1,0 +1,77 @@
+"""Names memory by the parameter, gradient or buffer of a module that lies in it.
+
+This searches the heap, so it is done once for a finding, and costs a clean run nothing.
+"""
+
+import gc
+from collections.abc import Iterator
+from itertools import compress
+
+import torch
+from torch import nn
+
+from graphfence.checker.analysis.findings import Buffer
+from graphfence.checker.tracing.tensors import CUDA, has_bytes, is_plain
+from graphfence.compat.dispatch import storage_id
+
+
+def name_of(buffer: Buffer) -> str:
+    """Nothing, if no module holds such a tensor."""
+    modules = _modules()
+    held = {id(child) for module in modules for child in _children(module).values()}
+    seen: set[int] = set()
+    names = [
+        name
+        for root in modules
+        if id(root) not in held
+        for name, tensor in _tensors(root, type(root).__name__, seen)
+        if _lies_in(tensor, buffer)
+    ]
+    more = f" and {len(names) - 1} more" * (len(names) > 1)
+    return f"{names[0]}{more}" if names else ""
+
+
+def _modules() -> list[nn.Module]:
+    classes: set[type] = set()
+    new: set[type] = {nn.Module}
+    while new:
+        classes |= new
+        new = {below for cls in new for below in type.__subclasses__(cls)} - classes
+    # By type alone: isinstance would wake every lazy proxy in the process.
+    objects = gc.get_objects()
+    return list(compress(objects, map(classes.__contains__, map(type, objects))))
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    """A module that is still being made may have no such table yet."""
+    table = vars(module).get("_modules")
+    return dict(table) if isinstance(table, dict) else {}
+
+
+def _tensors(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
+    if module is None or id(module) in seen:
+        return
+    seen.add(id(module))
+    own = dict(vars(module))
+    for table in (own.get("_parameters"), own.get("_buffers"), own):
+        for name, tensor in list(table.items()) if isinstance(table, dict) else ():
+            if issubclass(type(tensor), torch.Tensor):
+                yield f"{path}.{name}", tensor
+                if tensor.is_leaf and tensor.grad is not None:
+                    yield f"{path}.{name}.grad", tensor.grad
+    for name, child in _children(module).items():
+        yield from _tensors(child, f"{path}.{name}", seen)
+
+
+def _lies_in(tensor: torch.Tensor, buffer: Buffer) -> bool:
+    if not is_plain(tensor):
+        # A wrapper such as DTensor names the attributes that hold its tensors.
+        parts = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        inner = (getattr(tensor, part) for part in parts)
+        return any(isinstance(each, torch.Tensor) and _lies_in(each, buffer) for each in inner)
+    if nn.parameter.is_lazy(tensor) or not has_bytes(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    space, base = (CUDA, storage.data_ptr()) if tensor.is_cuda else (storage_id(storage), 0)
+    start = base + int(tensor.storage_offset()) * tensor.itemsize
+    return space == buffer.space and start < buffer.end and buffer.start < start + tensor.nbytes
