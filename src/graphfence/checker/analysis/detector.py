@@ -154,7 +154,9 @@ class Detector:
 
     def _launch(self, event: ev.Launch) -> None:
         scope, lane = self._enter(event.thread, event.stream)
-        site = self._site("launch", event.location, scope.order.lane(event.thread, None), event.name)
+        site = self._site(
+            "launch", event.location, scope.order.lane(event.thread, None), event.name
+        )
         if event.backend is not None:
             lane = scope.order.fork(event.backend, lane.clock)
         lane.advance()

@@ -26,7 +26,10 @@ def sarif_fields(report: Report) -> dict[str, Any]:
         "executionSuccessful": not report.incomplete,
         "toolExecutionNotifications": [
             *({"level": "error", "message": _text(why)} for why in report.incomplete),
-            *({"level": "note", "message": _text(f"not seen: {x}")} for x in report.coverage.unseen),
+            *(
+                {"level": "note", "message": _text(f"not seen: {x}")}
+                for x in report.coverage.unseen
+            ),
         ],
     }
     run = {
@@ -39,7 +42,7 @@ def sarif_fields(report: Report) -> dict[str, Any]:
 
 
 def _result(finding: Finding, root: Path, strict: bool) -> dict[str, Any]:
-    # A host shows one place: the last party, which is the access, if the repository has a line of it.
+    # A host shows one place: that of the access, if the repository has a line of it.
     frames = [frame for site in reversed(finding.parties) for frame in _frames(site)]
     main = next((frame for frame in frames if _is_inside(frame, root)), frames[0])
     sites = [f"{site.role}: {place(site.location.origin)}" for site in finding.sites]

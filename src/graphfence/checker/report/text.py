@@ -85,7 +85,7 @@ def _inside(site: Site) -> list[Row]:
     location = site.location
     frames = _libraries(location)[: 1 if site.role == "wait" else _LIBRARY_FRAMES]
     rows = [("  in", place(frame), frame.source) for frame in reversed(frames)]
-    if forward := location.forward:
+    if (forward := location.forward) and site.role != "wait":
         rows.append(("  forward", place(forward), f"{forward.source}    (made {location.node})"))
     return rows
 
@@ -103,7 +103,8 @@ def _libraries(location: Location) -> list[Frame]:
 
 def _callers(location: Location) -> list[Frame]:
     """The user's own, or where no line is the user's, the library's."""
-    outside = [frame for frame in location.stack if frame.kind != "base"]
+    lines = {frame[:2]: frame for frame in location.stack if frame.kind != "base"}
+    outside = list(lines.values())
     own = [frame for frame in outside if frame.kind == "user"]
     return own[1 : 1 + _CALLERS] if own else outside[1:_LIBRARY_FRAMES]
 

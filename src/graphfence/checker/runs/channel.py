@@ -9,7 +9,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from graphfence.checker.analysis.calls import Call, Record
-from graphfence.checker.analysis.findings import Buffer, Column, Finding, Frame, Location, Site, Span
+from graphfence.checker.analysis.findings import (
+    Buffer,
+    Column,
+    Finding,
+    Frame,
+    Location,
+    Site,
+    Span,
+)
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.codec import Codec
 

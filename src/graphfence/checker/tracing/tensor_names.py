@@ -5,7 +5,7 @@ This searches the heap, so it is done once for a finding, and costs a clean run 
 
 import gc
 from collections.abc import Iterator
-from itertools import compress
+from itertools import chain, compress
 
 import torch
 from torch import nn
@@ -36,7 +36,7 @@ def _modules() -> list[nn.Module]:
     new: set[type] = {nn.Module}
     while new:
         classes |= new
-        new = {below for cls in new for below in type.__subclasses__(cls)} - classes
+        new = set(chain.from_iterable(map(type.__subclasses__, new))) - classes
     # By type alone: isinstance would wake every lazy proxy in the process.
     objects = gc.get_objects()
     return list(compress(objects, map(classes.__contains__, map(type, objects))))

@@ -74,6 +74,7 @@ class Tracer:
         self.detector = Detector(rank, on_finding)
         self.publish = publish
         self.active = True
+        self.replicas = False
         self.local = Local()
         self.counts: Counter[str] = Counter()
         self.storages = Storages(self.post)
