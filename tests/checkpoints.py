@@ -1,4 +1,6 @@
-"""Tiny checkpoints of the five families, written by transformers, in which nothing divides."""
+"""Tiny checkpoints of each family, written by transformers, in which nothing divides."""
+
+import json
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -34,6 +36,11 @@ FAMILIES = {
         ),
     },
     "mistral": {"sliding_window": 5, "num_key_value_heads": 1, **rope("linear", factor=2.0)},
+    "ministral": {
+        "head_dim": 8,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "qwen2": {
         "tie_word_embeddings": True,
         "use_sliding_window": True,
@@ -64,6 +71,21 @@ def write_checkpoint(folder, family, shard_size="1GB", **overrides):
         parameter.data.copy_(parameter.data.bfloat16())
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model
+
+
+def edit(path, drop=(), **fields):
+    old = json.loads(path.read_text())
+    path.write_text(json.dumps({key: old[key] for key in old if key not in drop} | fields))
+
+
+def against_transformers(model, **options):
+    """The outcome of parity's row for transformers."""
+    from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+    from graphfence.parity.one_rank import run_one_rank
+
+    checkpoint = open_checkpoint(str(model), **options)
+    weights, cpu = find_weights(checkpoint), torch.device("cpu")
+    return run_one_rank(weights, cpu, torch.float32, checkpoint.origin).outcome
 
 
 def prompt_of(length, seed=0, vocabulary=131):

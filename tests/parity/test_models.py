@@ -13,6 +13,7 @@ from rank_pool import on_ranks
 from graphfence.compat.collectives import functional
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.pretrained import Origin
 from graphfence.inference.engine.options import resolve_options
 from graphfence.inference.kernels import reference
 from graphfence.parallel.group import Group
@@ -123,6 +124,7 @@ def test_a_mode_that_does_not_capture_is_no_pass():
 def test_transformers_confirms_the_reference_and_can_refute_it(tmp_path):
     write_checkpoint(tmp_path, "qwen2")
     weights, cpu = find_weights(open_checkpoint(str(tmp_path))), torch.device("cpu")
-    assert run_one_rank(weights, cpu, torch.bfloat16, tmp_path).outcome.verdict == "agree"
+    origin = Origin(str(tmp_path))
+    assert run_one_rank(weights, cpu, torch.bfloat16, origin).outcome.verdict == "agree"
     no_window = replace(weights, spec=replace(weights.spec, windows=(0, 0)))
-    assert run_one_rank(no_window, cpu, torch.bfloat16, tmp_path).outcome.verdict == "disagree"
+    assert run_one_rank(no_window, cpu, torch.bfloat16, origin).outcome.verdict == "disagree"

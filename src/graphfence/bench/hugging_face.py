@@ -13,8 +13,10 @@ def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) 
     """A checkpoint's weights must have been fetched."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    if checkpoint.files is not None:
-        return load_pretrained(checkpoint.files, device, dtype)
+    if checkpoint.origin is not None:
+        loaded = load_pretrained(checkpoint.origin, device, dtype)
+        # Ours is merged, and a peer that ran its adapter apart would be timed at a disadvantage.
+        return loaded.merge_and_unload() if checkpoint.adapter else loaded
     spec = checkpoint.spec
     fields: dict[str, Any] = {
         "vocab_size": spec.vocabulary,

@@ -61,8 +61,7 @@ def parity(
         except InputError as error:
             raise InputError(f"parity needs the whole model on one device, and {error}") from None
 
-        folder = checkpoint.files.folder if checkpoint.files else None
-        experiment = Experiment(find_weights(checkpoint), options, tuple(chosen), folder)
+        experiment = Experiment(find_weights(checkpoint), options, tuple(chosen), checkpoint.origin)
         outcome, failure = Outcome(), None
         for index, count in enumerate(counts):
             log.info("starting %d x %s", count, options.device)
@@ -72,7 +71,7 @@ def parity(
                 failure = error
                 outcome += not_run(chosen, counts[index:], "a rank failed")
                 break
-            experiment = replace(experiment, folder=None)
+            experiment = replace(experiment, origin=None)
 
     outcome += not_run(impossible, counts, "no CUDA graphs", excused=True)
     title = f"{model}, {options.dtype}, {options.device}: relative error"

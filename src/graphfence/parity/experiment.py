@@ -1,17 +1,17 @@
 """What to compare. Apart from the comparison, so that the parent need not import the compiler."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.checkpoints.pretrained import Origin
 from graphfence.inference.engine.options import Options
 
 
 @dataclass(frozen=True, slots=True)
 class Experiment:
-    """With a `folder`, the one rank is also compared with transformers on that checkpoint."""
+    """With an `origin`, the one rank is also compared with transformers on that checkpoint."""
 
     weights: Weights
     options: Options
     modes: tuple[str, ...]
-    folder: Path | None
+    origin: Origin | None

@@ -36,7 +36,7 @@ def compare_modes(experiment: Experiment) -> Outcome:
 def _one_rank(experiment: Experiment, place: Place, peers: Peers) -> OneRank:
     weights, dtype = experiment.weights, experiment.options.torch_dtype
     first = place.group.rank == 0
-    own = run_one_rank(weights, place.device, dtype, experiment.folder) if first else None
+    own = run_one_rank(weights, place.device, dtype, experiment.origin) if first else None
     return from_first_rank(own, peers)
 
 

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.checkpoint import Weights
-from graphfence.inference.checkpoints.files import ModelFiles
 from graphfence.inference.checkpoints.load import load_shard
-from graphfence.inference.checkpoints.pretrained import load_pretrained
+from graphfence.inference.checkpoints.pretrained import Origin, PeftMissing, load_pretrained
 from graphfence.inference.engine.memory import require_memory
 from graphfence.inference.kernels import reference
 from graphfence.inference.models.decoder import Decoder
@@ -26,7 +24,7 @@ from graphfence.parity.compare import (
 )
 from graphfence.parity.decoder_subject import CALLS, DecoderSubject, sequences
 from graphfence.parity.gathering import Party, gathered
-from graphfence.parity.results import Outcome, Run
+from graphfence.parity.results import Outcome, Run, not_run
 from graphfence.parity.trial import observe_safely
 
 
@@ -40,9 +38,9 @@ class OneRank:
 
 
 def run_one_rank(
-    weights: Weights, device: torch.device, dtype: torch.dtype, folder: Path | None
+    weights: Weights, device: torch.device, dtype: torch.dtype, origin: Origin | None
 ) -> OneRank:
-    """With the `folder` of a real checkpoint, also compares this run with transformers'."""
+    """With the `origin` of a real checkpoint, also compares this run with transformers'."""
     values, layers = _observe(weights, device, dtype)
     exact_values, exact_layers, outcome = None, None, Outcome()
     if is_half(dtype):
@@ -52,10 +50,19 @@ def run_one_rank(
             note = f"tolerances follow {dtype} alone, as the model does not fit in float32"
             outcome = Outcome(notes=(note,))
     results = reference_for(values, dtype, exact_values)
-    if folder is not None:
+    if origin is not None:
         widest = torch.float32 if exact_values else dtype
         ours = reference_for(exact_values or values, widest, None)
-        outcome += _against_transformers(ours, _transformers(folder, weights, device, widest))
+        try:
+            theirs = _transformers(origin, weights, device, widest)
+        except Exception as error:  # transformers and peft refuse with errors of many classes
+            no_peft = isinstance(error, PeftMissing)
+            reason = "peft is not installed" if no_peft else "transformers failed"
+            outcome += not_run(["transformers"], [1], reason, excused=no_peft)
+            note = f"the comparison with transformers did not run: {one_line(error)}"
+            outcome += Outcome(notes=(note,))
+        else:
+            outcome += _against_transformers(ours, theirs)
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return OneRank(results, reference_for(layers, dtype, exact_layers), outcome)
@@ -101,13 +108,13 @@ def _on_cpu(observations: Sequence[Observation]) -> list[Observation]:
 
 @torch.no_grad()
 def _transformers(
-    folder: Path, weights: Weights, device: torch.device, dtype: torch.dtype
+    origin: Origin, weights: Weights, device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:
     """Each call's logits, computed from the whole text with no cache."""
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = load_pretrained(ModelFiles(folder, str(folder)), device, dtype)
+    model = load_pretrained(origin, device, dtype)
     texts = (torch.tensor([text], device=device) for text in sequences(weights.spec))
     return [model(text, use_cache=False).logits[:, -1].cpu() for text in texts]
 

@@ -1,11 +1,10 @@
 """Checkpoints as people have them, and the ones that are refused."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from checkpoints import SMOL, logits_of, prompt_of, relative_error, write_checkpoint
+from checkpoints import SMOL, edit, logits_of, prompt_of, relative_error, write_checkpoint
 from safetensors.torch import load_file, save_file
 
 from graphfence import LLM, InputError
@@ -13,11 +12,6 @@ from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 
 PROMPT = prompt_of(50)
 INDEX = "model.safetensors.index.json"
-
-
-def edit(path, drop=(), **fields):
-    old = json.loads(path.read_text())
-    path.write_text(json.dumps({key: old[key] for key in old if key not in drop} | fields))
 
 
 def assert_is(folder, peer):

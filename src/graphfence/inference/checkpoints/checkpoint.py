@@ -5,12 +5,21 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
+from graphfence.inference.checkpoints.adapter import ADAPTER_WEIGHTS, Adapter, open_adapter
 from graphfence.inference.checkpoints.config import read_config
-from graphfence.inference.checkpoints.files import ModelFiles, find_files
+from graphfence.inference.checkpoints.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    VOCABULARY_FILES,
+    ModelFiles,
+    find_files,
+)
 from graphfence.inference.checkpoints.layout import EMBEDDING, HEAD, pieces
+from graphfence.inference.checkpoints.merged import MergedWeights, adapted_vocabulary, merge
+from graphfence.inference.checkpoints.pretrained import Origin
 from graphfence.inference.checkpoints.seeded import PREFIX, SeededWeights, seeded_spec
-from graphfence.inference.checkpoints.stored import StoredWeights, open_weights
+from graphfence.inference.checkpoints.stored import StoredWeights, has_weights, open_weights
 from graphfence.inference.models.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -18,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """A model without its weights. A `random:` model has no `files`.
+    """A model without its weights. A `random:` model has no `files` and no `origin`.
 
     `tokenizer_files` are an adapter's if it brings a tokenizer, and otherwise the model's.
     """
@@ -29,6 +38,8 @@ class Checkpoint:
     dtype: str = "bfloat16"
     generation: dict[str, Any] = field(default_factory=dict)
     tokenizer_files: ModelFiles | None = None
+    adapter: Adapter | None = None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,20 +47,26 @@ class Weights:
     """All that a rank needs to load its shard. It can be pickled, and needs no transformers."""
 
     spec: Spec
-    source: StoredWeights | SeededWeights
+    source: StoredWeights | MergedWeights | SeededWeights
 
 
 def open_checkpoint(
     model: str, *, adapter: str | os.PathLike[str] | None = None, revision: str | None = None
 ) -> Checkpoint:
-    if adapter is not None:
-        raise InputError("adapters are not supported: merge it with peft first")
+    if not isinstance(adapter, str | os.PathLike | None) or not isinstance(revision, str | None):
+        raise InputError("adapter is a path or a hub id, and revision is text")
     if model.startswith(PREFIX):
+        if adapter is not None or revision is not None:
+            raise InputError(f"a {PREFIX} model takes no adapter and has no revision")
         return Checkpoint(model, seeded_spec(model))
-    files = find_files(model, revision)
-    fields = files.read_json("config.json")
+    named = find_files(model, revision)
+    lora = _open_lora(named, None if adapter is None else os.fspath(adapter))
+    files = _base_of(named, lora, revision) if lora and named.has(ADAPTER_CONFIG) else named
+    if revision is not None and named.revision is None and files.revision is None:
+        raise InputError(f"{model} is a folder, which has no revisions: leave out --revision")
+    fields = files.read_json(CONFIG)
     if fields is None:
-        raise InputError(f"{model} has no config.json: give a Hugging Face checkpoint")
+        raise InputError(f"{files.name} has no config.json: give a Hugging Face checkpoint")
     config, spec = read_config(fields)
     generation = {"eos_token_id": fields.get("eos_token_id")}
     stated = files.read_json("generation_config.json")
@@ -60,7 +77,43 @@ def open_checkpoint(
         stated = {name: fields.get(name) for name in GenerationConfig().to_dict()}
     generation |= {name: value for name, value in stated.items() if value is not None}
     dtype = str(config.dtype).removeprefix("torch.")
-    return Checkpoint(model, spec, files, dtype, generation, files)
+    if lora is not None:
+        spec = replace(spec, vocabulary=adapted_vocabulary(lora) or spec.vocabulary)
+    tokenizer = lora.files if lora and any(map(lora.files.has, VOCABULARY_FILES)) else files
+    origin = Origin(
+        named.name, named.revision or revision, lora.files.name if lora and adapter else None
+    )
+    return Checkpoint(model, spec, files, dtype, generation, tokenizer, lora, origin)
+
+
+def _open_lora(model: ModelFiles, adapter: str | None) -> Adapter | None:
+    if adapter is None:
+        if model.has(ADAPTER_WEIGHTS) and not model.has(ADAPTER_CONFIG):
+            log.warning("%s is left out, as there is no %s", ADAPTER_WEIGHTS, ADAPTER_CONFIG)
+        return open_adapter(model) if model.has(ADAPTER_CONFIG) else None
+    files = find_files(adapter)
+    if model.has(ADAPTER_CONFIG) and not files.folder.samefile(model.folder):
+        raise InputError(f"{model.name} has an adapter of its own: give --adapter a plain model")
+    return open_adapter(files)
+
+
+def _base_of(files: ModelFiles, lora: Adapter, revision: str | None) -> ModelFiles:
+    """The model under the adapter in `files`."""
+    # As in transformers, a hub repository's own weights never count: they may be merged already.
+    in_folder = files.revision is None
+    if in_folder and files.has(CONFIG) and has_weights(files):
+        return files
+    remedy = f"give the base as the model, with --adapter {files.name}"
+    if not (name := lora.fields["base_model_name_or_path"]):
+        raise InputError(f"{files.name} is an adapter with no base_model_name_or_path: {remedy}")
+    try:
+        base = find_files(name, (revision if in_folder else None) or lora.fields["revision"])
+    except InputError as error:
+        raise InputError(f"the adapter's base cannot be had ({error}): {remedy}") from error
+    names_itself = base.folder == files.folder and base.has(CONFIG)
+    if base.has(ADAPTER_CONFIG) and not names_itself:
+        raise InputError(f"the adapter's base {one_line(name)} has an adapter itself: {remedy}")
+    return base
 
 
 def find_weights(checkpoint: Checkpoint) -> Weights:
@@ -74,10 +127,19 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
         elif not stored.same_matrix(EMBEDDING, HEAD):
             log.warning("config.json ties %s to the embedding, but they differ: using both", HEAD)
             spec = replace(spec, tied=False)
-    used = {piece.name: piece.shape for piece in pieces(spec, spec.shards(1)[0])}
-    for name, shape in used.items():
+    shapes = _shapes(replace(spec, tied=False))
+    merged = None
+    if checkpoint.adapter is not None:
+        stored.require(EMBEDDING)
+        merged = merge(checkpoint.adapter, stored, shapes, spec.tied)
+        spec, stored = replace(spec, tied=spec.tied and merged.tied), merged.stored
+    for name, shape in _shapes(spec).items():
         stored.require(name, shape)
-    unused = sorted(stored.entries.keys() - used.keys() - {HEAD})
+    unused = sorted(stored.entries.keys() - shapes.keys())
     if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
         log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
-    return Weights(spec, stored)
+    return Weights(spec, merged or stored)
+
+
+def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
+    return {piece.name: piece.shape for piece in pieces(spec, spec.shards(1)[0])}

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,14 @@ from typing import Any
 from graphfence.errors import InputError, one_line
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 _SMALL_FILES = (
     CONFIG,
     ADAPTER_CONFIG,
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer*.json",
-    "tokenizer.model",
-    "tekken.json",
-    "vocab.json",
+    *VOCABULARY_FILES,
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -80,6 +80,7 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles:
         if (cached := _cached(model, revision)) is None:
             raise
         folder = cached
+        _require_cached(model, folder)
     # A snapshot's folder is named for its commit, so the weights will match the config.
     return ModelFiles(folder, model, folder.name)
 
@@ -95,6 +96,16 @@ def _cached(hub_id: str, revision: str | None) -> Path | None:
         if isinstance(path := try_to_load_from_cache(hub_id, name, revision=revision), str):
             return Path(path).parent
     return None
+
+
+def _require_cached(hub_id: str, snapshot: Path) -> None:
+    """Without a file that is known to exist and that changes the model, another model would run."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        listed = {file.path for file in get_cached_repo_tree(hub_id, revision=snapshot.name)}
+        if ADAPTER_CONFIG in listed and not (snapshot / ADAPTER_CONFIG).exists():
+            raise InputError(f"{hub_id}'s {ADAPTER_CONFIG} is not in the cache: check the network")
 
 
 def _download(hub_id: str, patterns: Sequence[str], revision: str | None) -> Path:

@@ -1,35 +1,100 @@
-"""A checkpoint in transformers, for parity and bench to compare with."""
+"""A checkpoint in transformers and peft, for parity and bench to compare with.
 
+They read the files themselves, and nothing here uses our reading: a reference that shared a
+mistake of ours would agree with it.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 
-from graphfence.inference.checkpoints.config import read_config
-from graphfence.inference.checkpoints.files import ModelFiles
-from graphfence.inference.checkpoints.stored import weight_files
+from graphfence.errors import InputError
+
+_ADAPTER, _INDEX = "adapter_config.json", "model.safetensors.index.json"
 
 
-def load_pretrained(files: ModelFiles, device: torch.device | str, dtype: torch.dtype) -> Any:
-    """The weights must have been fetched."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What the user named: folders, or hub ids whose files have been fetched."""
 
-    # Read here, because transformers refuses JSON as some editors save it.
-    config, _ = read_config(files.read_json("config.json") or {})
-    stated = files.read_json("generation_config.json")
-    weights: dict[str, torch.Tensor] = {}
-    for name in weight_files(files):
-        weights |= load_file(files.folder / name)
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=weights,
-        generation_config=(
-            GenerationConfig.from_dict(stated)
-            if stated
-            else GenerationConfig.from_model_config(config)
-        ),
-        dtype=dtype,
+    model: str
+    revision: str | None = None
+    adapter: str | None = None
+
+
+class PeftMissing(InputError):
+    """There is no reference for an adapter."""
+
+
+def load_pretrained(origin: Origin, device: torch.device | str, dtype: torch.dtype) -> Any:
+    """With an adapter, peft's model. It is not merged."""
+    base = _folder(origin.model, origin.revision)
+    adapter = _folder(origin.adapter, None) if origin.adapter else base
+    if not (adapter / _ADAPTER).exists():
+        return _load_base(base, dtype).to(device)
+    if not find_spec("peft"):
+        raise PeftMissing("transformers needs peft to run an adapter: pip install peft")
+    from peft import PeftConfig, PeftModel
+
+    with _in_utf8(adapter) as readable:
+        is_local = os.path.isdir(origin.model)
+        has_weights = is_local and any(base.glob("model.safetensors*"))
+        if adapter == base and not (has_weights and (base / "config.json").exists()):
+            config = PeftConfig.from_pretrained(readable)
+            revision = (origin.revision if is_local else None) or config.revision
+            base = _folder(str(config.base_model_name_or_path), revision)
+        model = _load_base(base, dtype)
+        with safe_open(adapter / "adapter_model.safetensors", "pt") as file:
+            # Whoever trains new tokens resizes the model before peft sees it, and so must a loader.
+            for key in file.keys():  # noqa: SIM118
+                if ".embed_tokens." in key and key.endswith(".weight"):
+                    rows = file.get_slice(key).get_shape()[0]
+                    model.resize_token_embeddings(rows, mean_resizing=False)
+        return PeftModel.from_pretrained(model, readable, torch_device="cpu").to(device).eval()
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return Path(path).resolve()
+    return Path(
+        snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
     )
-    return model.to(device)
+
+
+def _load_base(folder: Path, dtype: torch.dtype) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with _in_utf8(folder) as readable:
+        Path(readable, _ADAPTER).unlink(missing_ok=True)
+        config = AutoConfig.from_pretrained(readable, trust_remote_code=False)
+        # Ministral's attention fails on the None that its own config class leaves here.
+        if getattr(config, "head_dim", 0) is None:
+            config.head_dim = config.hidden_size // config.num_attention_heads
+        return AutoModelForCausalLM.from_pretrained(
+            readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
+
+
+@contextmanager
+def _in_utf8(folder: Path) -> Iterator[str]:
+    """Links to the files, but for their JSON: transformers refuses it as some editors save it."""
+    with TemporaryDirectory(prefix="graphfence-") as copy:
+        for path in folder.iterdir():
+            if path.name not in ("config.json", "generation_config.json", _ADAPTER, _INDEX):
+                Path(copy, path.name).symlink_to(path)
+            elif path.name != _INDEX or not (folder / "model.safetensors").exists():
+                # An index from another tool may lack the metadata, which transformers adds to.
+                empty: dict[str, Any] = {"metadata": {}} if path.name == _INDEX else {}
+                Path(copy, path.name).write_text(json.dumps(empty | json.loads(path.read_bytes())))
+        yield copy

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.config import default_frequencies
 from graphfence.inference.kernels import noise
 from graphfence.inference.models.spec import Spec
@@ -24,7 +24,8 @@ _SHAPES = {
 def seeded_spec(model: str) -> Spec:
     shape = _SHAPES.get(model.removeprefix(PREFIX))
     if shape is None:
-        raise InputError(f"there is no {model}: use {', '.join(PREFIX + name for name in _SHAPES)}")
+        names = ", ".join(PREFIX + name for name in _SHAPES)
+        raise InputError(f"there is no {one_line(model)}: use {names}")
     layers, width, mlp, heads, kv_heads, vocabulary, context, tied = shape
     head_width = width // heads
     return Spec(

@@ -1,5 +1,7 @@
 """Weights in safetensors files. Nothing else is opened: a pickle can run code."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -8,12 +10,26 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.files import ModelFiles
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
+# Where to look when a tensor is missing, and when it has another shape. The first match counts.
+_CALLED_FOR_BY = {
+    r"self_attn.*bias": "attention_bias",
+    r"mlp.*bias": "mlp_bias",
+    r"lm_head": "tie_word_embeddings",
+    r"layers\.[1-9]": "num_hidden_layers",
+    r"": "model_type",
+}
+_SIZED_BY = {
+    r"self_attn": "hidden_size, num_attention_heads, num_key_value_heads and head_dim",
+    r"mlp": "hidden_size and intermediate_size",
+    r"embed_tokens|lm_head": "hidden_size and vocab_size",
+    r"": "hidden_size",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,33 +39,35 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str
 
+    def read(self, block: tuple[range, ...]) -> Tensor:
+        # The file is mapped for this block alone, or every page touched would stay resident.
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.name)[tuple(slice(part.start, part.stop) for part in block)]
+
 
 @dataclass(frozen=True, slots=True)
 class StoredWeights:
     entries: Mapping[str, Entry]
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
+    def require(self, name: str, shape: tuple[int, ...] | None = None) -> None:
         entry = self.entries.get(name)
         if entry is None:
-            raise InputError(f"the weights lack {name}, which config.json calls for")
-        if entry.dtype not in _FLOATS:
+            field = _first_match(_CALLED_FOR_BY, name)
+            raise InputError(f"the weights lack {name}, which config.json calls for: see {field}")
+        if entry.dtype not in FLOATS:
             raise InputError(
                 f"{name} is quantized to {entry.dtype}: use the unquantized checkpoint"
             )
-        if entry.shape != shape:
+        if shape is not None and entry.shape != shape:
             raise InputError(
                 f"{name} is {list(entry.shape)} in {entry.file.name}, "
-                f"but config.json calls for {list(shape)}"
+                f"but config.json calls for {list(shape)}: see {_first_match(_SIZED_BY, name)}"
             )
 
     def read_into(
         self, out: Tensor, name: str, shape: tuple[int, ...], block: tuple[range, ...]
     ) -> None:
-        # The file is mapped for this block alone, or every page touched would stay resident.
-        entry = self.entries[name]
-        with safe_open(entry.file, "pt") as file:
-            slices = tuple(slice(part.start, part.stop) for part in block)
-            out.copy_(file.get_slice(entry.name)[slices])
+        out.copy_(self.entries[name].read(block))
 
     def same_matrix(self, first: str, second: str) -> bool:
         shape = self.entries[first].shape
@@ -65,32 +83,51 @@ class StoredWeights:
         return True
 
 
+def _first_match(table: Mapping[str, str], name: str) -> str:
+    return next(fields for pattern, fields in table.items() if re.search(pattern, name))
+
+
+def has_weights(files: ModelFiles) -> bool:
+    """Pickled ones count, so that they are refused and not passed over."""
+    return any(
+        map(files.has, (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"))
+    )
+
+
 def open_weights(files: ModelFiles) -> StoredWeights:
     """Reads the headers, which is enough to find a file that is missing or cut short."""
-    names = weight_files(files)
+    names = _weight_files(files)
     files.fetch(names)
     entries: dict[str, Entry] = {}
     for path in (files.folder / name for name in names):
-        if not path.is_file() and names == [_SINGLE]:
+        if not os.path.isfile(path) and names == [_SINGLE]:
             raise InputError(
                 f"{files.name} has no {_SINGLE} and no {_INDEX}. "
                 "Pickled weights (.bin, .pt) are never loaded: convert them to safetensors"
             )
-        if not path.is_file():
-            raise InputError(f"{_INDEX} names {path}, which is missing: download it again")
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    view = file.get_slice(name)
-                    entries[name] = Entry(path, name, tuple(view.get_shape()), view.get_dtype())
-        except (OSError, SafetensorError) as error:
+        if not os.path.isfile(path):
             raise InputError(
-                f"{path} is truncated or damaged ({error}): download it again"
-            ) from error
+                f"{_INDEX} names {one_line(path)}, which is missing: download it again"
+            )
+        entries |= read_header(path)
     return StoredWeights(entries)
 
 
-def weight_files(files: ModelFiles) -> list[str]:
+def read_header(path: Path) -> dict[str, Entry]:
+    try:
+        with safe_open(path, "pt") as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {
+                name: Entry(path, name, tuple(view.get_shape()), view.get_dtype())
+                for name, view in views.items()
+            }
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({one_line(error)}): download it again"
+        ) from error
+
+
+def _weight_files(files: ModelFiles) -> list[str]:
     index = None if (files.folder / _SINGLE).is_file() else files.read_json(_INDEX)
     if index is None:
         return [_SINGLE]
@@ -100,5 +137,7 @@ def weight_files(files: ModelFiles) -> list[str]:
     for name in names:
         # By the name alone: the hub's cache is made of links that lead out of the folder.
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-            raise InputError(f"{_INDEX} names {name}, which is outside the model's folder")
+            raise InputError(
+                f"{_INDEX} names {one_line(name)}, which is outside the model's folder"
+            )
     return names

@@ -12,9 +12,8 @@ from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.detokenizer import ByteStream, TextStream, TokenStream
-from graphfence.inference.checkpoints.files import CONFIG, ModelFiles
+from graphfence.inference.checkpoints.files import CONFIG, VOCABULARY_FILES, ModelFiles
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _OTHER_FILES = ("*token*.json", "merges.txt", "*.jinja", "additional_chat_templates/*.jinja")
 _PLAIN_TEXT = "give plain text, without --chat or messages"
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -48,7 +47,7 @@ class Tokenizer(Hashable, Protocol):
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
     files = checkpoint.tokenizer_files
-    return files is None or any(map(files.has, _VOCABULARY_FILES))
+    return files is None or any(map(files.has, VOCABULARY_FILES))
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
@@ -62,7 +61,7 @@ def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
 
 
 def tokenizer_paths(folder: Path) -> list[Path]:
-    patterns = (*_VOCABULARY_FILES, *_OTHER_FILES)
+    patterns = (*VOCABULARY_FILES, *_OTHER_FILES)
     return sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
 
 

@@ -55,8 +55,12 @@ class LLM:
         device: str | None = None,
         dtype: str | torch.dtype | None = None,
         collectives: str = "auto",
+        adapter: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
     ) -> None:
-        self._checkpoint = checkpoint = open_checkpoint(os.fspath(model))
+        self._checkpoint = checkpoint = open_checkpoint(
+            os.fspath(model), adapter=adapter, revision=revision
+        )
         options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype)
         ranks = resolve_ranks(checkpoint, ranks)
         self._tokenizer = open_tokenizer(checkpoint)

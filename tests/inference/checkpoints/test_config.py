@@ -1,0 +1,151 @@
+"""Every field of every family's config, changed in turn: transformers' logits, or a refusal.
+
+A new family is an entry of `FAMILIES`. A field with no value to try fails until `VALUES` has one.
+"""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from checkpoints import FAMILIES, edit, logits_of, prompt_of, relative_error, rope, write_checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from graphfence import LLM, InputError
+from graphfence.inference.checkpoints import config as ours
+
+PROMPT = prompt_of(20)
+FULL, SLIDING = "full_attention", "sliding_attention"
+ORIGINAL = {"original_max_position_embeddings": 16}
+YARN = {"factor": 4.0, **ORIGINAL}
+ROPES = [
+    rope("default"),
+    rope("default", partial_rotary_factor=0.5),
+    rope("linear", factor=3.0),
+    rope("dynamic", factor=3.0),
+    rope("llama3", factor=4.0, low_freq_factor=2.0, high_freq_factor=3.0, **ORIGINAL),
+    rope("yarn", **YARN, beta_fast=2.0, beta_slow=0.5, truncate=False),
+    rope("yarn", **YARN, attention_factor=0.7),
+    rope("yarn", **YARN, mscale=2.0, mscale_all_dim=0.5),
+]
+# For fields that are neither a switch nor a number, or where any other number will not do.
+VALUES = {
+    "architectures": [["LlamaForTokenClassification"], None],
+    "dtype": ["float16"],
+    "head_dim": [12],
+    "hidden_act": ["gelu", "swish"],
+    "id2label": [{"0": "a"}],
+    "label2id": [{"a": 0}],
+    "layer_types": [[FULL, SLIDING], [SLIDING, FULL], [FULL, "chunked_attention"], None],
+    "max_window_layers": [0, 2],
+    "num_attention_heads": [18],
+    "num_key_value_heads": [3, 9],
+    "problem_type": ["regression"],
+    "rms_norm_eps": [0.1],
+    "rope_parameters": [each["rope_parameters"] for each in ROPES],
+    "sliding_window": [3, None, 0],
+    "transformers_version": ["4.30.0"],
+    **{f"{token}_token_id": [3] for token in ("bos", "eos", "pad")},
+}
+# What transformers reads from any config.json, or from another family's.
+UNDECLARED = {
+    "attention_bias": [True],
+    "attention_chunk_size": [4],
+    "configuration_files": [["config.4.0.0.json"]],
+    "is_causal": [False],
+    "mlp_bias": [True],
+    "partial_rotary_factor": [0.5],
+    "per_layer_config": [{"1": {"rms_norm_eps": 0.1}}],
+    "quantization_config": [{"quant_method": "fp8"}],
+    "rope_scaling": [{"type": "linear", "factor": 5.0}],
+    "rope_theta": [7.0],
+    "transformers_weights": ["other.safetensors"],
+    **{name: VALUES[name][:1] for name in ("head_dim", "layer_types", "sliding_window")},
+}
+# These shape the tensors, so the weights are written again to suit them.
+SHAPING = {"head_dim", "num_attention_heads", "num_hidden_layers", "num_key_value_heads"}
+SHAPING |= {"hidden_size", "intermediate_size", "vocab_size", "attention_bias", "mlp_bias"}
+# A refusal would be an easy way out, so these must run.
+SUPPORTED = SHAPING | {"rms_norm_eps", "max_window_layers", "rope_theta", "rope_scaling"}
+
+
+def changes(config):
+    declared = {field.name for field in dataclasses.fields(config)}
+    for name in sorted(declared):
+        value = getattr(config, name)
+        if name in VALUES:
+            yield from ((name, other) for other in VALUES[name])
+        else:
+            assert isinstance(value, bool | int | float), f"VALUES has nothing for {name}"
+            yield name, not value if isinstance(value, bool) else value * 2 or type(value)(1)
+    for name in sorted(UNDECLARED.keys() - declared):
+        yield from ((name, other) for other in UNDECLARED[name])
+
+
+def fault(folder, name, may_refuse):
+    try:
+        with LLM(folder, device="cpu") as llm:
+            found = llm.logits(PROMPT)
+    except InputError as error:
+        return None if name in str(error) and may_refuse else f"refused: {error}"
+    peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    peer.config.return_dict, peer.config.use_cache = True, False
+    error = relative_error(found, logits_of(peer, PROMPT))
+    return None if error < 1e-4 else f"off by {error:.1e}"
+
+
+def test_every_family_is_tried():
+    assert set(FAMILIES) == set(ours.FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_field_is_applied_or_refused_by_name(family, tmp_path):
+    config = write_checkpoint(tmp_path / "same", family).config
+    original, faults = (tmp_path / "same" / "config.json").read_text(), {}
+    for index, (name, value) in enumerate(changes(config)):
+        folder = tmp_path / "same"
+        if name in SHAPING:
+            layers = {"layer_types": None} if name == "num_hidden_layers" else {}
+            write_checkpoint(folder := tmp_path / str(index), family, **{name: value}, **layers)
+        else:
+            (folder / "config.json").write_text(original)
+            # Where it is stated, it overrules the fields that it is derived from.
+            derived = ["layer_types"] * (name in ("max_window_layers", "use_sliding_window"))
+            edit(folder / "config.json", derived, **{name: value})
+        faults[name, json.dumps(value)] = fault(folder, name, name not in SUPPORTED)
+    assert {change: found for change, found in faults.items() if found} == {}
+
+
+@pytest.mark.parametrize("name", ["head_dim", "num_key_value_heads", "rope_parameters"])
+def test_a_field_that_is_left_out_has_transformers_default(name, tmp_path):
+    write_checkpoint(tmp_path, "granite")
+    edit(tmp_path / "config.json", [name])
+    assert fault(tmp_path, name, may_refuse=False) is None
+
+
+def test_mistral_with_layer_types_slides_only_where_they_say(tmp_path):
+    write_checkpoint(tmp_path, "mistral")
+    edit(tmp_path / "config.json", layer_types=[FULL, SLIDING])
+    assert AutoConfig.from_pretrained(tmp_path).model_type == "ministral"
+    assert fault(tmp_path, "layer_types", may_refuse=False) is None
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"attention_bias": True},
+        {"head_dim": 12},
+        {"head_dim": 10**12},
+        {"hidden_size": 144},
+        {"intermediate_size": 100},
+        {"num_hidden_layers": 10**12},
+        {"num_key_value_heads": 9},
+        {"vocab_size": 100},
+    ],
+    ids=str,
+)
+def test_a_field_that_the_weights_contradict_is_named(fields, tmp_path):
+    write_checkpoint(tmp_path, "qwen3")
+    edit(tmp_path / "config.json", **fields)
+    with pytest.raises(InputError, match=next(iter(fields))):
+        LLM(tmp_path, device="cpu")
