@@ -1,22 +1,36 @@
 """`graphfence check`."""
 
+import json as jsonlib
+import math
 import os
+import re
 import signal
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from graphfence.checker.analysis.findings import RULES
 from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.analysis.phrases import counted
+from graphfence.checker.report.baseline import entries_of, read_baseline, render_baseline
 from graphfence.checker.report.fields import json_fields
+from graphfence.checker.report.sarif import sarif_fields
 from graphfence.checker.report.text import render_text
+from graphfence.checker.runs.ending import Ending, Interrupted, stopped_by
 from graphfence.checker.runs.settings import Settings
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text, writable
-from graphfence.errors import InputError
+from graphfence.errors import InputError, one_line
 from graphfence.launch.rank import is_rank
+
+
+def _file(help: str) -> Any:
+    return typer.Option(dir_okay=False, callback=writable, help=help)
 
 
 def check(
@@ -29,11 +43,29 @@ def check(
     module: Annotated[
         bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")
     ] = False,
-    html: Annotated[
-        Path | None,
-        typer.Option(dir_okay=False, callback=writable, help="Also write a timeline to this page."),
-    ] = None,
+    any_command: Annotated[
+        bool,
+        typer.Option("--exec", help="SCRIPT is any command: check the Python processes it starts."),
+    ] = False,
+    html: Annotated[Path | None, _file("Also write a timeline to this page.")] = None,
     json: JsonOption = None,
+    sarif: Annotated[Path | None, _file("Also write the findings as SARIF 2.1.0.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="Count the findings in this file, and fail only on others.")
+    ] = None,
+    write_baseline: Annotated[
+        Path | None, _file("Write this run's findings as a baseline.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Drop a rule. May be repeated.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", help="Stop after S seconds, and report.")
+    ] = None,
+    steps: Annotated[
+        str | None,
+        typer.Option(metavar="A:B", help="Check only optimizer steps A to B - 1, counted from 0."),
+    ] = None,
     replicas: Annotated[
         bool, typer.Option("--replicas", help="Also find parameters that drift apart on the ranks.")
     ] = False,
@@ -56,31 +88,103 @@ def check(
         raise InputError(
             "--dry-run, --mode, --device, --dtype and --collectives go with --model, not a script"
         )
-    arguments = _runnable(program, module) if program else []
+    if any_command and (model or ranks or module):
+        raise InputError("--exec runs its command as it is: leave out --ranks, -m and --model")
+    if model and (steps or (dry_run and timeout)):
+        raise InputError("--steps does not go with --model, nor --timeout with --dry-run")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise InputError(f"--timeout {timeout:g}: give a number of seconds above 0")
+    if baseline and write_baseline:
+        raise InputError("give --write-baseline to accept findings, or --baseline to check them")
+    known = read_baseline(Path(os.path.expanduser(baseline))) if baseline else {}
+    # Read now, so that a file that is no baseline is refused, and not overwritten.
+    is_there = write_baseline and write_baseline.is_file() and write_baseline.stat().st_size
+    before = read_baseline(write_baseline) if write_baseline and is_there else {}
+    settings = Settings(
+        replicas=replicas,
+        strict=strict,
+        ignored=_rules(ignore or []),
+        steps=_steps(steps),
+        timeout=timeout,
+        known=tuple(known),
+        surveys=write_baseline is not None,
+    )
+    arguments = _runnable(program, module) if program and not any_command else program or []
     ranks = ranks or (int(os.environ["WORLD_SIZE"]) if is_rank() else 2)
 
-    from graphfence.checker.runs.job import Interrupted, check_program
+    def run() -> Report:
+        if any_command:
+            from graphfence.checker.runs.command import check_command
 
-    try:
+            try:
+                return check_command(arguments, settings=settings)
+            finally:
+                # A cluster may have set it for the command. This process is no rank, and reports.
+                os.environ.pop("RANK", None)
         if model is None:
-            report = check_program(arguments, ranks, settings=Settings(replicas, strict))
-        else:
-            from graphfence.selfcheck.model import check_model
+            from graphfence.checker.runs.job import check_program
 
-            report = check_model(
-                model,
-                ranks,
-                dry_run=dry_run,
-                mode=mode,
-                device=device,
-                dtype=dtype,
-                collectives=collectives,
-            )
+            return check_program(arguments, ranks, settings=settings)
+        from graphfence.selfcheck.model import check_model
+
+        return check_model(
+            model,
+            ranks,
+            dry_run=dry_run,
+            mode=mode,
+            device=device,
+            dtype=dtype,
+            collectives=collectives,
+            settings=settings,
+        )
+
+    report, signalled = _outcome(run, ranks)
+    text, code = render_text(report), report.exit_code
+    # A run that did not get to its end has not shown that the other findings are gone.
+    entries = (before if report.incomplete else {}) | entries_of(report)
+    if write_baseline:
+        text += f"\nthe baseline {write_baseline} gets {counted(len(entries), 'finding')}"
+        code = 3 if report.incomplete else 0
+    with Ending(timeout=None):
+        deliver(
+            text,
+            (json, lambda: json_text(json_fields(report))),
+            (sarif, lambda: jsonlib.dumps(sarif_fields(report), indent=2) + "\n"),
+            (write_baseline, partial(render_baseline, entries)),
+            (html, partial(_page, report)),
+        )
+    raise typer.Exit(128 + signalled if signalled else code)
+
+
+def _outcome(run: Callable[[], Report], ranks: int) -> tuple[Report, int]:
+    """The report, and the signal that ended the run, if one did."""
+    try:
+        return run(), 0
     except Interrupted as interruption:
-        _show(interruption.report, html, json)
-        raise typer.Exit(128 + signal.SIGINT) from None
-    _show(report, html, json)
-    raise typer.Exit(report.exit_code)
+        return interruption.report, interruption.number
+    except (KeyboardInterrupt, SystemExit) as early:
+        # Before any rank had started.
+        number = signal.SIGINT if isinstance(early, KeyboardInterrupt) else signal.SIGTERM
+        return Report(ranks, incomplete=(stopped_by(number),)), number
+
+
+def _rules(given: list[str]) -> tuple[str, ...]:
+    rules = tuple(rule for each in given for rule in each.replace(",", " ").split())
+    if unknown := [rule for rule in rules if rule not in RULES]:
+        raise InputError(f"--ignore {one_line(unknown[0])}: the rules are {', '.join(RULES)}")
+    return rules
+
+
+def _steps(given: str | None) -> tuple[int, int | None]:
+    if given is None:
+        return 0, None
+    if match := re.fullmatch(r"\s*(\d{0,18})\s*:\s*(\d{0,18})\s*", given):
+        first, stop = int(match[1] or 0), int(match[2]) if match[2] else None
+        if stop is None or first < stop:
+            return first, stop
+    raise InputError(
+        f"--steps {one_line(given)}: give A:B with A below B, such as 10:12 for steps 10 and 11"
+    )
 
 
 def _runnable(program: list[str], module: bool) -> list[str]:
@@ -100,10 +204,7 @@ def _runnable(program: list[str], module: bool) -> list[str]:
     return program
 
 
-def _show(report: Report, html: Path | None, json: Path | None) -> None:
-    def page() -> str:
-        from graphfence.checker.report.html import render_html
+def _page(report: Report) -> str:
+    from graphfence.checker.report.html import render_html
 
-        return render_html(report)
-
-    deliver(render_text(report), (json, lambda: json_text(json_fields(report))), (html, page))
+    return render_html(report)

@@ -4,6 +4,7 @@ from dataclasses import astuple
 
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.job import check_program
+from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
 from graphfence.inference.engine.options import CAPTURING_MODES, resolve_options
@@ -20,6 +21,7 @@ def check_model(
     device: str | None,
     dtype: str | None,
     collectives: str = "auto",
+    settings: Settings = DEFAULTS,
 ) -> Report:
     with progress():
         checkpoint = open_checkpoint(model)
@@ -33,10 +35,12 @@ def check_model(
                 )
             device = device or "cpu"
             dtype = dtype or ("float16" if checkpoint.dtype == "float16" else "bfloat16")
-            return check_dry(checkpoint, ranks, resolve_options(mode or "compile", device, dtype))
+            options = resolve_options(mode or "compile", device, dtype)
+            return settings.judge(check_dry(checkpoint, ranks, options))
         options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype)
         if resolve_ranks(checkpoint, ranks) == 1 and options.device == "cpu":
             raise InputError("one rank on a CPU has no collective to check: use --ranks 2 or more")
         # Downloads once, here, and refuses a broken checkpoint before any rank starts.
         find_weights(checkpoint)
-    return check_program(["-m", "graphfence.selfcheck.program", model, *astuple(options)], ranks)
+    program = ["-m", "graphfence.selfcheck.program", model, *astuple(options)]
+    return check_program(program, ranks, settings=settings)

@@ -162,10 +162,22 @@ def test_a_script_may_name_its_own_port_and_a_group_made_by_one_rank_is_a_deadlo
     assert "rank 0 blocked in new_group" in finding["message"]
 
 
-def test_a_script_that_spawns_its_own_ranks_is_told_what_to_do(capsys):
-    path = script("import torch; torch.multiprocessing.spawn(print, nprocs=2)", start="")
-    assert run_in_process("check", "--ranks", 1, path) == 2
-    assert "with graphfence.checking()" in capsys.readouterr().err
+def test_a_script_that_spawns_its_own_ranks_runs_once_and_they_are_checked():
+    body = f"""
+        import os, torch, torch.distributed as dist
+        def main(rank):
+            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+            os.environ.setdefault("MASTER_PORT", "{free_port()}")
+            dist.init_process_group("gloo", rank=rank, world_size=3)
+            work = dist.all_reduce(x := torch.ones(8), async_op=True)
+            x.sum()
+            work.wait()
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(main, nprocs=3, start_method="fork")
+    """
+    code, report = check(script(body, start=""))
+    (finding,) = report["findings"]
+    assert (code, finding["ranks"], finding["count"], report["incomplete"]) == (1, [0, 1, 2], 3, [])
 
 
 def test_a_pytorch_without_one_of_our_hooks_gets_no_verdict(monkeypatch):

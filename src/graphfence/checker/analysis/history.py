@@ -50,9 +50,11 @@ class History:
             return len({call and (cell(call), call.location.origin) for call in calls}) == 1
 
         alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        numbers = _rows(min(at), max(at), agree)
+        oldest = max(min(launches, default=1) for launches in ranks.values())
+        numbers = _rows(min(oldest, *at), min(at), max(at), agree)
         for rank, launches in ranks.items():
-            rows = (_row(n, cell(launches.get(n))) if n else "..." for n in numbers)
+            kept = min(launches, default=1)
+            rows = (_row(n, cell(launches.get(n))) if n >= kept else "..." for n in numbers)
             alike[tuple(rows)].append(rank)
         return replace(fault, history=tuple(Column(tuple(r), rows) for rows, r in alike.items()))
 
@@ -62,9 +64,10 @@ class History:
         return dict(enumerate(kept, total - len(kept) + 1))
 
 
-def _rows(first: int, last: int, agree: Callable[[int], bool]) -> list[int]:
+def _rows(oldest: int, first: int, last: int, agree: Callable[[int], bool]) -> list[int]:
     """The numbers of the launches to show, with 0 for a gap."""
-    start = next((n for n in range(first - 1, 0, -1) if agree(n)), 1)
+    start = next((n for n in range(first - 1, oldest - 1, -1) if agree(n)), None)
+    start = start or max(oldest, first - _ROWS // 2)
     numbers = list(range(start, last + 1))
     half = _ROWS // 2
     return numbers if len(numbers) <= _ROWS + 1 else [*numbers[:half], 0, *numbers[-half:]]

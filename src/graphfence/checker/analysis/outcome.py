@@ -43,7 +43,7 @@ class Report:
     warnings: tuple[Finding, ...] = ()
     strict: bool = False
     known: int = 0
-    jobs: int = 1
+    jobs: int = 0
 
     @property
     def verdict(self) -> Literal["clean", "findings", "incomplete"]:

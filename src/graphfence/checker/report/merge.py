@@ -11,17 +11,14 @@ from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.report.fingerprints import with_fingerprints
 
 
-def merge(parts: Sequence[Report], ranks: int) -> Report:
+def merge(parts: Sequence[Report], ranks: int, jobs: int = 1) -> Report:
     """One finding per cause, less those that a comment silences."""
     findings = _by_cause(chain.from_iterable(part.findings + part.warnings for part in parts))
     spoken = with_fingerprints([finding for finding in findings if not finding.silenced])
     coverage = _summed([part.coverage for part in parts])
     incomplete = _distinct(part.incomplete for part in parts)
     if not (incomplete or coverage.collectives or coverage.streams):
-        incomplete = (
-            "no collective and no CUDA work was seen, so nothing was checked "
-            "(processes that the program starts itself are not followed)",
-        )
+        incomplete = ("no collective and no CUDA work was seen, so nothing was checked",)
     return Report(
         ranks=ranks,
         findings=tuple(finding for finding in spoken if finding.rule not in WARNINGS),
@@ -31,6 +28,7 @@ def merge(parts: Sequence[Report], ranks: int) -> Report:
         incomplete=incomplete,
         silenced=sum(finding.silenced for finding in findings),
         notes=_distinct(part.notes for part in parts),
+        jobs=jobs,
     )
 
 

@@ -116,7 +116,7 @@ class Block:
 
     def _converse(self, store: dist.Store) -> None:
         inbox = Inbox(store, self._ranks)
-        watcher = Watcher(inbox) if self._rank == 0 else None
+        watcher = Watcher(inbox, self._settings) if self._rank == 0 else None
         deadline = float("inf")
         while not store.check(["verdict"]):
             if self._closed:
@@ -127,7 +127,7 @@ class Block:
                 if any(ended.error for ended in watcher.matcher.ended.values()):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
                 if fatal or watcher.all_ended or time.monotonic() > deadline:
-                    store.set("verdict", CODEC.dumps(_conclusion(watcher)))
+                    store.set("verdict", CODEC.dumps(_conclusion(watcher, inbox)))
                     break
             time.sleep(POLL_SECONDS)
         stop, report = CODEC.loads(store.get("verdict"))
@@ -146,10 +146,10 @@ class Block:
             os._exit(report.exit_code)
 
 
-def _conclusion(watcher: Watcher) -> tuple[bool, Report]:
+def _conclusion(watcher: Watcher, inbox: Inbox) -> tuple[bool, Report]:
     fatal = watcher.conclude()
     stop = fatal is not None and not fatal.silenced
     errors = [
         f"rank {r} raised {end.error}" for r, end in watcher.matcher.ended.items() if end.error
     ]
-    return stop, watcher.report([] if stop else errors[:1])
+    return stop, merge(watcher.parts(inbox.reports(), [] if stop else errors[:1]), inbox.ranks)

@@ -1,12 +1,12 @@
-"""Carries each rank's records to the watcher through a c10d store: no collective, no file.
+"""Carries each rank's records to the watcher through a store, so with no collective.
 
 Records are appended to numbered pages, which the watcher deletes once it has read them. An append
-is one write to a socket, so what a rank has published outlives the rank.
+is one write, so what a rank has published outlives the rank.
 """
 
 import _thread
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from graphfence.checker.analysis.calls import Call, Record
 from graphfence.checker.analysis.findings import (
@@ -19,10 +19,8 @@ from graphfence.checker.analysis.findings import (
     Span,
 )
 from graphfence.checker.analysis.outcome import Coverage, Report
+from graphfence.checker.runs.folder import Store
 from graphfence.codec import Codec
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 _PAGE = 128
 _PLACES = 2048
@@ -35,18 +33,34 @@ class _Place(NamedTuple):
     location: Location
 
 
+class Joined(NamedTuple):
+    """A followed process makes a default group. No `job`: its ranks cannot be compared."""
+
+    job: str
+    rank: int
+    ranks: int
+
+
+class Testing(NamedTuple):
+    """The rank's calls from this moment on belong to this test."""
+
+    at: float
+    name: str
+
+
+Message = Record | Joined | Testing
 _PARTS = (Report, Coverage, Finding, Site, Span, Location, Frame, Buffer, Column)
-CODEC = Codec([*get_args(Record), _Place, *_PARTS])
+CODEC = Codec([*get_args(Message), _Place, *_PARTS])
 
 
 class Outbox:
-    def __init__(self, store: "Store", rank: int) -> None:
+    def __init__(self, store: Store, rank: int) -> None:
         self._store, self._rank = store, rank
         self._lock = _thread.RLock()
         self._written = 0
         self._places: dict[int, _Place] = {}
 
-    def publish(self, record: Record) -> None:
+    def publish(self, record: Message) -> None:
         with self._lock:
             if isinstance(record, Call):
                 number = self._number(record.location)
@@ -61,7 +75,7 @@ class Outbox:
             self._append(self._places[id(location)])
         return self._places[id(location)].number
 
-    def _append(self, record: Record | _Place) -> None:
+    def _append(self, record: Message | _Place) -> None:
         line = CODEC.dumps(record)
         append(self._store, _page_key(self._rank, self._written), line)
         self._written += 1
@@ -70,14 +84,20 @@ class Outbox:
         """Replaces the rank's part of the report."""
         self._store.set(_report_key(self._rank), CODEC.dumps(report))
 
+    def is_asked_where(self) -> bool:
+        return self._store.check(["where"])
+
+    def tell_where(self, words: str) -> None:
+        self._store.set(f"where/{self._rank}", CODEC.dumps(words))
+
 
 class Inbox:
-    def __init__(self, store: "Store", ranks: int) -> None:
+    def __init__(self, store: Store, ranks: int) -> None:
         self._store, self.ranks = store, ranks
         self._read = [0] * ranks
         self._places: dict[tuple[int, object], Location] = {}
 
-    def poll(self) -> Iterator[tuple[int, Record]]:
+    def poll(self) -> Iterator[tuple[int, Message]]:
         """The new records. Ranks take turns by the page, so that none runs far ahead."""
         behind = list(range(self.ranks))
         for _ in range(16):
@@ -102,18 +122,29 @@ class Inbox:
         keys = [_report_key(rank) for rank in range(self.ranks)]
         return [CODEC.loads(self._store.get(key)) for key in keys if self._store.check([key])]
 
+    def ask_where(self) -> None:
+        self._store.set("where", "")
+
+    def where(self) -> dict[int, str]:
+        """The answers so far."""
+        keys = {rank: f"where/{rank}" for rank in range(self.ranks)}
+        return {
+            r: CODEC.loads(self._store.get(k)) for r, k in keys.items() if self._store.check([k])
+        }
+
     def clear(self) -> None:
         for rank, read in enumerate(self._read):
             self._store.delete_key(_page_key(rank, read))
             self._store.delete_key(_report_key(rank))
 
 
-def append(store: "Store", key: str, line: str) -> None:
+def append(store: Store, key: str, line: str) -> None:
     store.append(key, line + "\n")  # type: ignore[attr-defined]  # Missing from PyTorch's stubs.
 
 
-def lines_of(store: "Store", key: str) -> list[bytes]:
-    return store.get(key).splitlines() if store.check([key]) else []
+def lines_of(store: Store, key: str) -> list[bytes]:
+    """A line that is still being written is left for later."""
+    return store.get(key).split(b"\n")[:-1] if store.check([key]) else []
 
 
 def _page_key(rank: int, record: int) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from graphfence.checker.analysis.calls import Ended, Record
+from graphfence.checker.analysis.history import History
 from graphfence.checker.analysis.matching import Matcher
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.analysis.phrases import name_ranks
@@ -72,12 +73,13 @@ def _run(program: Program, rank: int, ranks: int) -> _Run:
 
 
 def _across(calls: Sequence[Sequence[Record]]) -> Report:
-    matcher = Matcher()
+    matcher, history = Matcher(), History()
     for rank, own in enumerate(calls):
         for record in (*own, Ended()):
             matcher.add(rank, record)
+            history.add(rank, record)
     fault = matcher.mismatch() or matcher.unmatched()
-    return Report(0, (fault,) if fault else ())
+    return Report(0, (history.explain(fault),) if fault else ())
 
 
 def _for_all(members: Sequence[int], report: Report) -> Report:

@@ -1,18 +1,24 @@
 """Runs a program on all its ranks with the checker in each, and returns the report."""
 
 import re
+import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from torch.distributed import PrefixStore, Store
 
 from graphfence.checker.analysis.calls import Ended
 from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.channel import Inbox
-from graphfence.checker.runs.settings import DEFAULTS, SETTINGS, Settings
-from graphfence.checker.runs.torchrun import TorchrunJob
+from graphfence.checker.runs.command import check_command
+from graphfence.checker.runs.ending import ANSWER_SECONDS, NO_ANSWER, Ending, positions
+from graphfence.checker.runs.family import Family
+from graphfence.checker.runs.own_launch import STARTS_ITS_RANKS
+from graphfence.checker.runs.patience import within
+from graphfence.checker.runs.settings import DEFAULTS, Settings
+from graphfence.checker.runs.torchrun import CUT_SHORT, TorchrunJob
 from graphfence.checker.runs.watcher import Watcher
 from graphfence.errors import InputError
 from graphfence.launch.rank import is_rank
@@ -25,7 +31,7 @@ _POLL_SECONDS = 0.05
 _AFTER_FAILURE_SECONDS = 1.5
 _SHUTDOWN_SECONDS = 15.0
 _OUR_FRAME = re.compile(
-    r'  File "(<frozen runpy>|.*contextlib\.py|.*graphfence/(check|tracing|compat|launch)/\w+\.py)"'
+    r'  File "(<frozen runpy>|.*contextlib\.py|.*graphfence/(checker|compat|launch)/[\w/]+\.py)"'
     r".*\n(    .*\n)*"
 )
 
@@ -38,13 +44,6 @@ class Job(Protocol):
     def stop(self) -> None: ...
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with what had been found until then."""
-
-    def __init__(self, report: Report) -> None:
-        self.report = report
-
-
 def check_program(
     program: Sequence[str],
     ranks: int,
@@ -55,41 +54,101 @@ def check_program(
 
     Under torchrun this process is one of the ranks: all call this, and all get the same report.
     """
-    program = [SETTINGS.dumps(settings), *program]
-    if not is_rank():
-        with Ranks([*RUNNER, _PREFIX, *program], ranks, env) as local:
-            return settings.judge(_watch(local, PrefixStore(_PREFIX, local.store)))
-    with TorchrunJob(RUNNER, program, ranks, env) as job:
-        return job.lead(settings.judge(_watch(job, job.store))) if job.rank == 0 else job.follow()
-
-
-def _watch(job: Job, store: Store) -> Report:
-    watcher = Watcher(Inbox(store, job.count))
+    if is_rank():
+        return _as_a_worker(program, ranks, env, settings)
     try:
-        exits = _until_over(job, watcher)
-    except KeyboardInterrupt:
+        return _on_this_host(program, ranks, env, settings)
+    except InputError as error:
+        if str(error) != STARTS_ITS_RANKS:
+            raise
+    print(f"graphfence: {STARTS_ITS_RANKS}, so it runs again, once", file=sys.stderr, flush=True)
+    return check_command([sys.executable, *program], env, settings)
+
+
+def _on_this_host(
+    program: Sequence[str], ranks: int, env: Mapping[str, str] | None, settings: Settings
+) -> Report:
+    with (
+        Ending(settings.timeout) as ending,
+        Family(settings) as family,
+        Ranks([*RUNNER, _PREFIX, family.folder, *program], ranks, env) as job,
+    ):
+        family.serves(job.store.port)
+        family.below(job.pids, checked=True)
+        parts = _watch(job, PrefixStore(_PREFIX, job.store), family, ending, settings)
+        return ending.deliver(_judged([*parts, *family.parts()], ranks, settings))
+
+
+def _as_a_worker(
+    program: Sequence[str], ranks: int, env: Mapping[str, str] | None, settings: Settings
+) -> Report:
+    with (
+        Ending(settings.timeout) as ending,
+        Family(settings) as family,
+        TorchrunJob(RUNNER, program, ranks, env, family) as job,
+    ):
+        if job.rank:
+            return ending.deliver(job.follow(ending))
+        parts = _watch(job, job.store, family, ending, settings)
+        return ending.deliver(job.lead(_judged([*parts, *job.families()], ranks, settings)))
+
+
+def _judged(parts: Sequence[Report], ranks: int, settings: Settings) -> Report:
+    started = [part for part in parts if part.jobs]
+    most = max([ranks, *(part.ranks for part in started)])
+    return settings.judge(merge(parts, most, 1 + sum(part.jobs for part in started)))
+
+
+def _watch(
+    job: Job, store: Store, family: Family, ending: Ending, settings: Settings
+) -> list[Report]:
+    inbox = Inbox(store, job.count)
+    watcher = Watcher(inbox, settings)
+    exits = _until_over(job, watcher, family, ending, store)
+    if exits is None:
+        where = [*_whereabouts(job, inbox), *family.whereabouts()]
+        watcher.conclude(cut_short=True)
+        family.stop()
         job.stop()
-        raise Interrupted(watcher.report(["the run was interrupted"])) from None
+        return watcher.parts(inbox.reports(), [ending.reason() or _told(store), *where])
+    if len(exits) < job.count:
+        family.stop()
     job.stop()
     watcher.conclude()
     for end in exits:
         watcher.matcher.add(end.rank, Ended(f"exit code {end.code}" if end.code else ""))
-    if (fatal := watcher.conclude()) is not None and not fatal.silenced:
+    fatal, reports = watcher.conclude(), inbox.reports()
+    if fatal is not None and not settings.excuses(fatal):
         # What the ranks died of then, if they did, is only its echo.
-        return watcher.report()
+        return watcher.parts(reports)
     if not any(end.code for end in exits):
-        hung = len(exits) < job.count
-        return watcher.report(
-            notes=["the program hung after its last line, and was stopped"] * hung
-        )
+        hung = len(exits) < job.count and watcher.all_ended
+        notes = ("the program hung after its last line, and was stopped",) * hung
+        return [*watcher.parts(reports), Report(0, notes=notes)]
     failure = first_to_fail(exits)
     if failure.raised is not None and failure.raised.bad_input:
         raise InputError(failure.raised.summary)
-    report = watcher.report([failure.describe().splitlines()[0]])
-    explained = any(finding.rule == "crosses-capture" for finding in report.findings)
+    parts = watcher.parts(reports, [failure.describe().splitlines()[0]])
+    explained = any(f.rule == "crosses-capture" for part in parts for f in part.findings)
     if failure.raised is None or explained or failure.raised.summary.startswith("MissingHook"):
-        return report
-    return replace(report, notes=(_programs_part(failure.raised.traceback),))
+        return parts
+    return [*parts, Report(0, notes=(_programs_part(failure.raised.traceback),))]
+
+
+def _whereabouts(job: Job, inbox: Inbox) -> list[str]:
+    inbox.ask_where()
+
+    def running() -> set[int]:
+        return set(range(job.count)) - {end.rank for end in job.exits()}
+
+    within(ANSWER_SECONDS, lambda: running() <= inbox.where().keys())
+    where = dict.fromkeys(range(job.count), "no longer running")
+    return positions(where | dict.fromkeys(running(), NO_ANSWER) | inbox.where())
+
+
+def _told(store: Store) -> str:
+    """Why another worker of torchrun has to stop, if one has."""
+    return store.get(CUT_SHORT).decode() if store.check([CUT_SHORT]) else ""
 
 
 def _programs_part(traceback: str) -> str:
@@ -98,11 +157,17 @@ def _programs_part(traceback: str) -> str:
     return (_OUR_FRAME.sub("", traceback[:innermost]) + traceback[innermost:]).rstrip()
 
 
-def _until_over(job: Job, watcher: Watcher) -> list[Exit]:
+def _until_over(
+    job: Job, watcher: Watcher, family: Family, ending: Ending, store: Store
+) -> list[Exit] | None:
+    """None, if the run is cut short."""
     failed = ended = float("inf")
-    while True:
+    while not (ending.reason() or _told(store)):
         exits, now = job.exits(), time.monotonic()
-        if watcher.poll() or len(exits) == job.count or now > ended + _SHUTDOWN_SECONDS:
+        family.poll()
+        if watcher.poll() or now > ended + _SHUTDOWN_SECONDS:
+            return exits
+        if len(exits) == job.count and (now > failed or family.has_settled()):
             return exits
         if now > failed + _AFTER_FAILURE_SECONDS and not cause_is_pending(exits, failed):
             return exits
@@ -111,3 +176,4 @@ def _until_over(job: Job, watcher: Watcher) -> list[Exit]:
         elif watcher.all_ended:
             ended = min(ended, now)
         time.sleep(_POLL_SECONDS)
+    return None

@@ -34,8 +34,9 @@ class Observer:
         sink: Sink,
         settings: Settings,
         on_finding: Callable[[Finding], None] = lambda _: None,
+        on_tick: Callable[[], None] = lambda: None,
     ) -> None:
-        self._sink, self._on_finding = sink, on_finding
+        self._sink, self._on_finding, self._on_tick = sink, on_finding, on_tick
         self.tracer = Tracer(rank, sink.publish, self._found)
         self.tracer.replicas = settings.replicas
         ledger = self.tracer.detector.ledger
@@ -88,6 +89,7 @@ class Observer:
             if (counts := self.tracer.counts.copy()) != shared:
                 shared = counts
                 self._share()
+            self._on_tick()
             if (now := Stuck(self._taps.stalls.sample())) != seen:
                 seen, since = now, time.monotonic()
             state = seen if time.monotonic() - since >= _STUCK_SECONDS else Stuck(())

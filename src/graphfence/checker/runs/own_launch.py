@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+import torch.multiprocessing
 
 from graphfence.checker.tracing.patching import Patches
 from graphfence.compat import groups
 from graphfence.errors import InputError
 
+STARTS_ITS_RANKS = "this script starts its own ranks"
 _AGENT_SERVES = "TORCHELASTIC_USE_AGENT_STORE"
 
 
-def guard_own_launch(our_port: int) -> None:
+def serve_own_ports(our_port: int) -> None:
     """Stays in place: the process ends with the program."""
 
     def make_store(original: Callable[..., Any], host: str, port: int, *args: Any) -> Any:
@@ -23,14 +25,18 @@ def guard_own_launch(our_port: int) -> None:
             os.environ.pop(_AGENT_SERVES, None)
         return original(host, port, *args)
 
+    Patches(on_missing=sys.exit).around(*groups.MAKE_STORE, make_store)
+
+
+def refuse_own_ranks() -> None:
+    """Each of our ranks would start them all, on one port. The command then starts just one."""
+    pid = os.getpid()
+
     def spawn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not dist.is_initialized():
-            raise InputError(
-                "this script starts its own ranks with torch.multiprocessing, which graphfence "
-                "check cannot follow: put `with graphfence.checking():` in the function it starts"
-            )
+        if not dist.is_initialized() and os.getpid() == pid:
+            raise InputError(STARTS_ITS_RANKS)
         return original(*args, **kwargs)
 
     patches = Patches(on_missing=sys.exit)
-    patches.around(*groups.MAKE_STORE, make_store)
     patches.around(*groups.START_PROCESSES, spawn)
+    patches.around(torch.multiprocessing, "start_processes", spawn)

@@ -1,8 +1,25 @@
-"""The `graphfence_check` fixture. pytest imports this in every run, so it imports no torch."""
+"""The `graphfence_check` fixture, and the names of tests for `graphfence check`.
+
+pytest imports this in every run, so it imports no torch.
+"""
 
 from collections.abc import Generator
 
 import pytest
+
+from graphfence.checker.runs.which_test import log_test, start_log
+
+
+def pytest_configure() -> None:
+    start_log()
+
+
+def pytest_runtest_logstart(nodeid: str) -> None:
+    log_test(nodeid)
+
+
+def pytest_sessionfinish() -> None:
+    log_test("")
 
 
 @pytest.fixture

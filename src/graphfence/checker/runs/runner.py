@@ -1,45 +1,57 @@
-"""One rank of `graphfence check`. Its arguments are PREFIX SETTINGS (SCRIPT | -m MODULE) ...
+"""One rank of `graphfence check`. Its arguments are PREFIX FOLDER (SCRIPT | -m MODULE) ...
 
 The program runs as `__main__`, as Python would run it. The taps go in when it imports torch, so
 that what it sets in the environment before then has its usual effect.
 """
 
-import atexit
 import os
 import runpy
+import subprocess
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
+from graphfence.checker.runs.boot import sitecustomize as boot
 from graphfence.checker.runs.channel import Outbox
-from graphfence.checker.runs.settings import SETTINGS, Settings
+from graphfence.checker.runs.exiting import before_exit
+from graphfence.checker.runs.folder import Folder
+from graphfence.checker.runs.settings import SETTINGS
+from graphfence.checker.runs.which_test import PYTEST_VARIABLE
 from graphfence.checker.tracing.importing import when_imported
 from graphfence.launch.rank import job_store, share_gpus, supervised
 
 if TYPE_CHECKING:
-    from graphfence.checker.runs.observer import Observer
+    from graphfence.checker.runs.process import Process
 
 
 class _Rank:
-    def __init__(self, prefix: str, settings: Settings) -> None:
-        self._settings = settings
-        self._prefix, self._rank, self._pid = prefix, int(os.environ["RANK"]), os.getpid()
+    def __init__(self, prefix: str, folder: str) -> None:
+        self._prefix, self._folder = prefix, folder
+        self._rank, self._pid = int(os.environ["RANK"]), os.getpid()
         # The program may set these to a place of its own.
         self.address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
-        self._observer: Observer | None = None
+        self._process: Process | None = None
         self.error = ""
 
     def start(self) -> None:
-        from graphfence.checker.runs.observer import Observer
-        from graphfence.checker.runs.own_launch import guard_own_launch
+        from graphfence.checker.runs.own_launch import refuse_own_ranks, serve_own_ports
+        from graphfence.checker.runs.process import Process, follow
 
+        if os.getpid() != self._pid:
+            # The program forked first, and the fork imports torch.
+            follow(self._folder, boot.announce(self._folder, "started"))
+            return
         share_gpus()
-        self._observer = Observer(self._rank, self._outbox(), self._settings)
-        guard_own_launch(int(self.address["MASTER_PORT"]))
+        settings, port = SETTINGS.loads(Folder(self._folder).get("settings"))
+        self._process = Process(self._folder, self._outbox(), settings, True)
+        serve_own_ports(int(self.address["MASTER_PORT"]))
+        if port:
+            refuse_own_ranks()
 
-    def end(self) -> None:
-        if self._observer is not None and os.getpid() == self._pid:
-            self._observer.end(self.error)
+    def end(self, error: str) -> None:
+        if self._process is not None:
+            self._process.error = self.error or error
+            self._process.end()
 
     def _outbox(self) -> Outbox:
         from torch.distributed import PrefixStore
@@ -60,22 +72,24 @@ def _run(program: Sequence[str]) -> dict[str, object]:
     return runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
 
 
+def _pass_on(folder: str) -> None:
+    """What the program starts is checked too."""
+    # These would be of a test or a check that runs this one.
+    for name in (PYTEST_VARIABLE, boot.TESTS_VARIABLE, boot.FOLDER_VARIABLE):
+        os.environ.pop(name, None)
+    os.environ.update(boot.inherited(os.environ, folder))
+    boot.pass_on(subprocess, folder)
+
+
 def main() -> dict[str, object]:
-    rank, leave = _Rank(sys.argv[1], SETTINGS.loads(sys.argv[2])), os._exit
-
-    def exit_at_once(code: int) -> NoReturn:
-        rank.error = rank.error or (f"exit code {code}" if code else "")
-        try:
-            rank.end()
-        finally:
-            leave(code)
-
-    os._exit = exit_at_once  # type: ignore[assignment]
+    prefix, folder, *program = sys.argv[1:]
+    rank = _Rank(prefix, folder)
+    _pass_on(folder)
     # Registered first, so it runs last: after the program's threads and its own exit handlers.
-    atexit.register(rank.end)
+    before_exit(rank.end)
     with supervised(), when_imported("torch", rank.start):
         try:
-            return _run(sys.argv[3:])
+            return _run(program)
         except SystemExit as request:
             rank.error = f"exit code {request.code}" if request.code else ""
             raise

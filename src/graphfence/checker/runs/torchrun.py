@@ -19,6 +19,8 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.channel import CODEC, append, lines_of
+from graphfence.checker.runs.ending import Ending, Interrupted
+from graphfence.checker.runs.family import Family
 from graphfence.checker.runs.patience import POLL_SECONDS, within
 from graphfence.codec import Codec
 from graphfence.errors import InputError, RankError
@@ -28,6 +30,7 @@ from graphfence.launch.ranks import Exit
 _EXITS = Codec([Exit, Raised])
 _FAREWELL_SECONDS = 5.0
 _jobs = count()
+CUT_SHORT = "cut short"
 
 
 class TorchrunJob:
@@ -37,6 +40,7 @@ class TorchrunJob:
         program: Sequence[str],
         ranks: int,
         env: Mapping[str, str] | None,
+        family: Family,
     ) -> None:
         self.rank, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if ranks != self.count:
@@ -55,11 +59,13 @@ class TorchrunJob:
         self.store = PrefixStore(prefix, self._root)
         ours = {PARENT_VARIABLE: str(os.getpid()), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         self._child = subprocess.Popen(
-            [sys.executable, *runner, prefix, *program],
+            [sys.executable, *runner, prefix, family.folder, *program],
             env={**os.environ, **(env or {}), **ours},
             start_new_session=True,
         )
         self._told = False
+        self._family = family
+        family.below([self._child.pid], checked=True)
 
     def exits(self) -> list[Exit]:
         self._tell_exit()
@@ -73,17 +79,36 @@ class TorchrunJob:
         self.store.set("verdict", CODEC.dumps(report))
         return report
 
-    def follow(self) -> Report:
-        while not self.store.check(["stop"]):
+    def families(self) -> list[Report]:
+        """The parts of the report on what the ranks have started, which each worker follows."""
+        parts, keys = self._family.parts(), [f"family/{rank}" for rank in range(1, self.count)]
+        within(_FAREWELL_SECONDS, lambda: not keys or self.store.check(keys))
+        for rank, key in enumerate(keys, 1):
+            lost = (Report(0, incomplete=(f"no word from the worker of rank {rank}",)),)
+            parts += CODEC.loads(self.store.get(key)) if self.store.check([key]) else lost
+        return parts
+
+    def follow(self, ending: Ending) -> Report:
+        deadline = float("inf")
+        while not self.store.check(["stop"]) and time.monotonic() < deadline:
+            self._family.poll()
             self._tell_exit()
+            if ending.number and deadline == float("inf"):
+                self.store.set(CUT_SHORT, ending.reason())
+                deadline = time.monotonic() + 2 * _FAREWELL_SECONDS
             time.sleep(POLL_SECONDS)
+        if not self._told:
+            self._family.stop()
         self._kill()
-        if not within(_FAREWELL_SECONDS, lambda: self.store.check(["verdict"])):
+        self.store.set(f"family/{self.rank}", CODEC.dumps(tuple(self._family.parts())))
+        if not within(2 * _FAREWELL_SECONDS, lambda: self.store.check(["verdict"])):
             raise RankError("rank 0 stopped the job without a report")
         return CODEC.loads(self.store.get("verdict"))
 
     def _tell_exit(self) -> None:
         if self._told or (code := self._child.poll()) is None:
+            return
+        if not code and not self._family.has_settled():
             return
         raised = raised_by(self.rank, self._root) if code else None
         append(self.store, "exits", _EXITS.dumps(Exit(self.rank, code, time.time(), raised)))
@@ -114,7 +139,7 @@ class TorchrunJob:
         self._kill()
         if isinstance(error, DistError):
             raise RankError(f"rank {self.rank} lost the host of rank 0: {error}") from None
-        if error is None:
+        if error is None or isinstance(error, Interrupted):
             atexit.register(self._farewell)
             return
         with suppress(DistError):

@@ -33,6 +33,8 @@ _LIBRARIES = _folders(*site.getsitepackages(), site.getusersitepackages(), _PACK
 _PYTHON = _folders(sysconfig.get_path("stdlib"))
 # What `pytest` and `accelerate` are as commands.
 _COMMANDS = sysconfig.get_path("scripts")
+# Triton launches kernels for PyTorch, and the other wraps its deprecated functions.
+_PART_OF_TORCH = re.compile(r"/triton/|/typing_extensions\.py$")
 _RESUMED = re.compile(r"^torch_dynamo_resume_in_(.*)_at_\d+$")
 
 
@@ -46,7 +48,7 @@ def kind_of(file: str) -> str:
     if file.startswith(_folders(_TORCH)):
         return "base"
     if file.startswith(_LIBRARIES) or installed_as(file):
-        return "base" if f"{os.sep}triton{os.sep}" in file else "library"
+        return "base" if _PART_OF_TORCH.search(file) else "library"
     is_command = os.path.dirname(file) == _COMMANDS and not file.endswith(".py")
     return "base" if is_command or file.startswith(_PYTHON) else "user"
 

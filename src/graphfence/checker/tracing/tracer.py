@@ -75,6 +75,8 @@ class Tracer:
         self.publish = publish
         self.active = True
         self.replicas = False
+        self.idle = False
+        self.after_step: list[Callable[[Any, int], None]] = []
         self.local = Local()
         self.counts: Counter[str] = Counter()
         self.storages = Storages(self.post)

@@ -1,0 +1,58 @@
+"""`graphfence check --exec`: runs any command, with the checker in each Python process below it."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.report.merge import merge
+from graphfence.checker.runs.boot.sitecustomize import FOLDER_VARIABLE, TESTS_VARIABLE, inherited
+from graphfence.checker.runs.ending import Ending
+from graphfence.checker.runs.family import Family
+from graphfence.checker.runs.settings import DEFAULTS, Settings
+from graphfence.checker.runs.which_test import PYTEST_VARIABLE
+from graphfence.errors import InputError, one_line
+
+_POLL_SECONDS = 0.05
+
+
+def check_command(
+    command: Sequence[str], env: Mapping[str, str] | None = None, settings: Settings = DEFAULTS
+) -> Report:
+    # These would be of a test or a check that runs this one.
+    outer = (PYTEST_VARIABLE, TESTS_VARIABLE, FOLDER_VARIABLE)
+    with Ending(settings.timeout) as ending, Family(settings) as family:
+        given = inherited({**os.environ, **(env or {})}, family.folder)
+        given = {name: value for name, value in given.items() if name not in outer}
+        try:
+            child = subprocess.Popen(command, env={**given, FOLDER_VARIABLE: family.folder})
+        except OSError as error:
+            hint = ": give the command's words without quotes" * (" " in command[0])
+            raise InputError(f"cannot run {one_line(command[0])}: {error.strerror}{hint}") from None
+        family.below([child.pid], checked=False)
+        try:
+            reasons = _until_over(child, family, ending)
+        except BaseException:
+            family.stop()
+            raise
+        own, *parts = family.parts()
+        child.poll()
+        merged = merge([Report(0, incomplete=reasons), own, *parts], own.ranks or 1, own.jobs)
+        return ending.deliver(settings.judge(merged))
+
+
+def _until_over(child: subprocess.Popen, family: Family, ending: Ending) -> tuple[str, ...]:
+    """The reasons why the run is incomplete."""
+    while not (reason := ending.reason()):
+        code = child.poll()
+        family.poll()
+        if code is not None and family.has_settled():
+            if code < 0:
+                return (f"the command was killed by {signal.Signals(-code).name}",)
+            return (f"the command failed with exit code {code}",) * bool(code)
+        time.sleep(_POLL_SECONDS)
+    where = family.whereabouts()
+    family.stop()
+    return reason, *where

@@ -1,0 +1,141 @@
+"""The checker in one process of a run, from the import of torch to its exit, and in its forks."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from graphfence.checker.analysis.calls import Call, Record
+from graphfence.checker.analysis.outcome import Report
+from graphfence.checker.runs.boot.sitecustomize import announce
+from graphfence.checker.runs.channel import Joined, Outbox, Testing
+from graphfence.checker.runs.exiting import before_exit
+from graphfence.checker.runs.folder import Folder
+from graphfence.checker.runs.observer import Observer
+from graphfence.checker.runs.own_launch import serve_own_ports
+from graphfence.checker.runs.settings import SETTINGS, Settings
+from graphfence.checker.runs.whereabouts import whereabouts
+from graphfence.checker.runs.which_test import LoggedTests
+from graphfence.checker.runs.window import Window
+from graphfence.checker.tracing.patching import Patches
+from graphfence.compat import groups
+
+# One process plays all the ranks of these.
+_SIMULATED = ("fake", "threaded")
+
+
+class Process:
+    """With `is_rank`, the command itself has started it, and knows its job.
+
+    A fork is most often a data loader's worker. So it is checked only once it joins a job.
+    """
+
+    def __init__(self, folder: str, outbox: Outbox, settings: Settings, is_rank: bool) -> None:
+        self.error = ""
+        self._folder, self._outbox, self._settings = folder, outbox, settings
+        self._is_rank = self._has_job = is_rank
+        self._is_forked = False
+        self._tests, self._test = LoggedTests(), ""
+        Patches(on_missing=sys.exit).around(*groups.MAKE_GROUP, self._make_group)
+        self._observe()
+        os.register_at_fork(after_in_child=self._forked)
+
+    def end(self) -> None:
+        if not self._is_forked:
+            if self._has_job:
+                self._window.close()
+            self._observer.end(self.error)
+        elif torch.cuda.is_initialized() and not self._had_cuda:
+            reason = "a forked process used CUDA and no process group: start it with spawn"
+            self._outbox.share(Report(0, incomplete=(reason,)))
+
+    def publish(self, record: Record) -> None:
+        if self._is_forked:
+            return
+        if isinstance(record, Call):
+            self._tell_test(record.at)
+        self._outbox.publish(record)
+
+    def share(self, report: Report) -> None:
+        if not self._is_forked:
+            self._outbox.share(report)
+
+    def _observe(self) -> None:
+        rank = int(os.environ["RANK"]) if self._is_rank else 0
+        self._observer = Observer(rank, self, self._settings, on_tick=self._answer)
+        self._observer.tracer.detector.ledger.test_at = self._tests.at
+        self._window = Window(self._observer.tracer, *self._settings.steps)
+
+    def _answer(self) -> None:
+        if self._outbox.is_asked_where():
+            self._outbox.tell_where(whereabouts())
+
+    def _tell_test(self, moment: float) -> None:
+        if (test := self._tests.at(moment)) != self._test:
+            self._test = test
+            self._outbox.publish(Testing(moment, test))
+
+    def _forked(self) -> None:
+        self._outbox = Outbox(Folder(announce(self._folder, "forked")), 0)
+        self._is_forked, self._is_rank, self._has_job = True, False, False
+        self._had_cuda = torch.cuda.is_initialized()
+        self.error = self._test = ""
+
+    def _make_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        size, rank, members, backend, store = args[:5]
+        if members or self._is_rank:
+            return original(*args, **kwargs)
+        if self._is_forked:
+            self._observer.close()
+            self._is_forked = False
+            self._observe()
+            # Once more, through the new taps.
+            return getattr(*groups.MAKE_GROUP)(*args, **kwargs)
+        self.error, self._has_job, self._test = "", True, ""
+        self._outbox.publish(Joined(self._job(size, rank, str(backend), store), rank, size))
+        self._tell_test(time.time())
+        return original(*args, **kwargs)
+
+    def _job(self, size: int, rank: int, backend: str, store: dist.Store) -> str:
+        """A name that the ranks of a default group agree on, also in a store that is used again."""
+        tracer = self._observer.tracer
+        if backend in _SIMULATED:
+            tracer.unseen(f"whether the ranks agree on the {backend} back end")
+            return ""
+        prefix = f"graphfence/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{size}"
+        try:
+            turn = store.add(f"{prefix}/joined/{rank}", 1)
+            return store.compare_set(f"{prefix}/job/{turn}", "", os.urandom(8).hex()).decode()
+        except RuntimeError:
+            tracer.incomplete(f"the ranks of a {backend} job have no store to find each other by")
+            return ""
+
+
+def follow(folder: str, own: str) -> None:
+    """For a process that something other than the command has started."""
+    if not os.path.isdir(own):
+        return
+    settings, port = SETTINGS.loads(Folder(folder).get("settings"))
+    if port and os.environ.get("TORCHELASTIC_RUN_ID") == "graphfence":
+        serve_own_ports(port)
+    process, leave = Process(folder, Outbox(Folder(own), 0), settings, False), sys.exit
+
+    def end(error: str) -> None:
+        # pytest leaves a failed test's exception there too, which did not reach the top.
+        last = getattr(sys, "last_traceback", None)
+        if last is not None and last.tb_frame.f_back is None:
+            error = type(sys.last_value).__name__
+        process.error = process.error or error
+        process.end()
+
+    def note_exit(code: Any = None, /) -> NoReturn:
+        # multiprocessing catches a child's exception, and ends it in this way.
+        process.error = f"exit code {code}" if code else ""
+        leave(code)
+
+    sys.exit = note_exit
+    before_exit(end)
