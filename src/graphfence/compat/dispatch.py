@@ -1,6 +1,7 @@
 """The dispatcher, autograd and Dynamo, as the checker's taps need them."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import or_
 from types import CodeType
@@ -32,6 +33,11 @@ _BELOW_SELECT = hook("torch._C:_dispatch_keyset_full_after")(_Key.BackendSelect)
 _has_kernel = hook("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _below_autograd = hook("torch._C:_AutoDispatchBelowADInplaceOrView")
 _use_count = hook("torch._C:_storage_Use_Count")
+has_storage = hook("torch._C:_has_storage")
+# Unlike asking the storage, this makes no Python object for it.
+storage_id_of = hook("torch._C:_storage_address")
+_python_kernels = hook("torch.library:_impls")
+_owners = hook("torch:Tensor._use_count")
 _CompileContext = hook("torch._guards:CompileContext")
 
 # Marks code as not Dynamo's to compile, at no cost per call and without importing Dynamo.
@@ -40,8 +46,8 @@ _SKIP = hook("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
 _NEVER_COMPILE = hook("torch._C._dynamo.eval_frame:_FrameExecStrategy")(_SKIP, _SKIP)
 
 
-def pop_mode() -> None:
-    _pop_mode(None)
+def pop_mode() -> Any:
+    return _pop_mode(None)
 
 
 def modes() -> list[Any]:
@@ -63,6 +69,27 @@ def schema(op: Any) -> Any:
 
 def is_composite(op: Any) -> bool:
     return _has_kernel(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def is_written_in_python(name: str) -> bool:
+    prefix = name.replace("::", "/")
+    return any(key.startswith((f"{prefix}/", f"{prefix}.")) for key in list(_python_kernels))
+
+
+def direct_call(op: Any) -> Callable[..., Any]:
+    """Calls an op on plain tensors without the Python frame of its own `__call__`."""
+    return op._op
+
+
+def parameter_of(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    return module._parameters.get(name)
+
+
+def with_python_owner(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that Python holds other than by this list. C++ counts as one owner, however many."""
+    tensors.append(torch.empty(0, device="cpu"))
+    counts = [sys.getrefcount(tensor) - (_owners(tensor) > 1) for tensor in tensors]
+    return [tensor for tensor, count in zip(tensors, counts, strict=True) if count > counts[-1]]
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -24,6 +24,7 @@ ENTER_NODE = "torch._inductor.scheduler:Scheduler.enter_context"
 ADD_SUBGRAPH = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_subgraph_launcher_fn"
 # Every Triton kernel of a generated module is launched by this.
 RUN_TRITON = "torch._inductor.runtime.triton_heuristics:CachingAutotuner.run"
+GRAPH_TREES = "torch._inductor.cudagraph_trees"
 
 _BUFFERS = "graphfence buffers "
 
@@ -37,6 +38,15 @@ def loaded_modules() -> Iterator[tuple[ModuleType, list[tuple[int, str]]]]:
 def stack_traces(graph_module: Any) -> list[str]:
     graphs = [module.graph for module in graph_module.modules() if hasattr(module, "graph")]
     return [node.stack_trace or "" for graph in graphs for node in graph.nodes]
+
+
+def in_graph_trees(frame: FrameType | None) -> bool:
+    """Whether the trees are the ones to capture. What they run captures nothing itself."""
+    while frame is not None:
+        if frame.f_globals.get("__name__") == GRAPH_TREES:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def hides_kernels(compiled_graph: Any) -> bool:

@@ -19,6 +19,44 @@ Future: Any = hook("torch._C:Future")
 # wait_all and collect_all both go through this.
 COLLECT_ALL = _function("torch._C", "_collect_all")
 
+# What torch.jit.wait calls.
+JIT_WAIT = _function("torch._C", "wait")
+# DDP hands these futures of a buffer hook to C++, which waits for them with its buckets.
+POST_BACKWARD = hook("torch.distributed:Reducer"), "_install_post_backward_futures"
+hook("torch.distributed:Reducer._install_post_backward_futures")
+
+# The class of ProcessGroupGloo and its like, and the methods of it or of ProcessGroup that launch.
+# Not every version has all of them.
+Backend: Any = hook("torch._C._distributed_c10d:Backend")
+LAUNCH_METHODS = [
+    "allreduce",
+    "allreduce_coalesced",
+    "broadcast",
+    "reduce",
+    "allgather",
+    "_allgather_base",
+    "all_gather_single",
+    "all_gather_single_coalesced",
+    "allgather_coalesced",
+    "gather",
+    "scatter",
+    "allgather_into_tensor_coalesced",
+    "reduce_scatter",
+    "_reduce_scatter_base",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "reduce_scatter_tensor_coalesced",
+    "alltoall",
+    "alltoall_base",
+    "all_to_all_single",
+    "send",
+    "recv",
+    "recv_anysource",
+    "barrier",
+]
+# A call inside a coalesced block, with its `op`, `tensor` and `redop`.
+DeferredCall: Any = hook("torch.distributed.distributed_c10d:_CollOp")
+
 # With these, wait_tensor waits in C++ on a handle that Python got from torch.distributed.
 REGISTER_WORK = _function("torch._C._distributed_c10d", "_register_work")
 registers_all_work = hook("torch._C._distributed_c10d:_allow_inflight_collective_as_graph_input")
@@ -49,3 +87,8 @@ group_named = hook("torch.distributed.distributed_c10d:_resolve_process_group")
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     """A group may have one backend for each type of device."""
     return group._get_backend(device).name().lower()
+
+
+def is_flat_shard(parameter: torch.Tensor) -> bool:
+    """Whether the first FSDP has made it a part of its flat parameter."""
+    return any(getattr(parameter, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))

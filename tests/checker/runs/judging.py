@@ -19,17 +19,19 @@ from rank_pool import on_ranks
 
 from graphfence.checker.report.text import render_text
 from graphfence.checker.runs.checking import CheckError, checked_block
+from graphfence.checker.runs.settings import Settings
 
 CASES = Path(__file__).parents[2] / "cases"
 
 
-def finds(*rules, ranks=2, device="cpu"):
+def finds(*rules, ranks=2, device="cpu", replicas=False):
     """Makes a test of a program, which must have one finding of these rules, or none if none."""
 
     def decorate(program):
         def test():
             file, name = inspect.getfile(program), program.__name__
-            for report in on_ranks(_run_program, file, name, device, ranks=ranks, device=device):
+            call = _run_program, file, name, device, replicas
+            for report in on_ranks(*call, ranks=ranks, device=device):
                 lines, first = inspect.getsourcelines(program)
                 assert_judged(report, rules, file, _fault_lines(lines, first))
 
@@ -43,8 +45,8 @@ def assert_judged(report, rules, file=None, faults=()):
     text = render_text(report)
     # These two faults may go on to crash the program.
     assert not report.incomplete or rules in [("crosses-capture",), ("free-in-flight",)], text
-    assert len(report.findings) == (1 if rules else 0), text
-    for finding in report.findings:
+    assert len(report.findings + report.warnings) == (1 if rules else 0), text
+    for finding in report.findings + report.warnings:
         assert finding.rule in rules, text
         lines = {site.location.line for site in finding.sites if site.location.file == str(file)}
         assert lines >= set(faults), text
@@ -56,14 +58,14 @@ def assert_case_judged(report, path, rules):
     assert_judged(report, rules, path, faults)
 
 
-def report_of(program, name="", device="cpu"):
+def report_of(program, name="", device="cpu", replicas=False):
     """On a rank: calls `program` under the checker, and returns the report of all ranks."""
     reports = []
     folder = os.environ.get("GRAPHFENCE_TEST_RECORDINGS")
     keeps = folder and name and dist.get_rank() == 0
     with recording(Path(folder, f"{name}.jsonl")) if keeps else nullcontext():
         try:
-            with checked_block(reports.append):
+            with checked_block(reports.append, settings=Settings(replicas=replicas)):
                 program()
         except CheckError as error:
             reports.append(error.report)
@@ -80,7 +82,7 @@ def run_case(path):
         stack.callback(setattr, torch.cuda.Stream, "wait_stream", torch.cuda.Stream.wait_stream)
         stack.callback(torch.set_default_device, None)
         name = path.stem if dist.get_world_size() == 2 else ""
-        return report_of(lambda: runpy.run_path(str(path)), name, path.parent.name)
+        return report_of(lambda: runpy.run_path(str(path)), name, path.parent.name, True)
 
 
 @functools.cache
@@ -88,8 +90,8 @@ def _module(file):
     return runpy.run_path(file, run_name=Path(file).stem)
 
 
-def _run_program(file, name, device):
-    return report_of(_module(file)[name].program, name, device)
+def _run_program(file, name, device, replicas):
+    return report_of(_module(file)[name].program, name, device, replicas)
 
 
 def _fault_lines(lines, first):

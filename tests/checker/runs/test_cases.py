@@ -25,9 +25,26 @@ RULES = {
     "captured_graph_break": ("crosses-capture",),
     "bucket_from_side_stream": ("stream-race", "write-in-flight"),
     "freed_for_side_stream": ("stream-race",),
+    "graph_frozen_rate": ("stale-graph",),
+    "graph_pool_output_clobbered": ("stale-graph",),
+    "graph_weight_rebound": ("stale-graph",),
+    "graph_workspace_grown": ("stale-graph",),
+    "gather_list_aliased": ("overlapping-buffers",),
+    "reduce_into_temporary": ("lost-result",),
+    "custom_op_hidden_write": ("hidden-write",),
+    "coalesced_mixed_ops": ("rank-mismatch",),
+    "group_own_list": ("rank-mismatch",),
+    "norm_grad_unsynced": ("replica-drift",),
+    "thread_shares_group": ("unordered-launch",),
+    "reduce_leftover": ("reduce-leftover",),
 }
 # These hang or crash their ranks, and so get ranks of their own.
-FATAL = ("early_eos", "rank_specialised_graph", "input_freed_in_flight", "captured_graph_break")
+FATAL = (
+    *("early_eos", "rank_specialised_graph", "input_freed_in_flight", "captured_graph_break"),
+    "group_own_list",
+)
+# The ranks that a case needs, or that are enough for one that takes long.
+RANKS = {"group_own_list": [4], "custom_op_hidden_write": [2], "bare_gloo_backend": []}
 
 
 def rules_of(path):
@@ -43,13 +60,22 @@ def judged(path, ranks):
 def cases():
     for path in sorted(CASES.glob("*/*.py")):
         marks = [pytest.mark.gpu] * (path.parent.name == "cuda")
-        yield pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=marks)
+        for ranks in RANKS.get(path.stem.rpartition("_")[0], [2, 4]):
+            yield pytest.param(
+                path, ranks, id=f"{ranks}-{path.parent.name}/{path.stem}", marks=marks
+            )
 
 
-@pytest.mark.parametrize("path", list(cases()))
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(("path", "ranks"), list(cases()))
 def test_a_case_is_judged_right(path, ranks):
     assert_case_judged(judged(path, ranks), path, rules_of(path))
+
+
+def test_a_back_end_with_no_group_gets_no_verdict():
+    report = check_program([str(CASES / "cpu/bare_gloo_backend_bad.py")], 2)
+    assert report.verdict == "incomplete"
+    (unseen,) = report.coverage.unseen
+    assert "ProcessGroupGloo.allreduce" in unseen and "bare_gloo_backend_bad.py:10" in unseen
 
 
 def for_nccl(path, folder):
@@ -62,12 +88,17 @@ def for_nccl(path, folder):
 
 
 # NCCL refuses a strided buffer, and threads that share a stream run in the order of their calls.
-NOT_ON_NCCL = ("strided_broadcast_bad", "side_worker_join_bad")
+# The others are about Gloo itself, or have a kernel for the CPU alone.
+NOT_ON_NCCL = (
+    *("strided_broadcast_bad", "side_worker_join_bad", "reduce_leftover_bad", "bare_gloo_backend"),
+    *("group_own_list", "custom_op_hidden_write"),
+)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", [path.stem for path in sorted(CASES.glob("cpu/*.py")) if path.stem not in NOT_ON_NCCL]
+    "name",
+    [path.stem for path in sorted(CASES.glob("cpu/*.py")) if not path.stem.startswith(NOT_ON_NCCL)],
 )
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_case_for_gloo_gets_the_same_verdict_on_nccl(name, ranks, tmp_path):

@@ -18,7 +18,7 @@ def both_ways(name, device):
     run, checked = runpy.run_path(str(BENCHMARK))["run"], []
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCAL_RANK", "0" if device == "cuda" else os.environ["LOCAL_RANK"])
-        report = report_of(lambda: checked.extend(run(name, 32, device, 3)[0]), "", device)
+        report = report_of(lambda: checked.extend(run(name, 32, device, 3)[0]), "", device, True)
         return report, checked, run(name, 32, device, 3)[0]
 
 

@@ -28,7 +28,7 @@ def analysed(events):
 @cache
 def gpu_tests():
     folder = Path(__file__).parents[1] / "tracing"
-    files = (folder / f"test_{name}.py" for name in ("streams", "graphs", "nccl"))
+    files = (folder / f"test_{name}.py" for name in ("streams", "graphs", "nccl", "stale"))
     return {name: test for file in files for name, test in runpy.run_path(str(file)).items()}
 
 

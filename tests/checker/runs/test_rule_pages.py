@@ -11,8 +11,7 @@ from graphfence.checker.analysis.findings import RULES
 from graphfence.checker.runs.job import check_program
 
 PAGES = Path(__file__).parents[3] / "docs" / "rules"
-PAGED = [rule for rule in RULES if (PAGES / f"{rule}.md").exists()]
-ON_GPU = ("stream-race", "crosses-capture")
+ON_GPU = ("stream-race", "crosses-capture", "stale-graph")
 FATAL = ("free-in-flight", "crosses-capture", "deadlock")
 START = """\
 import torch, torch.distributed as dist
@@ -25,7 +24,7 @@ dist.all_reduce(x)
 
 
 @pytest.mark.parametrize(
-    "rule", [pytest.param(rule, marks=[pytest.mark.gpu] * (rule in ON_GPU)) for rule in PAGED]
+    "rule", [pytest.param(rule, marks=[pytest.mark.gpu] * (rule in ON_GPU)) for rule in RULES]
 )
 def test_the_fault_is_found_and_the_fix_is_clean(rule, tmp_path):
     device, backend = ("cuda", "nccl") if rule in ON_GPU else ("cpu", "gloo")

@@ -66,7 +66,8 @@ def touch_in_flight(name):
             touch(source, target)
         for work in works:
             work.wait()
-        source.add_(target.add_(1))
+        source.add_(1)
+        target.add_(1)
 
     return [report_of(lambda touch=touch: program(touch)) for touch, _ in TOUCHES.values()]
 

@@ -245,3 +245,70 @@ def test_threads_that_are_older_than_the_block_can_wait_and_are_listed_as_not_se
     report, _ = on_ranks(wait_on_older_threads)
     assert_judged(report, ())
     assert report.coverage.unseen == ("the ops of a thread that was started before checking began",)
+
+
+@finds("unordered-launch")
+def test_a_lock_gives_two_threads_no_fixed_turns():
+    def launch():
+        with lock:
+            dist.all_reduce(torch.ones(8))  # fault
+
+    lock, helper = Lock(), threading.Thread(target=launch)
+    helper.start()
+    launch()
+    helper.join()
+
+
+@finds()
+def test_threads_that_take_turns_or_use_their_own_tags_may_share_a_group():
+    lock, turn, peer = Lock(), threading.Event(), 1 - dist.get_rank()
+    message = dist.send if peer else dist.recv
+
+    def first():
+        message(torch.ones(2), peer, tag=1)
+        with lock:
+            dist.all_reduce(torch.ones(8))
+        turn.set()
+
+    helper = threading.Thread(target=first)
+    helper.start()
+    message(torch.ones(2), peer, tag=2)
+    turn.wait()
+    with lock:
+        dist.all_reduce(torch.ones(8))
+    helper.join()
+
+
+@finds()
+def test_each_way_into_an_event_loop_is_an_edge():
+    async def main():
+        loop = asyncio.get_running_loop()
+        for wake in (
+            lambda done: loop.call_soon_threadsafe(done.set_result, None),
+            lambda done: asyncio.run_coroutine_threadsafe(finish(done), loop),
+        ):
+            x, done = torch.ones(8), loop.create_future()
+            time.sleep(0.05 * dist.get_rank())
+            future = dist.all_reduce(x, async_op=True).get_future()
+            future.then(lambda _, wake=wake, done=done: wake(done))
+            await done
+            x.sum()
+
+    async def finish(done):
+        done.set_result(None)
+
+    asyncio.run(main())
+
+
+@finds("use-before-wait")
+def test_the_collective_of_a_buffer_hook_runs_until_the_end_of_the_backward_pass():
+    def hook(_, buffers):
+        return [dist.all_reduce(each, async_op=True).get_future() for each in buffers.values()]
+
+    layer = torch.nn.Linear(4, 4)
+    layer.register_buffer("seen", torch.ones(3))
+    model = torch.nn.parallel.DistributedDataParallel(layer)
+    model._register_buffer_comm_hook(None, hook)
+    loss = model(torch.ones(4)).sum()
+    layer.seen.sum()  # fault
+    loss.backward()

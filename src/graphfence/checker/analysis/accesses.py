@@ -7,6 +7,16 @@ from graphfence.checker.analysis.events import Launch, Use
 from graphfence.checker.analysis.findings import Location, Site
 from graphfence.checker.analysis.order import Lane
 
+# The ops in place that do not depend on what they replace.
+_OVERWRITES = frozenset(
+    f"{prefix}{name}_"
+    for prefix in ("", "_foreach_")
+    for name in (
+        *("copy", "fill", "zero", "masked_fill", "index_fill", "index_copy", "index_put", "put"),
+        *("scatter", "normal", "uniform", "random", "bernoulli", "exponential", "geometric"),
+    )
+)
+
 
 @dataclass(slots=True, eq=False)
 class Flight:
@@ -37,6 +47,18 @@ class Access:
     replay: Location | None = None
     freed: bool = False
     void: bool = False
+
+    @property
+    def updates(self) -> bool:
+        """Whether it is a write that reads the bytes first."""
+        if self.flight is not None:
+            return self.use.writes and self.name in ("all_reduce", "reduce")
+        in_place = self.name.endswith("_") and "::" not in self.name
+        return self.use.writes and in_place and self.name not in _OVERWRITES
+
+
+def site_of(role: str, access: Access, rank: int) -> Site:
+    return Site(role, access.use.location, rank, access.lane.name, access.at, op=access.name)
 
 
 def conflict(first: Use, second: Use) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from graphfence.checker.analysis.findings import Location
+from graphfence.checker.analysis.findings import Finding, Location, Site
 
 # The name of a Call that makes a group, which blocks like a collective and is not counted as one.
 NEW_GROUP = "new_group"
@@ -14,7 +14,7 @@ class Call(NamedTuple):
     `form` is the text that all members must agree on, and `layout` the order of the dimensions in
     memory. `peer` is the other end of a send or recv (None: any). `sends` and `recvs` are an
     all-to-all's elements for each member. `after` has the tokens of the rank's earlier calls that
-    its stream holds this one behind.
+    its stream holds this one behind. `terms` has parts of the form by name.
     """
 
     token: int
@@ -32,6 +32,17 @@ class Call(NamedTuple):
     sends: tuple[int, ...] = ()
     recvs: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
+    terms: tuple[tuple[str, str], ...] = ()
+
+
+class Made(NamedTuple):
+    """The rank makes a group, of which it need not be a member, under the job's next name.
+
+    `group` is the default group, and the call's `members` are its ranks.
+    """
+
+    group: str
+    call: Call
 
 
 class Captured(NamedTuple):
@@ -64,4 +75,56 @@ class Ended(NamedTuple):
     error: str = ""
 
 
-Record = Call | Captured | Replayed | Stuck | Left | Ended
+class Outlasting(NamedTuple):
+    """The program goes on after the checked block. These calls may meet theirs outside it."""
+
+    tokens: tuple[int, ...]
+
+
+class Used(NamedTuple):
+    """A copy that a collective filled was read. `path` stands for the launch's call stack."""
+
+    path: int
+
+
+class Unused(NamedTuple):
+    """Such a copy was dropped unread, which is this finding unless any rank says `Used`."""
+
+    path: int
+    finding: Finding
+
+
+class Replicas(NamedTuple):
+    """An optimizer's parameters before its first step. `origins` are their broadcasts' lines."""
+
+    optimizer: int
+    names: tuple[str, ...]
+    claims: tuple[tuple[str, ...], ...]
+    origins: tuple[Location | None, ...]
+    at: float
+
+
+class Stepped(NamedTuple):
+    """Digests of those parameters right after a step, and before the next or at the end."""
+
+    optimizer: int
+    step: int
+    after: tuple[int, ...]
+    later: tuple[int, ...]
+    site: Site
+
+
+Record = (
+    Call
+    | Made
+    | Captured
+    | Replayed
+    | Stuck
+    | Left
+    | Ended
+    | Outlasting
+    | Used
+    | Unused
+    | Replicas
+    | Stepped
+)

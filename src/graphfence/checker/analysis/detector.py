@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -10,11 +10,16 @@ from typing import Any
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis import verdicts
 from graphfence.checker.analysis.accesses import Access, Flight, share_bytes
+from graphfence.checker.analysis.calls import Record
 from graphfence.checker.analysis.findings import Finding, Location, Site, Span
 from graphfence.checker.analysis.ledger import Ledger
+from graphfence.checker.analysis.leftovers import Leftovers
 from graphfence.checker.analysis.memory import Memory
 from graphfence.checker.analysis.order import Clock, Lane, Order, join
 from graphfence.checker.analysis.replays import Footprint, Replays, Run
+from graphfence.checker.analysis.results import Results
+from graphfence.checker.analysis.staleness import Staleness
+from graphfence.checker.analysis.turns import Turns
 
 
 @dataclass(slots=True, eq=False)
@@ -32,9 +37,17 @@ class Scope:
 class Detector:
     """Two overlapping accesses, one a write, with no path between them, are a race."""
 
-    def __init__(self, rank: int, on_finding: Callable[[Finding], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        rank: int,
+        on_finding: Callable[[Finding], None] = lambda _: None,
+        publish: Callable[[Record], None] = lambda _: None,
+    ) -> None:
         self.rank = rank
         self.ledger = Ledger(on_finding)
+        self.graphs = Staleness(self.ledger.add)
+        self.results = Results(publish)
+        self._leftovers, self._turns = Leftovers(), Turns()
         self._live = Scope()
         self._captures: dict[int, Scope] = {}
         self._capturing: dict[str | None, Scope] = {}
@@ -43,6 +56,7 @@ class Detector:
         self._flights: dict[int, Flight] = {}
         self._abandoned: dict[tuple[Location, str], tuple[Flight, int]] = {}
         self._unsettled: Clock = {}
+        self._lent: set[ev.Space] = set()
         self._enqueued: deque[tuple[int, int, int]] = deque(maxlen=1024)
         self._handlers: dict[type, Callable[[Any], None]] = {
             ev.Op: self._op,
@@ -61,15 +75,28 @@ class Detector:
             ev.BeginCapture: self._begin_capture,
             ev.EndCapture: self._end_capture,
             ev.Replay: self._replay,
-            ev.DropGraph: lambda event: self._replays.drop(event.graph),
+            ev.DropGraph: self._drop_graph,
+            ev.Copied: self.results.copied,
+            ev.Rebind: lambda event: self.graphs.rebind(event, self.rank),
+            ev.Frozen: self.graphs.freeze,
+            ev.Outdated: self.graphs.outdate,
+            ev.Gap: self._gap,
         }
 
     def feed(self, event: ev.Event) -> None:
         self._handlers[type(event)](event)
 
-    def finish(self) -> None:
-        """The program has ended of its own accord: what has no wait now never will."""
-        pending = [(flight, 1) for flight in self._flights.values() if flight.wait is None]
+    def unwaited(self) -> list[ev.Launch]:
+        """The launches that have had no wait, and whose handles are still there."""
+        return [flight.launch for flight in self._flights.values() if flight.wait is None]
+
+    def finish(self, excused: Collection[int] = ()) -> None:
+        """The program has ended of its own accord: what has no wait now never will.
+
+        After a checked block it goes on, and may yet wait for the `excused` tokens.
+        """
+        tokens = (launch.token for launch in self.unwaited() if launch.token not in excused)
+        pending = [(self._flights[token], 1) for token in tokens]
         lanes = [*self._live.order.threads.values(), *self._live.order.streams.values()]
         for flight, count in [*self._abandoned.values(), *pending]:
             others = (lane for lane in lanes if lane is not flight.lane)
@@ -84,15 +111,18 @@ class Detector:
         """Whether an access went unchecked against history that had been dropped for its size."""
         return self._live.memory.lost_history or self._replays.lost_history
 
-    def settled(self, thread: str) -> bool:
-        """Whether the thread is ordered after every collective so far that is on no stream."""
+    def at_stake(self, thread: str) -> set[ev.Space]:
+        """With this one thread and no stream, the host storages whose accesses still matter."""
         lane = self._live.order.lane(thread, None)
         while self._unsettled:
             slot, tick = self._unsettled.popitem()
             if not lane.knows(slot, tick):
                 self._unsettled[slot] = tick
-                return False
-        return True
+                break
+        else:
+            self._lent = set()
+        watched = (*self.results.copies, *self.results.originals, *self._leftovers.watched)
+        return self._lent.union(space for space, _ in watched) if watched else self._lent
 
     def capture_on(self, stream: str) -> int | None:
         return self._capturing.get(stream, self._live).graph
@@ -113,6 +143,10 @@ class Detector:
                     break
         return tuple(tokens)
 
+    def _add(self, finding: Finding | None) -> None:
+        if finding is not None:
+            self.ledger.add(finding)
+
     def _enter(self, thread: str, stream: str | None) -> tuple[Scope, Lane]:
         scope = self._capturing.get(stream, self._live)
         return scope, scope.order.lane(thread, stream)
@@ -131,8 +165,15 @@ class Detector:
         races = scope.memory.touch(access)
         if scope is self._live:
             races += self._replays.touch(access)
-        else:
+            if self.graphs.is_watching:
+                self.graphs.touch(access, self.rank)
+        elif scope.graph is not None:
             scope.accesses.append(access)
+            self.graphs.capture(scope.graph, access)
+        if self.results.copies or self.results.originals:
+            self.results.touch(access)
+        if self._leftovers.watched:
+            self._add(self._leftovers.touch(access))
         for earlier in races:
             self._race(earlier, access)
 
@@ -154,9 +195,10 @@ class Detector:
 
     def _launch(self, event: ev.Launch) -> None:
         scope, lane = self._enter(event.thread, event.stream)
-        site = self._site(
-            "launch", event.location, scope.order.lane(event.thread, None), event.name
-        )
+        host = self._live.order.lane(event.thread, None)
+        site = self._site("launch", event.location, host, event.name)
+        if event.channel is not None:
+            self._add(self._turns.launch(event.channel, event.thread, host, site))
         if event.backend is not None:
             lane = scope.order.fork(event.backend, lane.clock)
         lane.advance()
@@ -175,6 +217,9 @@ class Detector:
                 other.blamed and other.wait is None and share_bytes(other, flight)
                 for other in islice(reversed(self._flights.values()), 16)
             )
+        self.results.launch(flight)
+        if event.spoils:
+            self._leftovers.leave(flight)
         self._flights[event.token] = flight
         self._tokens[event.token] = scope, dict(lane.clock)
         self.ledger.show(flight)
@@ -184,6 +229,7 @@ class Detector:
             self._enqueued.append((event.token, lane.slot, lane.now))
         else:
             self._unsettled[lane.slot] = lane.now
+            self._lent.update(use.space for use in event.uses)
 
     def _wait(self, event: ev.Wait) -> None:
         flight = self._flights[event.token]
@@ -202,12 +248,15 @@ class Detector:
 
     def _release(self, event: ev.Release) -> None:
         scope, lane = self._enter(event.thread, event.stream)
+        self._turns.release(event)
         if event.stream is None and event.token in self._tokens:
             join(self._tokens[event.token][1], lane.clock)
         else:
             self._tokens[event.token] = scope, dict(lane.clock)
 
     def _acquire(self, event: ev.Acquire) -> None:
+        if event.stream is None:
+            self._turns.acquire(event, self._live.order.lane(event.thread, None))
         if event.token not in self._tokens:
             return
         home, past = self._tokens[event.token]
@@ -230,6 +279,7 @@ class Detector:
         self._live.order.threads[event.thread] = self._live.order.fork(event.thread, past)
 
     def _exit(self, event: ev.Exit) -> None:
+        self._turns.forget(event.thread)
         if lane := self._live.order.threads.pop(event.thread, None):
             self._live.order.end(lane)
 
@@ -241,10 +291,20 @@ class Detector:
     def _allocate(self, event: ev.Allocate) -> None:
         for scope in (self._live, *self._captures.values()):
             scope.memory.allocate(event.space, event.base, event.stream)
+        self.graphs.allocate((event.space, event.base), self.capture_on(event.stream))
 
     def _deallocate(self, event: ev.Deallocate) -> None:
         for scope in (self._live, *self._captures.values()):
             scope.memory.deallocate(event.space, event.base)
+        self._lent.discard(event.space)
+        self.graphs.deallocate(event, self.rank)
+        self.results.deallocate((event.space, event.base))
+        self._leftovers.watched.pop((event.space, event.base), None)
+
+    def _gap(self, _: ev.Gap) -> None:
+        self.graphs.lose_track()
+        self.results.finish(held=list(self.results.copies))
+        self._leftovers.watched.clear()
 
     def _record_stream(self, event: ev.RecordStream) -> None:
         for scope in (self._live, *self._captures.values()):
@@ -265,6 +325,8 @@ class Detector:
     def _begin_capture(self, event: ev.BeginCapture) -> None:
         scope = Scope(event.graph, event.stream)
         self._captures[event.graph] = self._capturing[event.stream] = scope
+        if event.by_hand:
+            self.graphs.begin(event.graph)
 
     def _end_capture(self, event: ev.EndCapture) -> None:
         scope = self._captures.pop(event.graph)
@@ -278,7 +340,12 @@ class Detector:
                 flight.blamed = False
                 self.ledger.add(verdicts.crosses_capture(flight, *sites), flight)
         self._replays.footprints[event.graph] = Footprint(scope.accesses)
+        self.graphs.end(event.graph, self._replays.footprints[event.graph])
         scope.accesses, scope.flights, scope.memory = [], [], Memory()
+
+    def _drop_graph(self, event: ev.DropGraph) -> None:
+        self._replays.drop(event.graph)
+        self.graphs.drop(event.graph)
 
     def _replay(self, event: ev.Replay) -> None:
         _, lane = self._enter(event.thread, event.stream)
@@ -290,3 +357,5 @@ class Detector:
             Run(event.graph, lane, lane.now, at, event.location)
         ):
             self._race(earlier, later)
+        self.graphs.replay(event.graph, self._site("replay", event.location, lane, "replay"))
+        self.results.replay(self._replays.footprints[event.graph])

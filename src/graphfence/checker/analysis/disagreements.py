@@ -1,11 +1,24 @@
 """Whether the calls of several ranks fit together, and the words for when they do not."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from graphfence.checker.analysis.calls import NEW_GROUP, Call
 from graphfence.checker.analysis.findings import Finding, Site
 from graphfence.checker.analysis.phrases import name_ranks
+
+# By the first of a call's terms in which the ranks differ.
+_REMEDIES = {
+    "reduction": "pass the same reduction on every rank",
+    "root": "name the same root on every rank, by its rank in the whole job",
+    "dtype": "cast to the same dtype on every rank",
+    "count": "pass the same number of tensors on every rank",
+    "shape": "pass the same shape on every rank: exchange the sizes first, and pad to the largest",
+    "message": "receive into a tensor of the size that is sent: send the size first if it varies",
+    "members": "every rank must call new_group for every group, with the same list of ranks, also "
+    "for one that it is not in; or else pass use_local_synchronization=True",
+    "backend": "name the same backend for the group on every rank",
+}
 
 
 def differs(rank: int, calls: Mapping[int, Call]) -> bool:
@@ -20,9 +33,11 @@ def differs(rank: int, calls: Mapping[int, Call]) -> bool:
 
 def mismatch(calls: Mapping[int, Call]) -> Finding:
     rule, group = "rank-mismatch", _group(next(iter(calls.values())))
-    remedy = "every rank of a group must launch the same collectives, in the same order"
     if len({call.form for call in calls.values()}) > 1:
         message = f"the ranks of {group} disagree: {_who_does_what(calls)}"
+        if all(call.name == NEW_GROUP for call in calls.values()):
+            message = f"the ranks make different groups at one turn: {_who_does_what(calls)}"
+        remedy = _remedy(list(calls.values()))
     elif len({call.layout for call in calls.values()}) > 1:
         rule = "strided-buffer"
         message = f"the ranks of {group} order the same elements differently in memory"
@@ -31,6 +46,14 @@ def mismatch(calls: Mapping[int, Call]) -> Finding:
         message = next(filter(None, (_split(calls, a, b) for a in calls for b in calls)))
         remedy = "exchange the split sizes first, so that each rank expects what it is sent"
     return _finding(rule, message, _sites(calls), calls, remedy)
+
+
+def coalesced(sites: Sequence[Site]) -> Finding:
+    """Two calls of one coalesced block. Their sites' details say what each asked for."""
+    first, second = (site.detail for site in sites)
+    message = f"a coalesced block has {first} and {second}, and PyTorch runs both as {first}"
+    remedy = "give each operation and reduction a block of its own"
+    return _finding("rank-mismatch", message, tuple(sites), [sites[0].rank], remedy)
 
 
 def unanswered(calls: Mapping[int, Call], missing: Collection[int]) -> Finding:
@@ -59,6 +82,17 @@ def deadlock(waits: Mapping[int, tuple[Call, tuple[int, ...]]], finished: set[in
     if any(call.name == NEW_GROUP for call in calls.values()):
         remedy = "every rank must make every group, in the same order, also one that it is not in"
     return _finding("deadlock", "; ".join(clauses), _sites(calls), absent.union(calls), remedy)
+
+
+def _remedy(calls: Sequence[Call]) -> str:
+    if len({call.name for call in calls} - {"send", "recv"}) > 1:
+        return "every rank of a group must launch the same collectives, in the same order"
+    terms = [dict(call.terms) for call in calls]
+    differing = (term for term in _REMEDIES if len({each.get(term) for each in terms}) > 1)
+    remedy = _REMEDIES.get(next(differing, ""), "pass the same arguments on every rank")
+    if calls[0].peer is None and len({call.location for call in calls}) > 1:
+        remedy += "; if these lines are not meant to meet, a rank has skipped a call before"
+    return remedy
 
 
 def _split(calls: Mapping[int, Call], sender: int, receiver: int) -> str:

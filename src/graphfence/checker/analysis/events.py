@@ -6,11 +6,13 @@ and streams are named by strings, unique up to their end; what follows a `#` is 
 
 from typing import NamedTuple
 
-from graphfence.checker.analysis.findings import Buffer, Location
+from graphfence.checker.analysis.findings import UNKNOWN, Buffer, Location
 from graphfence.checker.analysis.regions import Region
 
 # A device, whose memory is known by address, or one storage in host memory.
 Space = str | int
+# One allocation, by where it starts.
+Allocation = tuple[Space, int]
 
 
 def shown(lane: str) -> str:
@@ -27,6 +29,14 @@ class Use(NamedTuple):
     writes: bool
     label: str
     location: Location
+
+    @property
+    def allocation(self) -> Allocation:
+        return self.space, self.base
+
+    @property
+    def whole(self) -> Region:
+        return Region(self.base, self.base + self.size, self.size)
 
     @property
     def buffer(self) -> Buffer:
@@ -49,7 +59,8 @@ class Launch(NamedTuple):
     With a `backend` it runs on a lane of its own, which starts where the thread or stream stands.
     Without, it runs in order on `stream`. `owed` says what the program owes it: nothing, any
     order after it, or a wait on this very collective. A launch that `drains` its `queue` runs
-    after all the earlier ones that name it, whatever their lanes.
+    after all the earlier ones that name it, whatever their lanes. Launches on one `channel` are
+    paired with other ranks' by count. One that `spoils` its buffers leaves them undefined.
     """
 
     thread: str
@@ -63,6 +74,16 @@ class Launch(NamedTuple):
     guarded: bool = False
     queue: str | None = None
     drains: bool = True
+    channel: str | None = None
+    spoils: bool = False
+
+
+class Copied(NamedTuple):
+    """The next launch fills a copy, which `op` made of other memory at the use's location."""
+
+    op: str
+    copy: Use
+    originals: tuple[Allocation, ...]
 
 
 class Wait(NamedTuple):
@@ -81,9 +102,12 @@ class Release(NamedTuple):
 
 
 class Acquire(NamedTuple):
+    """`is_lock`: the token is a plain lock's, which the thread holds until it releases it."""
+
     thread: str
     stream: str | None
     token: int
+    is_lock: bool = False
 
 
 class Forget(NamedTuple):
@@ -119,8 +143,12 @@ class Allocate(NamedTuple):
 
 
 class Deallocate(NamedTuple):
+    """Who frees it is only known for memory that a CUDA graph uses."""
+
     space: Space
     base: int
+    thread: str = ""
+    location: Location = UNKNOWN
 
 
 class RecordStream(NamedTuple):
@@ -138,9 +166,36 @@ class Resize(NamedTuple):
     use: Use
 
 
+class Rebind(NamedTuple):
+    """A parameter whose memory a CUDA graph uses is given other memory of the same shape."""
+
+    thread: str
+    old: Use
+    new: Use
+
+
 class BeginCapture(NamedTuple):
+    """`by_hand`: not by graph trees, which keep track of their graphs' addresses."""
+
     graph: int
     stream: str
+    by_hand: bool = False
+
+
+class Frozen(NamedTuple):
+    """A capture has taken the value of this host tensor."""
+
+    space: Space
+
+
+class Outdated(NamedTuple):
+    """A value that `op` took from the host, or from a tensor there, is no longer the host's."""
+
+    graph: int
+    op: str
+    what: str
+    location: Location
+    space: Space | None = None
 
 
 class EndCapture(NamedTuple):
@@ -158,6 +213,10 @@ class Replay(NamedTuple):
 
 class DropGraph(NamedTuple):
     graph: int
+
+
+class Gap(NamedTuple):
+    """Accesses go unreported from here on, or have until now."""
 
 
 Event = (
@@ -178,4 +237,9 @@ Event = (
     | EndCapture
     | Replay
     | DropGraph
+    | Copied
+    | Rebind
+    | Frozen
+    | Outdated
+    | Gap
 )

@@ -5,8 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from graphfence.checker.analysis import disagreements
-from graphfence.checker.analysis.calls import Call, Captured, Ended, Left, Record, Replayed, Stuck
+from graphfence.checker.analysis.calls import (
+    Call,
+    Captured,
+    Ended,
+    Left,
+    Made,
+    Outlasting,
+    Record,
+    Replayed,
+    Replicas,
+    Stepped,
+    Stuck,
+    Unused,
+    Used,
+)
 from graphfence.checker.analysis.findings import Finding
+from graphfence.checker.analysis.replicas import Drifts
+from graphfence.checker.analysis.results import Losses
 
 # These cannot end on one rank before all have begun. NCCL may buffer the others.
 _NEEDS_ALL = ("all_", "reduce_scatter", "barrier")
@@ -46,11 +62,16 @@ class Matcher:
         self._graphs: dict[tuple[int, int], tuple[Call, ...]] = {}
         self._left: set[tuple[int, str]] = set()
         self._disputed: Meeting | None = None
+        self._made: dict[tuple[str, str], Meeting] = {}
+        self._outlasting: dict[int, tuple[int, ...]] = {}
+        self._losses, self._drifts = Losses(), Drifts()
 
     def add(self, rank: int, record: Record) -> None:
         match record:
             case Call():
                 self._join(rank, record)
+            case Made():
+                self._make(rank, record)
             case Captured(graph, calls) if calls:
                 self._graphs[rank, graph] = calls
             case Captured(graph):
@@ -64,9 +85,19 @@ class Matcher:
                 self.stuck.pop(rank, None)
             case Left(group):
                 self._left.add((rank, group))
+            case Outlasting(tokens):
+                self._outlasting[rank] = tokens
+            case Used() | Unused():
+                self._losses.add(record)
+            case Replicas() | Stepped():
+                self._drifts.add(rank, record)
             case Ended():
                 self.ended.setdefault(rank, record)
                 self.stuck.pop(rank, None)
+
+    def findings(self) -> list[Finding]:
+        """The faults across ranks that the ranks go on past."""
+        return [*self.silenced.values(), *self._losses.findings(), *self._drifts.findings()]
 
     def mismatch(self) -> Finding | None:
         """The first disagreement. It names more ranks as they arrive."""
@@ -92,6 +123,8 @@ class Matcher:
         """The first call that can have no counterpart, whether or not its rank is blocked yet."""
         for meeting in self._open:
             gone = self._gone(meeting)
+            if not gone.isdisjoint(self._outlasting) and self._may_meet_outside(meeting):
+                continue
             if len(meeting.calls) + len(set(meeting.missing) - gone) < meeting.size:
                 if self._finished().issuperset(meeting.calls):
                     return disagreements.unanswered(meeting.calls, gone)
@@ -112,6 +145,12 @@ class Matcher:
                         if not self._by_token[rank, call.token]:
                             del self._by_token[rank, call.token]
 
+    def _may_meet_outside(self, meeting: Meeting) -> bool:
+        """A message whose other end is before or after the block. Its rank says so as it leaves."""
+        rank, call = next(iter(meeting.calls.items()))
+        is_message = call.name in ("send", "recv")
+        return is_message and call.token in self._outlasting.get(rank, (call.token,))
+
     def _finished(self) -> set[int]:
         return {rank for rank, ended in self.ended.items() if not ended.error}
 
@@ -131,7 +170,21 @@ class Matcher:
             meeting, comparable = self._collective(rank, call), True
         self._open[meeting] = None
         self._by_token.setdefault((rank, call.token), []).append(meeting)
-        if comparable and self._disputed is None and disagreements.differs(rank, meeting.calls):
+        self._losses.met(call, next(iter(meeting.calls.values())))
+        if comparable:
+            self._compare(rank, meeting)
+
+    def _make(self, rank: int, made: Made) -> None:
+        """Nothing waits here for a rank that never comes: it may not need the group."""
+        key, members = (made.group, made.call.group), made.call.members
+        meeting = self._made.setdefault(key, Meeting(members, len(members)))
+        meeting.calls[rank] = made.call
+        if meeting.full:
+            del self._made[key]
+        self._compare(rank, meeting)
+
+    def _compare(self, rank: int, meeting: Meeting) -> None:
+        if self._disputed is None and disagreements.differs(rank, meeting.calls):
             finding = disagreements.mismatch(meeting.calls)
             if self._excused(finding):
                 self.silenced[finding.cause] = finding

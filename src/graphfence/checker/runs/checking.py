@@ -88,7 +88,7 @@ def checked_block(
             observer.end(type(error).__name__)
             raise
         else:
-            observer.end()
+            observer.end(goes_on=True)
         finally:
             observer.close()
         on_report(block.verdict())

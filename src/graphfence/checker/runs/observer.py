@@ -48,17 +48,17 @@ class Observer:
         self._monitor = threading.Thread(target=self._watch, name=OWN_THREADS, daemon=True)
         self._monitor.start()
         try:
-            self._taps = self._undo.enter_context(tapped(self.tracer))
+            self._taps = self._undo.enter_context(tapped(self.tracer, settings.steps != (0, None)))
         except BaseException:
             self._ended.set()
             raise
 
-    def end(self, error: str = "") -> None:
-        """Sends the rank's last word. Nothing is observed after this."""
+    def end(self, error: str = "", goes_on: bool = False) -> None:
+        """Sends the rank's last word. Nothing is observed after this, even if it `goes_on`."""
         if not self.tracer.active or self._taps is None:
             return
         if not error:
-            self._taps.finish()
+            self._taps.finish(goes_on)
         with self.tracer.caught_up():
             self._share()
             self.tracer.active = False

@@ -69,7 +69,7 @@ class Watcher:
 
     def across(self) -> Report:
         """What no single rank can know."""
-        passed = [f for f in self.matcher.silenced.values() if f is not self.fatal]
+        passed = [f for f in self.matcher.findings() if f is not self.fatal]
         findings = tuple(map(self._explained, filter(None, [*passed, self.fatal])))
         rule = self.fatal and self.fatal.rule
         hung = (f"the ranks hung after a {rule} that is known or ignored, and were stopped",)

@@ -44,7 +44,7 @@ def note_forward() -> None:
     elif made.count == count:
         return
     made.count = count
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(1)
     if not torch.is_grad_enabled():
         # Inside a custom Function, whose node was made by the line that applied it.
         while frame is not None and frame.f_code is not APPLY:

@@ -55,6 +55,12 @@ class Patches(ExitStack):
         self.enter_context(when_imported(name.partition(":")[0], patch))
 
 
+def hidden(function: Around) -> Around:
+    """For a closure that PyTorch calls back."""
+    hide_from_dynamo(function)
+    return function
+
+
 def hide_taps_from_dynamo() -> None:
     """A tap that runs after a graph break would else be compiled as part of the program."""
     for name, module in list(sys.modules.items()):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from graphfence.checker.tracing.collectives.ending import conclude
 from graphfence.checker.tracing.collectives.futures import FutureTap
 from graphfence.checker.tracing.collectives.launches import CollectiveTap
 from graphfence.checker.tracing.collectives.waits import WaitTap
@@ -19,6 +20,8 @@ from graphfence.checker.tracing.kernels.triton_kernels import tap_triton
 from graphfence.checker.tracing.ops.eager import OpTap
 from graphfence.checker.tracing.ops.host import tap_host_access
 from graphfence.checker.tracing.patching import Patches, hide_taps_from_dynamo
+from graphfence.checker.tracing.replicas import ReplicaTap
+from graphfence.checker.tracing.steps import tap_steps
 from graphfence.checker.tracing.threads.handoffs import ThreadTap
 from graphfence.checker.tracing.threads.locks import tap_locks
 from graphfence.checker.tracing.threads.stalls import Stalls
@@ -32,14 +35,17 @@ _tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 @dataclass(frozen=True, slots=True)
 class Taps:
-    """`finish` says that the program has run to its end, so that a missing wait is final."""
+    """`finish` says that the program has run to its end, so that a missing wait is final,
+    or that the block has and the program goes on.
+    """
 
     stalls: Stalls
-    finish: Callable[[], None]
+    finish: Callable[[bool], None]
 
 
 @contextmanager
-def tapped(tracer: Tracer) -> Iterator[Taps]:
+def tapped(tracer: Tracer, follows_steps: bool = False) -> Iterator[Taps]:
+    """Steps are only followed on request, since a hook on them splits a compiled optimizer."""
     hide_taps_from_dynamo()
     current = threading.current_thread()
     tracer.local.lane = tracer.new_lane(current.name)
@@ -49,14 +55,16 @@ def tapped(tracer: Tracer) -> Iterator[Taps]:
     stalls, threads = Stalls(tracer), ThreadTap(tracer)
     waits = WaitTap(tracer, stalls)
     futures = FutureTap(tracer, waits, threads, stalls)
-    collectives = CollectiveTap(tracer, waits, stalls)
+    replicas = ReplicaTap(tracer) if tracer.replicas else None
+    collectives = CollectiveTap(tracer, waits, stalls, replicas)
     ops = OpTap(tracer, waits.wait_tensor, collectives.symmetric)
     threads.watch_ops = ops.on_this_thread
 
-    def finish() -> None:
+    def finish(goes_on: bool) -> None:
         futures.settle()
-        with tracer.caught_up() as detector:
-            detector.finish()
+        if replicas is not None:
+            replicas.finish()
+        conclude(tracer, goes_on, waits.delivered)
 
     with Patches(tracer.incomplete) as patches:
         _tracers.add(tracer)
@@ -70,8 +78,11 @@ def tapped(tracer: Tracer) -> Iterator[Taps]:
         # Asking whether CUDA is available would start the driver before the program has set it up.
         if torch.backends.cuda.is_built():
             StreamTap(tracer, stalls).install(patches)
-            GraphTap(tracer).install(patches)
+            GraphTap(tracer, ops, patches).install()
+        if follows_steps or tracer.replicas:
+            tap_steps(tracer, patches, ops.follow_idle)
         patches.enter_context(ops.on_this_thread())
+        ops.follow_idle()
         yield Taps(stalls, finish)
 
 

@@ -17,7 +17,7 @@ from graphfence.compat.dispatch import storage_id
 
 def name_of(buffer: Buffer) -> str:
     """Nothing, if no module holds such a tensor."""
-    modules = _modules()
+    modules = all_modules()
     held = {id(child) for module in modules for child in _children(module).values()}
     seen: set[int] = set()
     names = [
@@ -31,7 +31,7 @@ def name_of(buffer: Buffer) -> str:
     return f"{names[0]}{more}" if names else ""
 
 
-def _modules() -> list[nn.Module]:
+def all_modules() -> list[nn.Module]:
     classes: set[type] = set()
     new: set[type] = {nn.Module}
     while new:

@@ -1,19 +1,22 @@
 """Turns a tensor into the bytes that it stands for."""
 
+import gc
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import torch
 
-from graphfence.checker.analysis.events import Deallocate, Event, Use
+from graphfence.checker.analysis.events import Allocation, Use
 from graphfence.checker.analysis.findings import Location
 from graphfence.checker.analysis.regions import Region, strided
-from graphfence.compat.dispatch import storage_id
+from graphfence.compat.dispatch import has_storage, storage_id, storage_id_of, with_python_owner
 
 # Unified addressing keeps the memory of all devices apart.
 CUDA = "cuda"
+_SEQUENCES = (list, tuple)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -21,9 +24,20 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
+
+
+def lies_in(values: Iterable[Any], storages: Container[object]) -> bool:
+    """Whether any tensor among the values has one of these host storages."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if has_storage(value) and storage_id_of(value) in storages:
+                return True
+        elif isinstance(value, _SEQUENCES) and lies_in(value, storages):
+            return True
+    return False
 
 
 def describe(dtype: torch.dtype, shape: Iterable[int]) -> str:
@@ -44,6 +58,20 @@ def is_shared(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
+def allocation_of(storage: torch.UntypedStorage) -> Allocation:
+    return (CUDA, storage.data_ptr()) if storage.device.type == "cuda" else (storage_id(storage), 0)
+
+
+def held_by_program() -> set[Allocation]:
+    """The memory that a Python variable or container leads to. This searches the heap."""
+    # By type alone: isinstance would wake every lazy proxy in the process.
+    kinds, objects = {torch.Tensor, torch.nn.Parameter}, gc.get_objects()
+    tensors = list(compress(objects, map(kinds.__contains__, map(type, objects))))
+    del objects
+    held = filter(has_bytes, with_python_owner(tensors))
+    return {allocation_of(tensor.untyped_storage()) for tensor in held}
+
+
 @lru_cache(maxsize=8192)
 def _geometry(
     shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
@@ -54,8 +82,8 @@ def _geometry(
 class Storages:
     """Host memory is known by its storage, since malloc reuses addresses unseen."""
 
-    def __init__(self, post: Callable[[Event], None]) -> None:
-        self._post = post
+    def __init__(self, on_free: Callable[[int, int], None]) -> None:
+        self._on_free = on_free
         self._known: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def has_history(self, tensor: torch.Tensor) -> bool:
@@ -78,13 +106,13 @@ class Storages:
         key = storage_id(storage)
         if key not in self._known:
             self._known[key] = _Watch(storage, self._died)
-            self._known[key].event = Deallocate(key, 0)  # type: ignore[attr-defined]
+            self._known[key].key = key  # type: ignore[attr-defined]
         return key
 
     def _died(self, watch: Any) -> None:
-        self._known.pop(watch.event.space, None)
-        self._post(watch.event)
+        self._known.pop(watch.key, None)
+        self._on_free(watch.key, 0)
 
 
 class _Watch(weakref.ref):
-    __slots__ = ("event",)
+    __slots__ = ("key",)

@@ -20,7 +20,8 @@ from graphfence.checker.analysis.findings import Finding, Location
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.tracing import places
 from graphfence.checker.tracing.cuda.stream_names import StreamNames
-from graphfence.checker.tracing.tensors import Storages, has_bytes
+from graphfence.checker.tracing.ops.copies import Copies
+from graphfence.checker.tracing.tensors import Storages, has_bytes, lies_in
 from graphfence.compat import dispatch
 
 _BACKLOG = 256
@@ -56,6 +57,8 @@ class Local(threading.local):
     held: list[ev.Event] | None = None
     launching = False
     functional = False
+    # For each custom op that it is inside: the name, the read-only arguments, the caller.
+    read_only: tuple[tuple[str, Callable[[], list[tuple[str, torch.Tensor]]], FrameType], ...] = ()
     orderings = 0
 
 
@@ -71,26 +74,36 @@ class Tracer:
         publish: Callable[[Record], None],
         on_finding: Callable[[Finding], None],
     ) -> None:
-        self.detector = Detector(rank, on_finding)
+        self.detector = Detector(rank, on_finding, publish)
         self.publish = publish
         self.active = True
         self.replicas = False
+        # While idle, launches, waits and edges are followed, and accesses are not.
         self.idle = False
-        self.after_step: list[Callable[[Any, int], None]] = []
+        # After an optimizer's step, listeners are told its number, from 1.
+        self.before_step: list[Callable[[torch.optim.Optimizer], None]] = []
+        self.after_step: list[Callable[[torch.optim.Optimizer, int], None]] = []
         self.local = Local()
         self.counts: Counter[str] = Counter()
-        self.storages = Storages(self.post)
+        self.storages = Storages(self.freed)
+        self.copies = Copies(self.storages)
         self.streams = StreamNames()
         # The lanes of running threads and pending callbacks, and the calls of open captures.
         self.lanes: set[str] = set()
         self.captured: dict[int, list[Call]] = {}
         # Runs before each op while C++ code owes waits that no tap can see.
         self.before_op: Callable[[], None] | None = None
+        # Set during a capture. It takes an op's name, inputs and outputs.
+        self.on_captured_op: (
+            Callable[[str, Sequence[torch.Tensor], Sequence[torch.Tensor]], None] | None
+        ) = None
         self._notes: dict[str, dict[str, None]] = {"unseen": {}, "trusted": {}, "incomplete": {}}
         self._ran_on: set[str] = set()
         self._backlog: deque[ev.Event] = deque()
         self._lock = _UntappedLock()
-        self._draining = self._quiet = False
+        self._draining = False
+        self._at_stake: set[ev.Space] | None = None
+        self._has_cuda = torch.backends.cuda.is_built()
         self._numbers = count(1)
 
     def post(self, event: ev.Event) -> None:
@@ -102,7 +115,21 @@ class Tracer:
         self.post(event)
         self.drain()
 
-    def edge(self, kind: type[ev.Release] | type[ev.Acquire], token: Token) -> None:
+    def found(self, finding: Finding | None) -> None:
+        """For a fault that shows in one call, with no need of events."""
+        if finding is not None:
+            with self.caught_up() as detector:
+                detector.ledger.add(finding)
+
+    def freed(self, space: ev.Space, base: int) -> None:
+        if not self.active:
+            return
+        if self.detector.graphs.holds((space, base)):
+            self.post(ev.Deallocate(space, base, self.thread(), places.locate(sys._getframe(1))))
+        else:
+            self.post(ev.Deallocate(space, base))
+
+    def edge(self, kind: Callable[[str, None, int], ev.Event], token: Token) -> None:
         self.post(kind(self.thread(), None, token.id))
         if len(self._backlog) > _BACKLOG:
             self.drain()
@@ -116,12 +143,12 @@ class Tracer:
                 return
             self._draining = True
             try:
+                self._at_stake = None
                 while self._backlog:
-                    self._quiet = False
                     self.detector.feed(self._backlog.popleft())
                 lanes = [*self.lanes]
                 if len(lanes) == 1 and not torch.cuda.is_initialized():
-                    self._quiet = self.detector.settled(lanes[0])
+                    self._at_stake = self.detector.at_stake(lanes[0])
             except Exception:
                 self.incomplete(f"the checker itself failed\n{traceback.format_exc()}")
             finally:
@@ -163,11 +190,18 @@ class Tracer:
         """With one thread, whatever starts later is ordered after it: no history is needed."""
         return len(self.lanes) == 1
 
-    def quiet(self) -> bool:
-        """One thread, no GPU and no collective in flight: an op can race with nothing."""
+    def at_stake(self) -> set[ev.Space] | None:
+        """With one thread and no GPU, the few storages whose accesses matter. Else None: all do."""
         if self._backlog:
             self.drain()
-        return self._quiet and len(self.lanes) == 1
+        if len(self.lanes) != 1 or (self._has_cuda and torch.cuda.is_initialized()):
+            return None
+        return self._at_stake
+
+    def can_skip(self, values: Sequence[Any]) -> bool:
+        """Whether an op on the tensors among these values can be party to no finding."""
+        at_stake = self.at_stake()
+        return self.idle or (at_stake is not None and not (at_stake and lies_in(values, at_stake)))
 
     def touch(
         self,
@@ -178,6 +212,8 @@ class Tracer:
         host_stream: str | None = None,
     ) -> None:
         """Reports an op. `host_stream` is the stream that its host tensors are copied on."""
+        if self.idle:
+            return
         location = None
         lanes: dict[str | None, list[ev.Use]] = {}
         skip_new = self.alone() and host_stream is None
@@ -216,6 +252,11 @@ class Tracer:
 
     def incomplete(self, reason: str) -> None:
         self._note("incomplete", reason)
+
+    def blind(self, what: str, remedy: str) -> None:
+        """Something ran that could hide any fault, so the run gets no verdict."""
+        self.unseen(what)
+        self.incomplete(f"the checker cannot see {what}: {remedy}")
 
     def _note(self, kind: str, text: str) -> None:
         if len(self._notes[kind]) < _NOTES:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from graphfence.checker.analysis import events as ev
-from graphfence.checker.analysis.calls import NEW_GROUP, Call, Left
+from graphfence.checker.analysis.calls import NEW_GROUP, Call, Left, Made
 from graphfence.checker.analysis.findings import Location
 from graphfence.checker.tracing.patching import Patches
 from graphfence.checker.tracing.threads.stalls import Stalls
@@ -64,11 +64,18 @@ class Announcer:
         )
 
     def _make_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Gloo blocks until every member has made the group, under the same running number."""
+        """Groups are named by a running number. Gloo blocks until all members have come."""
         _, group_rank, members, backend, _, name = (*args, kwargs.get("group_name"))[:6]
-        if not members or group_rank is None or "gloo" not in str(backend):
+        if not members or (world := dist.group.WORLD) is None:
             return original(*args, **kwargs)
         tracer, token = self._tracer, self._tracer.token()
+        shown = f"{NEW_GROUP}({list(members)}, {backend})"
+        terms = ("members", str(list(members))), ("backend", str(backend))
+        fields: dict[str, Any] = {"name": NEW_GROUP, "form": shown, "shown": shown, "terms": terms}
+        call = self._call(token.id, str(name), members_of(world), tracer.locate(), **fields)
+        tracer.publish(Made(self._generation(world), call))
+        if group_rank is None or "gloo" not in str(backend):
+            return original(*args, **kwargs)
         words = dict.fromkeys(("name", "form", "shown"), NEW_GROUP)
         tracer.publish(self._call(token.id, f"{name}@new", members, tracer.locate(), **words))
         with self._stalls.blocked([token.id]):

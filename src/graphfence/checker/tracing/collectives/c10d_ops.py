@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
+from zlib import crc32
 
 import torch
 import torch.distributed as dist
@@ -85,10 +86,12 @@ def misread(spec: Spec, given: Mapping[str, Any]) -> torch.Tensor | None:
 def terms(spec: Spec, given: Mapping[str, Any], members: Sequence[int]) -> dict[str, Any]:
     """The fields of a Call that say what the members have to agree on."""
     tensors = tensors_in([given.get(spec.agreed or spec.reads or spec.writes)])
-    options = [_REDUCTIONS[given["reduce_op"].op()]] if "reduce_op" in given else []
+    options = {"reduction": _REDUCTIONS[given["reduce_op"].op()]} if "reduce_op" in given else {}
     if "root_rank" in given:
-        options.append(f"root {members[given['root_rank']]}")
-    title = spec.name + (f"({', '.join(options)})" if options else "")
+        options["root"] = f"root {members[given['root_rank']]}"
+    title = spec.name + (f"({', '.join(options.values())})" if options else "")
+    options["dtype"] = " ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors))
+    options["count"] = str(len(tensors))
     shapes = dict.fromkeys(describe(tensor.dtype, tensor.shape) for tensor in tensors)
     several = f"{len(tensors)} tensors, " * (len(tensors) > 1)
     fields: dict[str, Any] = {
@@ -105,7 +108,14 @@ def terms(spec: Spec, given: Mapping[str, Any], members: Sequence[int]) -> dict[
         fields["form"] = f"{title} {tensors[0].dtype}"
         fields["sends"] = _splits(given, spec.reads, len(members))
         fields["recvs"] = _splits(given, spec.writes, len(members))
-    return fields
+    # What is left to differ when all else agrees.
+    options["shape" if "peer" not in fields else "message"] = str(crc32(fields["form"].encode()))
+    return fields | {"terms": tuple(options.items())}
+
+
+def reduction(given: Any) -> str:
+    """The name of what Python calls a ReduceOp, which may be one of two classes."""
+    return _REDUCTIONS[getattr(given, "op", given).value]
 
 
 def _splits(given: Mapping[str, Any], name: str, size: int) -> tuple[int, ...]:

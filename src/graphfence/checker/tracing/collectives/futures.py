@@ -37,11 +37,14 @@ class FutureTap:
         self._tracer, self._waits, self._threads, self._stalls = tracer, waits, threads, stalls
         self._promises: weakref.WeakKeyDictionary[Any, _Promise] = weakref.WeakKeyDictionary()
         self._native: list[tuple[str, _Promise, Callable[[], None] | None]] = []
+        self._post_backward: list[_Promise] = []
         waits.on_native_future = lambda pending, done: self._adopt(_of_launches(pending), done)
 
     def install(self, patches: Patches) -> None:
         patches.around(dist.Work, "get_future", self._get_future)
         patches.around(groups.Future, "wait", self._wait)
+        patches.around(*groups.JIT_WAIT, self._wait)
+        patches.around(*groups.POST_BACKWARD, self._install_post_backward)
         patches.around(groups.Future, "done", self._done)
         patches.around(groups.Future, "set_result", self._set_result)
         patches.around(groups.Future, "then", self._then)
@@ -68,6 +71,15 @@ class FutureTap:
         self._stalls.awaited_by_backward(promise.upstream, anew=not self._native)
         self._native.append((self._tracer.thread(), promise, done))
         self._tracer.before_op = self.settle
+        while self._post_backward and dispatch.in_backward():
+            self._adopt(self._post_backward.pop())
+
+    def _install_post_backward(
+        self, original: Callable[..., None], reducer: Any, futures: Sequence[Any]
+    ) -> None:
+        """DDP waits for these when it next waits for buckets."""
+        original(reducer, futures)
+        self._post_backward += filter(None, map(self._promises.get, futures))
 
     def _bind(self, future: Any, promise: _Promise) -> None:
         self._promises[future] = promise

@@ -1,7 +1,6 @@
 """The tap on launches: it sits under every c10d op, whoever calls it."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,46 +10,18 @@ import torch
 import torch.distributed as dist
 
 from graphfence.checker.analysis import events as ev
-from graphfence.checker.analysis import verdicts
-from graphfence.checker.analysis.findings import Location, Site
-from graphfence.checker.analysis.phrases import place
 from graphfence.checker.tracing.collectives import c10d_ops
 from graphfence.checker.tracing.collectives.announcing import Announcer, members_of
+from graphfence.checker.tracing.collectives.buffers import Buffers
+from graphfence.checker.tracing.collectives.bypasses import tap_bypasses
 from graphfence.checker.tracing.collectives.waits import Pending, WaitTap
 from graphfence.checker.tracing.patching import Patches
-from graphfence.checker.tracing.tensors import describe, has_bytes, is_shared, tensors_in
+from graphfence.checker.tracing.replicas import ReplicaTap
+from graphfence.checker.tracing.tensors import describe, tensors_in
 from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import dispatch, groups
 from graphfence.compat.hooks import hook
-
-# The methods of ProcessGroup that launch. Not every version has all of them.
-_METHODS = [
-    "allreduce",
-    "allreduce_coalesced",
-    "broadcast",
-    "reduce",
-    "allgather",
-    "_allgather_base",
-    "all_gather_single",
-    "all_gather_single_coalesced",
-    "allgather_coalesced",
-    "gather",
-    "scatter",
-    "allgather_into_tensor_coalesced",
-    "reduce_scatter",
-    "_reduce_scatter_base",
-    "reduce_scatter_single",
-    "reduce_scatter_single_coalesced",
-    "reduce_scatter_tensor_coalesced",
-    "alltoall",
-    "alltoall_base",
-    "all_to_all_single",
-    "send",
-    "recv",
-    "recv_anysource",
-    "barrier",
-]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +40,13 @@ class _Local(threading.local):
 
 
 class CollectiveTap:
-    def __init__(self, tracer: Tracer, waits: WaitTap, stalls: Stalls) -> None:
+    def __init__(
+        self, tracer: Tracer, waits: WaitTap, stalls: Stalls, replicas: ReplicaTap | None
+    ) -> None:
         self._tracer, self._waits, self._stalls = tracer, waits, stalls
         self._local = _Local()
         self._announcer = Announcer(tracer, stalls)
+        self._buffers, self._replicas = Buffers(tracer), replicas
 
     def install(self, patches: Patches) -> None:
         library = torch.library.Library("c10d", "IMPL")
@@ -81,12 +55,14 @@ class CollectiveTap:
             op = hook(f"torch:ops.c10d.{name}.default")
             names = [argument.name for argument in dispatch.schema(op).arguments]
             dispatch.tap_op(library, op, partial(self._launch, op, names, spec))
-        for name in _METHODS:
+        for name in groups.LAUNCH_METHODS:
             if hasattr(dist.ProcessGroup, name):
                 patches.around(dist.ProcessGroup, name, self._from_python)
         patches.around(dist.ProcessGroup, groups.START_BATCH, self._start_batch)
         patches.around(dist.ProcessGroup, groups.END_BATCH, self._end_batch)
         self._announcer.install(patches)
+        self._buffers.install(patches)
+        tap_bypasses(self._tracer, patches)
         for name in groups.JOIN_SIGNALS:
             patches.around_hook(name, self._signal_join)
 
@@ -95,8 +71,6 @@ class CollectiveTap:
         schema = dispatch.schema(op)
         given = dict(zip((arg.name for arg in schema.arguments), args, strict=False)) | kwargs
         self._tracer.trusted("the signals by which symmetric-memory kernels wait for their peers")
-        if "group_name" not in given:
-            return
         group, name = groups.group_named(given["group_name"]), schema.name.partition("::")[2]
         first = tensors_in(args)[0]
         # The size of an all-gather's or all-to-all's input may differ; a reduction's may not.
@@ -110,7 +84,7 @@ class CollectiveTap:
         launch = ev.Launch(
             self._tracer.thread(), stream, token.id, name, (), location, None, "nothing"
         )
-        self._tracer.emit(launch)
+        self._tracer.emit(launch._replace(channel=self._announcer.queue(group, "symmetric")))
 
     def _launch(self, op: Any, names: list[str], spec: c10d_ops.Spec, keys: Any, *args: Any) -> Any:
         tracer, local = self._tracer, self._tracer.local
@@ -160,24 +134,35 @@ class CollectiveTap:
         stream = None if index is None else tracer.streams.current(index)
         in_order = index is not None and backend != "gloo"
         token, location = tracer.token(), tracer.locate()
+        is_message = spec.name in ("send", "recv")
+        queue = self._announcer.queue(group, backend)
         if members := members_of(group):
             fields = c10d_ops.terms(spec, given, members)
             fields["tag"] = 0 if in_order else given.get("tag", 0)
             self._announcer.launch(token.id, group, backend, location, stream, **fields)
         else:
             tracer.counts["collectives"] += 1
-            tracer.unseen("the other ranks of a group that torch.distributed did not make")
+            if group.size() > 1:
+                tracer.blind(
+                    "the other ranks of a group that torch.distributed did not make",
+                    "make it with new_group",
+                )
         if group.size() > 1 and not in_order:
-            self._check_views(spec, given, location)
-        pending = Pending(token, index, in_order, spec.name == "barrier")
+            self._buffers.check_views(spec, given, location)
+        pending = Pending(token, index, in_order, spec.name == "barrier", is_message)
         event = ev.Launch(
             tracer.thread(), stream, token.id, spec.name, (), location, None, "nothing"
         )
         if spec.name == "monitored_barrier" or self._local.joining:
             # The one is over when it returns. The other's handle and buffer are PyTorch's own.
             return _Begun(event, pending)
-        uses = self._uses(c10d_ops.buffers(spec, given, group.rank(), backend), given, location)
-        is_message = spec.name in ("send", "recv")
+        position, size = group.rank(), group.size()
+        reads, writes = c10d_ops.buffers(spec, given, position, backend)
+        uses = self._buffers.uses((reads, writes), given.get("async_op", True), location)
+        spoils = spec.name == "reduce" and bool(writes) and given["root_rank"] != position
+        # Messages are paired by peer and tag.
+        peer = given.get("dst", given.get("src"))
+        channel = f"{queue} {spec.name} {peer} {given['tag']}" if is_message else queue
         # Gloo's wait itself finishes a reduce-scatter, and brings results back to a GPU.
         finished_by_wait = spec.name.startswith("reduce_scatter") or (index is not None and uses)
         queued = not is_message and (in_order or not finished_by_wait)
@@ -188,33 +173,20 @@ class CollectiveTap:
             # NCCL calls record_stream, in C++, on the tensors of a send or recv.
             guarded=is_message,
             # NCCL makes each kernel of a communicator wait for the one before; Gloo, its barrier.
-            queue=self._announcer.queue(group, backend) if queued else None,
+            queue=queue if queued else None,
             drains=in_order or spec.name == "barrier",
+            channel=channel if size > 1 else None,
+            spoils=spoils and not tracer.idle,
         )
+        self._buffers.check(event, position, size)
+        self._buffers.check_block(reads or writes)
+        if self._replicas is not None:
+            self._replicas.launch(spec.name, members, reads or writes, location)
+        # What C++ copies for a collective, it may also read with no op.
+        if self._local.claimed is not None and size > 1 and not (spoils or tracer.idle):
+            for copied in tracer.copies.among(writes, location):
+                tracer.post(copied)
         return _Begun(event, pending)
-
-    def _uses(
-        self, buffers: Sequence[list[torch.Tensor]], given: dict[str, Any], location: Location
-    ) -> tuple[ev.Use, ...]:
-        tracer, uses = self._tracer, []
-        for tensors, written in zip(buffers, (False, True), strict=True):
-            for tensor in tensors:
-                if not has_bytes(tensor):
-                    tracer.unseen("the buffers of collectives on sparse tensors")
-                    continue
-                if given.get("async_op", True) and is_shared(tensor):
-                    tracer.unseen(f"what NumPy does to the buffers of {place(location)}")
-                uses.append(tracer.storages.use(tensor, written, location))
-        return tuple(uses)
-
-    def _check_views(self, spec: c10d_ops.Spec, given: dict[str, Any], location: Location) -> None:
-        if (view := c10d_ops.misread(spec, given)) is None:
-            return
-        lane = ev.shown(self._tracer.thread())
-        with self._tracer.caught_up() as detector:
-            site = Site("launch", location, detector.rank, lane, time.time(), op=spec.name)
-            label = f"{describe(view.dtype, view.shape)} with strides {list(view.stride())}"
-            detector.ledger.add(verdicts.strided(spec.name, label, site))
 
     def _call(
         self, launch: Callable[[], Any], begun: list[_Begun], held: list[ev.Event] | None
@@ -246,7 +218,10 @@ class CollectiveTap:
             for each in begun
         ]
         if is_async and not recorded:
-            tracer.unseen("the buffers of NCCL operations that are batched in C++")
+            tracer.blind(
+                "the buffers of NCCL operations that are batched in C++",
+                "batch them with batch_isend_irecv",
+            )
             launches = [each._replace(uses=()) for each in launches]
         for event in (*held[:cut], *launches, *held[cut:]):
             tracer.post(event)
@@ -281,6 +256,7 @@ class CollectiveTap:
         batch, self._local.batch = self._local.batch, None
         if not batch:
             return original(*args, **kwargs)
+        self._buffers.check_batch([each.event for each in batch])
         work = self._on_stream(partial(original, *args, **kwargs), batch, True)
         if work is not None:
             self._waits.bind(work, [each.pending for each in batch])

@@ -31,6 +31,7 @@ class Pending:
     device: int | None
     in_order: bool
     blocks_host: bool = False
+    is_message: bool = False
 
 
 class WaitTap:
@@ -40,6 +41,8 @@ class WaitTap:
         self._registered: weakref.WeakKeyDictionary[Any, list[Pending]] = (
             weakref.WeakKeyDictionary()
         )
+        # The latest messages that have arrived, and so had a counterpart, seen or not.
+        self.delivered: deque[int] = deque(maxlen=1024)
         # Set by the tap on futures: C++ has taken the future of these launches.
         self.on_native_future: Callable[[Sequence[Pending], Callable[[], None]], None]
 
@@ -86,6 +89,8 @@ class WaitTap:
                     tracer.emit(ev.Synchronize(thread, (stream,)))
             else:
                 tracer.emit(ev.Wait(thread, None, each.token.id, location))
+                if each.is_message and not each.in_order:
+                    self.delivered.append(each.token.id)
 
     def _wait(
         self, original: Callable[..., bool], work: dist.Work, *args: Any, **kwargs: Any

@@ -88,7 +88,7 @@ class StreamTap:
         self._tracer.post(ev.Allocate(CUDA, address, self._names.current(self._names.device())))
 
     def _deallocate(self, address: int) -> None:
-        self._tracer.post(ev.Deallocate(CUDA, address))
+        self._tracer.freed(CUDA, address)
 
     def _query_event(self, original: Callable[..., bool], event: Any) -> bool:
         done = original(event)

@@ -120,7 +120,7 @@ class InductorTap:
         tracer.counts["kernels"] += 1
         if tracer.before_op is not None:
             tracer.before_op()
-        if tracer.quiet():
+        if tracer.can_skip(args):
             return
         program = caller.f_globals.get(places.PROGRAM)
         uses: list[Use] = []

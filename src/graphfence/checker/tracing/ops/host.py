@@ -24,7 +24,10 @@ def tap_host_access(tracer: Tracer, patches: Patches) -> None:
         if is_plain(tensor) and not tracer.local.muted:
             if tracer.before_op is not None:
                 tracer.before_op()
-            tracer.touch(original.__name__, [tensor], [])
+            if not tracer.can_skip((tensor,)):
+                tracer.touch(original.__name__, [tensor], [])
+            if tracer.on_captured_op is not None and original.__name__ != "__repr__":
+                tracer.muted(tracer.on_captured_op, original.__name__, [tensor], [])
         return original(tensor, *args, **kwargs)
 
     def pickled(original: Callable[..., Any], tensor: torch.Tensor, protocol: int) -> Any:
@@ -73,6 +76,17 @@ def recording(tracer: Tracer, tensor: torch.Tensor, stream: torch.Stream) -> Non
         tracer.emit(ev.RecordStream(use, tracer.streams.of(stream)))
 
 
+def rebinding(tracer: Tracer, old: torch.Tensor, new: torch.Tensor) -> None:
+    """A parameter is about to be replaced. A graph goes on with the old one, freed or not."""
+    if not tracer.detector.graphs.is_watching or tracer.local.muted:
+        return
+    if not all(is_plain(each) and each.is_cuda and has_bytes(each) for each in (old, new)):
+        return
+    if old.shape == new.shape and old.untyped_storage() is not new.untyped_storage():
+        uses = (tracer.storages.use(each, False, tracer.locate()) for each in (old, new))
+        tracer.emit(ev.Rebind(tracer.thread(), *uses))
+
+
 @contextmanager
 def repointing(tracer: Tracer, tensor: torch.Tensor) -> Iterator[None]:
     """A collective holds its tensor, and so loses the storage if the tensor is given another."""
@@ -97,6 +111,8 @@ class _TensorData:
         return self._original.__get__(tensor, owner)
 
     def __set__(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        if isinstance(tensor, torch.nn.Parameter) and isinstance(data, torch.Tensor):
+            rebinding(self._tracer, tensor, data)
         with repointing(self._tracer, tensor):
             self._original.__set__(tensor, data)
 

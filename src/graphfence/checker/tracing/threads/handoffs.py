@@ -1,5 +1,6 @@
 """The tap on threads: their start and join, pools, events and queues."""
 
+import functools
 import queue
 import threading
 import weakref
@@ -30,6 +31,7 @@ class ThreadTap:
         patches.around(threading.Thread, "join", self._join)
         patches.around(threading.Thread, "is_alive", self._is_alive)
         patches.around(ThreadPoolExecutor, "submit", self._submit)
+        patches.around_hook("asyncio.base_events:BaseEventLoop.call_soon_threadsafe", self._soon)
         patches.around(threading.Event, "set", self.releasing)
         for name in ("wait", "is_set"):
             patches.around(threading.Event, name, self.acquiring)
@@ -111,6 +113,18 @@ class ThreadTap:
                 return task(*args, **kwargs)
 
         return original(pool, run)
+
+    def _soon(self, original: Call, loop: Any, callback: Call, *args: Any, **kwargs: Any) -> Any:
+        """Every way from another thread into an event loop ends here."""
+        token = self._tracer.token()
+        self._tracer.edge(ev.Release, token)
+
+        @functools.wraps(callback)
+        def run(*given: Any) -> Any:
+            self._tracer.edge(ev.Acquire, token)
+            return callback(*given)
+
+        return original(loop, run, *args, **kwargs)
 
     def _put(self, original: Call, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
         """An item carries its own past, so a producer that runs ahead hides nothing."""

@@ -8,7 +8,7 @@ import _thread
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -22,6 +22,7 @@ Call = Callable[..., Any]
 _FOR_THEIR_CALLER = {
     method.__code__ for method in (threading.Condition.__enter__, threading.Condition.__exit__)
 }
+_TAKE = partial(ev.Acquire, is_lock=True)
 _HAND_OFFS = ("concurrent.futures._base", "multiprocessing.pool", "contextlib")
 _BY_ACCIDENT = ("torch.", "tqdm.", "graphfence.checker.runs.", "graphfence.checker.tracing.")
 
@@ -29,8 +30,10 @@ _BY_ACCIDENT = ("torch.", "tqdm.", "graphfence.checker.runs.", "graphfence.check
 def tap_locks(tracer: Tracer, threads: ThreadTap, patches: Patches) -> None:
     def acquire(original: Call, lock: Any, *args: Any, **kwargs: Any) -> Any:
         acquired = original(lock, *args, **kwargs)
-        if acquired and _is_deliberate(sys._getframe(1).f_back):
-            tracer.edge(ev.Acquire, threads.token(lock))
+        if acquired and _is_deliberate(caller := sys._getframe(1).f_back):
+            # Under a condition a thread waits for its turn. A plain lock goes to the quickest.
+            is_plain = caller is not None and caller.f_code not in _FOR_THEIR_CALLER
+            tracer.edge(_TAKE if is_plain else ev.Acquire, threads.token(lock))
         return acquired
 
     def release(original: Call, lock: Any, *args: Any) -> Any:

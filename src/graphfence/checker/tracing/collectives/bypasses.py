@@ -1,0 +1,52 @@
+"""The tap on collectives that pass by c10d's ops. Their use leaves a run with no verdict."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from graphfence.checker.analysis.phrases import place
+from graphfence.checker.tracing.patching import Patches, hidden
+from graphfence.checker.tracing.tracer import Tracer
+from graphfence.compat import groups
+
+
+def tap_bypasses(tracer: Tracer, patches: Patches) -> None:
+    def direct(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+        local, orderings = tracer.local, tracer.local.orderings
+        if local.launching or not tracer.active:
+            return original(owner, *args, **kwargs)
+        what = f"{type(owner).__name__}.{original.__name__}"
+        if isinstance(owner, groups.Backend):
+            # First, since nothing would tell that it hangs.
+            tracer.blind(
+                f"{what} at {place(tracer.locate())}, on a back end with no process group",
+                "make the group with new_group, and call torch.distributed's functions on it",
+            )
+            return original(owner, *args, **kwargs)
+        result = original(owner, *args, **kwargs)
+        if local.orderings == orderings:
+            tracer.blind(
+                f"{what} at {place(tracer.locate())}, on a process group written in Python",
+                "check the program on Gloo or NCCL",
+            )
+        return result
+
+    def tap(cls: type) -> None:
+        for name in groups.LAUNCH_METHODS:
+            if callable(vars(cls).get(name)):
+                patches.around(cls, name, direct)
+
+    def tap_subclass(cls: type, **kwargs: Any) -> None:
+        super(dist.ProcessGroup, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
+        tap(cls)
+
+    for cls in {groups.Backend, *_subclasses(groups.Backend), *_subclasses(dist.ProcessGroup)}:
+        tap(cls)
+    patches.set(dist.ProcessGroup, "__init_subclass__", classmethod(hidden(tap_subclass)))
+
+
+def _subclasses(cls: Any) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
