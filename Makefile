@@ -7,7 +7,9 @@ run: .venv/installed
 	$(BIN)/graphfence generate HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --chat \
 		--prompt "Why is the sky blue?" --temperature 0 --max-new-tokens 48
 
+# Hundreds of processes import the package, and Python may be set to keep no bytecode.
 test: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 lint: .venv/installed

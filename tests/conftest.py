@@ -1,9 +1,14 @@
+import gc
 import os
 import signal
 
 import pytest
-import torch
 from hypothesis import settings
+
+from graphfence.launch.rank import lasting_imports
+
+with lasting_imports():
+    import torch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +20,16 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 if not torch.cuda.is_available():
     # Read when Triton is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    # The tests fill the cores, where OpenMP's threads spin for each other in every tiny kernel.
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+# Importing and compiling make millions of objects that live on.
+gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):

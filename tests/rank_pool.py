@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import importlib.util
 import inspect
 import itertools
@@ -14,11 +15,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
 
-from graphfence.launch.rank import job_store, share_gpus, supervised
-from graphfence.launch.ranks import Ranks
+from graphfence.launch.rank import job_store, lasting_imports, share_gpus, supervised
+
+with lasting_imports():
+    import torch
+    import torch.distributed as dist
+
+    from graphfence.launch.ranks import Ranks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _pools = {}
@@ -59,7 +63,8 @@ def on_ranks(function, *args, ranks=2, device="cpu"):
 def _load(file):
     spec = importlib.util.spec_from_file_location(Path(file).stem, file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with lasting_imports():
+        spec.loader.exec_module(module)
     return module
 
 
@@ -68,6 +73,7 @@ def _serve(device, folder):
         share_gpus()
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    gc.set_threshold(20_000)
     store = job_store()
     for turn in itertools.count(1):
         # Not by polling: a dozen idle ranks would take a share of the cores.

@@ -8,9 +8,10 @@ from graphfence.launch.ranks import Ranks
 
 PROGRAM = """
 import ctypes, os, sys, time
-from graphfence.launch.rank import supervised
+from graphfence.launch.rank import lasting_imports, supervised
 with supervised():
-    import torch, torch.distributed as dist
+    with lasting_imports():
+        import torch, torch.distributed as dist
     dist.init_process_group("gloo")
     dist.barrier()
     if dist.get_rank() == 1:

@@ -26,7 +26,7 @@ from graphfence.checker.runs.settings import Settings
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text, writable
 from graphfence.errors import InputError, one_line
-from graphfence.launch.rank import is_rank
+from graphfence.launch.rank import is_rank, lasting_imports
 
 
 def _file(help: str) -> Any:
@@ -122,7 +122,8 @@ def check(
                 # A cluster may have set it for the command. This process is no rank, and reports.
                 os.environ.pop("RANK", None)
         if model is None:
-            from graphfence.checker.runs.job import check_program
+            with lasting_imports():
+                from graphfence.checker.runs.job import check_program
 
             return check_program(arguments, ranks, settings=settings)
         from graphfence.selfcheck.model import check_model

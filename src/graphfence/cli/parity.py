@@ -10,6 +10,7 @@ from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text
 from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.launch.progress import progress
+from graphfence.launch.rank import lasting_imports
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +34,18 @@ def parity(
     """Compare modes and rank counts with one rank, and with transformers."""
     counts = None if ranks is None else _counts(ranks)
 
-    import torch
+    with lasting_imports():
+        import torch
 
-    from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-    from graphfence.inference.engine.job import job_size
-    from graphfence.inference.engine.memory import require_memory
-    from graphfence.inference.engine.options import resolve_options
-    from graphfence.inference.engine.start import resolve_ranks
-    from graphfence.parity.experiment import Experiment
-    from graphfence.parity.job import compare_on, leaving_together
-    from graphfence.parity.results import Outcome, choose_modes, not_run
-    from graphfence.parity.text import render
+        from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+        from graphfence.inference.engine.job import job_size
+        from graphfence.inference.engine.memory import require_memory
+        from graphfence.inference.engine.options import resolve_options
+        from graphfence.inference.engine.start import resolve_ranks
+        from graphfence.parity.experiment import Experiment
+        from graphfence.parity.job import compare_on, leaving_together
+        from graphfence.parity.results import Outcome, choose_modes, not_run
+        from graphfence.parity.text import render
 
     with progress():
         checkpoint = open_checkpoint(model, adapter=adapter, revision=revision)

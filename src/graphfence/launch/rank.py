@@ -107,12 +107,14 @@ def lasting_imports() -> Iterator[None]:
     The collector would walk PyTorch's objects many times, to free none of them: as they
     are made, during compilation and at exit.
     """
+    was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
-        gc.enable()
+        if was_on:
+            gc.enable()
 
 
 def _follow_parent() -> None:

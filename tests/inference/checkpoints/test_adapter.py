@@ -24,7 +24,7 @@ from graphfence.inference.checkpoints.checkpoint import find_weights, open_check
 from graphfence.inference.checkpoints.layout import pieces
 from graphfence.parity.text import render
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern")
 PROMPT = prompt_of(20)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEY = "base_model.model.model.layers.0.self_attn.q_proj"

@@ -18,7 +18,7 @@ from graphfence.checker.runs.folder import Folder
 from graphfence.checker.runs.settings import SETTINGS
 from graphfence.checker.runs.which_test import PYTEST_VARIABLE
 from graphfence.checker.tracing.importing import when_imported
-from graphfence.launch.rank import job_store, share_gpus, supervised
+from graphfence.launch.rank import job_store, lasting_imports, share_gpus, supervised
 
 if TYPE_CHECKING:
     from graphfence.checker.runs.process import Process
@@ -34,8 +34,9 @@ class _Rank:
         self.error = ""
 
     def start(self) -> None:
-        from graphfence.checker.runs.own_launch import refuse_own_ranks, serve_own_ports
-        from graphfence.checker.runs.process import Process, follow
+        with lasting_imports():
+            from graphfence.checker.runs.own_launch import refuse_own_ranks, serve_own_ports
+            from graphfence.checker.runs.process import Process, follow
 
         if os.getpid() != self._pid:
             # The program forked first, and the fork imports torch.
