@@ -1,15 +1,15 @@
 """The page of `graphfence check --html`, in a real browser."""
 
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
 import pytest
+from checker.runs.judging import run_case
+from rank_pool import on_ranks
 
-from graphfence.checker.analysis.findings import Finding, Location, Site, Span
+from graphfence.checker.analysis.findings import Column, Finding, Frame, Location, Site, Span
 from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.report.html import render_html
 
@@ -29,15 +29,14 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a report or a file, and holds that the page fetched nothing and logged no error."""
+    """Opens a report, and holds that the page fetched nothing and logged no error."""
     page, path = browser.new_page(), tmp_path / "report.html"
     requests, messages = [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: messages.append(message.text))
 
-    def open_page(report=None):
-        if report is not None:
-            path.write_text(render_html(report), "utf-8")
+    def open_page(report):
+        path.write_text(render_html(report), "utf-8")
         page.goto(path.as_uri())
         return page
 
@@ -54,18 +53,8 @@ def race(location, start, rank=0, lane="MainThread"):
     return Finding("use-before-wait", (rank,), (1,), location.source, sites, location.source)
 
 
-def test_a_checked_run_shows_its_race_on_the_timeline_and_in_the_source(show, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "graphfence",
-        "check",
-        "--html",
-        tmp_path / "report.html",
-        CASE,
-    ]
-    assert subprocess.run(command, capture_output=True).returncode == 1
-    page = show()
+def test_a_checked_run_shows_its_race_on_the_timeline_and_in_the_source(show):
+    page = show(on_ranks(run_case, CASE)[0])
     assert page.locator("h1").inner_text() == "graphfence: 1 finding"
     assert page.locator(".rank").all_inner_texts() == ["rank 0", "rank 1"]
 
@@ -85,9 +74,12 @@ def test_a_checked_run_shows_its_race_on_the_timeline_and_in_the_source(show, tm
 
 def test_the_programs_text_stays_text(show):
     location = Location(f"javascript:{MARKUP}\udcff", 3, MARKUP, MARKUP)
+    frame = Frame(location.file, 3, MARKUP, "library", MARKUP)
+    location = replace(location, stack=(frame,), node=MARKUP, forward=frame)
+    history = (Column((0,), (MARKUP,)),)
     report = Report(
         1,
-        (race(location, 1.0, lane=MARKUP),),
+        (replace(race(location, 1.0, lane=MARKUP), tests=(MARKUP,), history=history),),
         Coverage(unseen=(MARKUP,), trusted=(MARKUP,)),
         (Span(0, MARKUP, MARKUP, location, 1.0, None),),
         incomplete=(MARKUP,),
@@ -95,7 +87,7 @@ def test_the_programs_text_stays_text(show):
     )
     page = show(report)
     assert page.locator("img, script, [onerror]").count() == 0
-    for selector in (".hit", ".name", ".bar", ".note"):
+    for selector in (".hit", ".name", ".bar", ".note", ".stack code", ".history td"):
         assert page.locator(selector).first.text_content() == MARKUP
     assert MARKUP in page.locator(".bar").get_attribute("title")
     assert page.locator(".source").first.get_attribute("href").startswith("file:///")
@@ -132,6 +124,13 @@ def test_a_long_run_opens_at_its_first_finding(show):
     page = show(Report(8, (race(location, 250.0, rank=7),), timeline=tuple(spans)))
     expect = pytest.importorskip("playwright.sync_api").expect
     expect(page.locator(".mark").first).to_be_in_viewport(timeout=60_000)
+
+
+def test_a_warning_is_shown_after_the_findings(show):
+    finding = race(Location("model.py", 1, "step()"), 1.0)
+    page = show(Report(1, (finding,), warnings=(replace(finding, rule="unordered-launch"),)))
+    assert page.locator("h1").inner_text() == "graphfence: 1 finding (1 warning)"
+    assert page.locator(".warning h2").inner_text().startswith("2. warning: unordered-launch")
 
 
 def test_a_run_in_which_nothing_was_seen_says_why(show):

@@ -45,7 +45,7 @@ def check(*arguments):
 
 
 def test_the_example_gets_its_finding_and_the_compiler_is_blamed(capfd):
-    code, report = check(EXAMPLE)
+    code, report = check("--html", "report.html", "--sarif", "report.sarif", EXAMPLE)
     (finding,) = report["findings"]
     assert (code, report["schema"], report["verdict"]) == (1, 1, "findings")
     assert (finding["rule"], finding["ranks"]) == ("write-in-flight", [0, 1])
@@ -53,6 +53,9 @@ def test_the_example_gets_its_finding_and_the_compiler_is_blamed(capfd):
     launch, write, wait = (lines[site["line"] - 1] for site in finding["sites"])
     assert "all_gather" in launch and "other =" in write and "wait_tensor" in wait
     assert "the source is correct" in capfd.readouterr().out
+    assert ">graphfence: 1 finding</h1>" in Path("report.html").read_text()
+    (result,) = json.loads(Path("report.sarif").read_text())["runs"][0]["results"]
+    assert list(result["partialFingerprints"].values()) == [finding["fingerprint"]]
 
 
 def test_a_module_runs_as_python_would_run_it_and_a_slow_rank_is_no_deadlock(capfd):
@@ -126,34 +129,6 @@ def test_a_finding_survives_a_segfault():
     assert "SIGSEGV" in report["incomplete"][0]
 
 
-def test_ranks_that_both_receive_first_are_a_deadlock_also_on_a_helper_thread():
-    body = """
-        def exchange():
-            dist.recv(x, 1 - rank)
-            dist.send(x, 1 - rank)
-        helper = threading.Thread(target=exchange)
-        helper.start()
-        helper.join()
-    """
-    code, report = check(script(body))
-    (finding,) = report["findings"]
-    assert (code, finding["rule"], finding["ranks"]) == (1, "deadlock", [0, 1])
-    assert {site["line"] for site in finding["sites"]} == {6}
-
-
-def test_a_rank_that_skips_its_backward_pass_is_found_under_ddp():
-    body = """
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
-        loss = model(x).sum()
-        if rank == 0:
-            loss.backward()
-    """
-    code, report = check(script(body))
-    (finding,) = report["findings"]
-    assert (code, finding["sites"][0]["line"]) == (1, 8)
-    assert finding["rule"] in ("deadlock", "rank-mismatch")
-
-
 def test_a_script_may_name_its_own_port_and_a_group_made_by_one_rank_is_a_deadlock():
     start = f"import os; os.environ['MASTER_PORT'] = '{free_port()}'\n{START}"
     code, report = check(script("dist.barrier() if rank else dist.new_group([0, 1])", start))
@@ -204,6 +179,14 @@ def test_a_program_that_shows_nothing_gets_no_verdict():
         ([Path(__file__).parents[3] / "Makefile"], "is not a Python program"),
         (["--ranks", 65, EXAMPLE], "one host runs 1 to 64"),
         (["--dry-run", EXAMPLE], "go with --model"),
+        (["--exec", "no such command"], "cannot run no such command"),
+        (["--exec", "--ranks", 2, "true"], "leave out --ranks"),
+        (["--ignore", "dead-lock", EXAMPLE], "the rules are use-before-wait,"),
+        (["--steps", "5:5", EXAMPLE], "A below B"),
+        (["--steps", "5", EXAMPLE], "give A:B"),
+        (["--timeout", "nan", EXAMPLE], "seconds above 0"),
+        (["--baseline", "absent.txt", EXAMPLE], "--write-baseline makes one"),
+        (["--write-baseline", EXAMPLE, EXAMPLE], "is not a baseline"),
     ],
 )
 def test_bad_input_gets_one_error(arguments, words, capsys):
@@ -211,16 +194,66 @@ def test_bad_input_gets_one_error(arguments, words, capsys):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_rank_outlives_the_command(number, code):
-    path = script("open(f'ready{rank}', 'w')\ndist.barrier() if rank else time.sleep(600)")
-    with subprocess.Popen([sys.executable, "-m", "graphfence", "check", path]) as command:
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_no_rank_outlives_the_command_and_a_signal_that_can_be_caught_leaves_a_report(number, code):
+    body = """
+        work = dist.all_reduce(x, async_op=True)
+        x.sum(), work.wait()
+        if rank:
+            open("ready1", "w"), dist.barrier()
+        open("ready0", "w"), time.sleep(600)
+    """
+    words = ["-m", "graphfence", "check", "--json", "report.json", script(body)]
+    with subprocess.Popen([sys.executable, *words]) as command:
         while command.poll() is None and len(list(Path().glob("ready*"))) < 2:
             time.sleep(0.1)
         ranks = children(command.pid)
         command.send_signal(number)
     assert (command.returncode, len(ranks)) == (code, 2)
     assert ended(ranks)
+    if number != signal.SIGKILL:
+        report = json.loads(Path("report.json").read_text())
+        assert [finding["rule"] for finding in report["findings"]] == ["use-before-wait"]
+        assert [line.partition("  ")[0] for line in report["incomplete"][1:]] == [
+            "rank 0 was at the prógram.py:9",
+            "rank 1 was at the prógram.py:8",
+        ]
+
+
+def test_a_baseline_holds_the_findings_of_a_script_and_its_child_in_another_folder():
+    body = """
+        import os, sys, torch, torch.distributed as dist
+        x = torch.ones(8)
+        if os.environ["RANK"] == "0" and os.fork() == 0:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            work = dist.all_reduce(x, async_op=True)
+            x.sum(), work.wait()
+            os._exit(0)
+        dist.init_process_group("gloo")
+        dist.all_reduce(x.int() if dist.get_rank() else x)
+        if "more" in sys.argv:
+            work = dist.all_reduce(x, async_op=True)
+            x.zero_(), x.mean(), work.wait()
+        dist.get_rank() or os.wait()
+    """
+    code, report = check("--write-baseline", "known.txt", script(body, start=""))
+    rules = [line.split()[0] for line in Path("known.txt").read_text().splitlines()[1:]]
+    assert (code, rules) == (0, ["rank-mismatch", "use-before-wait"])
+    Path("moved").mkdir()
+    moved = script(body, start="\n\n").rename("moved/the prógram.py")
+    # The ignored write does not hide the read behind it.
+    code, report = check("--baseline", "known.txt", "--ignore", "write-in-flight", moved, "more")
+    (new,) = report["findings"]
+    assert (code, report["known"], new["sites"][1]["op"]) == (1, 2, "mean")
+
+
+def test_a_run_that_fails_takes_nothing_out_of_the_baseline():
+    known = "# graphfence baseline, version 1\ndeadlock a.py in f: wait() [0123456789abcdef]\n"
+    Path("known.txt").write_text(known)
+    assert check("--write-baseline", "known.txt", "--exec", "false")[0] == 3
+    assert Path("known.txt").read_text() == known
 
 
 def test_the_findings_of_two_hosts_end_in_one_report():

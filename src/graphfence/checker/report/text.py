@@ -91,11 +91,13 @@ def _inside(site: Site) -> list[Row]:
 
 
 def _libraries(location: Location) -> list[Frame]:
-    """The libraries' frames below the user's line. Wrappers come in runs, so two of a file."""
+    """The libraries' frames below the user's line. No wrappers, and two of a file at most."""
     frames: list[Frame] = []
     for frame in location.stack:
         if frame[:2] == (location.file, location.line):
             break
+        if frames and "(*args" in frame.source.replace("self, ", ""):
+            continue
         if frame.kind == "library" and sum(seen.file == frame.file for seen in frames) < 2:
             frames.append(frame)
     return frames

@@ -161,10 +161,7 @@ class Family:
         """A test may fail its ranks on purpose, and is the judge of that."""
         job, words = member.job, f"rank {member.rank}{_of(member)} {failure}"
         if job is not None and failure and not job.is_stopped:
-            if member.test or (member.has_left and member.ended is None):
-                self._unseen[f"the end of a job: {words}"] = None
-            else:
-                self._incomplete[words] = None
+            job.failures[words] = not (member.test or (member.has_left and member.ended is None))
         member.leave(Ended(failure))
 
     def _bury(self, member: Member) -> None:
@@ -185,8 +182,16 @@ class Family:
     def _close(self, name: str) -> None:
         job = self._jobs.pop(name)
         self._sizes.append(job.ranks)
+        fatal = job.watcher.conclude(cut_short=job.is_stopped) if job.is_whole else None
+        self._fatal += filter(None, [fatal])
+        # What the ranks die of after a fault between them is only its echo.
+        if fatal is None or self._settings.excuses(fatal):
+            for words, is_grave in job.failures.items():
+                if is_grave:
+                    self._incomplete[words] = None
+                else:
+                    self._unseen[f"the end of a job: {words}"] = None
         if job.is_whole:
-            self._fatal += filter(None, [job.watcher.conclude(cut_short=job.is_stopped)])
             self._parts.append(job.watcher.across())
         elif job.has_launched:
             self._incomplete[

@@ -72,6 +72,8 @@ class Job:
         self.watcher = Watcher(self, settings)
         self.is_stopped = False
         self.has_launched = False
+        # How ranks have failed, each with whether that leaves the run with no verdict.
+        self.failures: dict[str, bool] = {}
         self._unread: list[tuple[int, Message]] = []
         self._overflowed = False
 
