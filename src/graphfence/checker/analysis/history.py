@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from graphfence.checker.analysis.calls import Call, Record
+from graphfence.checker.analysis.calls import Call, Made, Record
 from graphfence.checker.analysis.findings import Column, Finding
 from graphfence.checker.analysis.phrases import place
 
@@ -20,6 +20,8 @@ class History:
         self._counts: Counter[tuple[int, str]] = Counter()
 
     def add(self, rank: int, record: Record) -> None:
+        if isinstance(record, Made):
+            record = record.call._replace(group=f"{record.group}/made")
         if isinstance(record, Call):
             self._latest[rank].append(record)
             self._counts[rank, record.group] += 1

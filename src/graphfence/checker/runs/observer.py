@@ -11,6 +11,7 @@ from graphfence.checker.analysis.calls import Ended, Record, Stuck
 from graphfence.checker.analysis.findings import Finding
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.settings import Settings
+from graphfence.checker.runs.window import Window
 from graphfence.checker.tracing.taps import OWN_THREADS, tapped
 from graphfence.checker.tracing.tensor_names import name_of
 from graphfence.checker.tracing.tracer import Tracer
@@ -41,6 +42,7 @@ class Observer:
         self.tracer.replicas = settings.replicas
         ledger = self.tracer.detector.ledger
         ledger.ignored, ledger.name_of = settings.ignored, partial(self.tracer.muted, name_of)
+        self.window = Window(self.tracer, *settings.steps)
         self._ended = threading.Event()
         self._undo = ExitStack()
         self._taps = None

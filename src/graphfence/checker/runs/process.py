@@ -20,7 +20,6 @@ from graphfence.checker.runs.own_launch import serve_own_ports
 from graphfence.checker.runs.settings import SETTINGS, Settings
 from graphfence.checker.runs.whereabouts import whereabouts
 from graphfence.checker.runs.which_test import LoggedTests
-from graphfence.checker.runs.window import Window
 from graphfence.checker.tracing.patching import Patches
 from graphfence.compat import groups
 
@@ -47,7 +46,7 @@ class Process:
     def end(self) -> None:
         if not self._is_forked:
             if self._has_job:
-                self._window.close()
+                self._observer.window.close()
             self._observer.end(self.error)
         elif torch.cuda.is_initialized() and not self._had_cuda:
             reason = "a forked process used CUDA and no process group: start it with spawn"
@@ -68,7 +67,6 @@ class Process:
         rank = int(os.environ["RANK"]) if self._is_rank else 0
         self._observer = Observer(rank, self, self._settings, on_tick=self._answer)
         self._observer.tracer.detector.ledger.test_at = self._tests.at
-        self._window = Window(self._observer.tracer, *self._settings.steps)
 
     def _answer(self) -> None:
         if self._outbox.is_asked_where():
