@@ -7,17 +7,17 @@ import statistics
 import sys
 
 import torch
+from graphfence.inference.engine.request import Request
 
 from graphfence.bench.bandwidth import read_bandwidth
 from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.seeded import SeededWeights
 from graphfence.inference.engine import loop
-from graphfence.inference.engine.build import load_decoder, make_runner
-from graphfence.inference.engine.job import alone
-from graphfence.inference.engine.options import resolve_options
-from graphfence.inference.engine.request import Request
-from graphfence.inference.engine.runner import Runner
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.options import resolve_options
+from graphfence.inference.runtime.runner import Runner
 
 FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),

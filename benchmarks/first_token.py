@@ -11,10 +11,10 @@ import sys
 import time
 
 import torch
+from graphfence.inference.engine.state import capacity_for
 
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.engine.state import capacity_for
 
 
 def main(model: str, long_prompt: int = 0) -> None:

@@ -14,9 +14,9 @@ import psutil
 
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-from graphfence.inference.engine.build import load_decoder
-from graphfence.inference.engine.job import alone
-from graphfence.inference.engine.options import resolve_options
+from graphfence.inference.runtime.build import load_decoder
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.options import resolve_options
 from graphfence.parallel.group import Group
 
 

@@ -12,10 +12,10 @@ import torch
 from torch.autograd import DeviceType
 
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-from graphfence.inference.engine.build import load_decoder, make_runner
-from graphfence.inference.engine.job import alone
-from graphfence.inference.engine.options import resolve_options
-from graphfence.inference.engine.runner import Runner
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.options import resolve_options
+from graphfence.inference.runtime.runner import Runner
 
 STEPS = 20
 # One kernel does three jobs, and what ran before it tells them apart.

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 import triton
+from graphfence.inference.engine.state import States
 
 from graphfence.inference.checkpoints.seeded import seeded_spec
 from graphfence.inference.engine import steps
-from graphfence.inference.engine.state import States
 from graphfence.inference.kernels import tuned
 from graphfence.inference.kernels.tuned import tiles
 from graphfence.inference.models.decoder import Decoder

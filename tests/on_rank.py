@@ -2,22 +2,36 @@
 
 from contextlib import closing
 
+import torch
 import torch.distributed as dist
 
-from graphfence.inference.engine import loop, results
-from graphfence.inference.engine.local import LocalEngine
-from graphfence.inference.engine.options import resolve_options
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.start import start_engine
+from graphfence.inference.runtime.options import resolve_options
 
 
-def serve(weights, requests, mode="eager"):
-    """For each request the new tokens of its prompts, or their logits if it has no limits."""
+def engine_of(checkpoint, mode="eager", cache_tokens=None, dtype=None, device="cpu"):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    with closing(LocalEngine(weights, resolve_options(mode, "cpu"), ranks)) as engine:
-        return [_answer(engine, request) for request in requests]
+    options = resolve_options(mode, device, dtype, cache_tokens=cache_tokens)
+    return closing(start_engine(checkpoint, options, ranks))
 
 
-def _answer(engine, request):
-    if not request.limits:
-        return list(engine.run(loop.logits, request))
-    steps = list(engine.run(loop.generate, request))
-    return [output.token_ids for output in results.outputs(request, steps, None)]
+def run(engine, requests):
+    generations = [Generation(request, None, 0) for request in requests]
+    for generation in generations:
+        engine.submit(generation)
+    engine.run_until(lambda: not engine.busy)
+    return generations
+
+
+def answer_of(generation):
+    """Its new tokens, or its logits if it keeps them."""
+    if generation.error:
+        raise generation.error
+    return torch.cat(generation.logits) if generation.logits else generation.token_ids
+
+
+def serve(checkpoint, calls, mode="eager"):
+    """For each call, which is a list of requests, their answers."""
+    with engine_of(checkpoint, mode) as engine:
+        return [list(map(answer_of, run(engine, requests))) for requests in calls]

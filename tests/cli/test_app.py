@@ -31,7 +31,7 @@ def test_a_json_file_that_cannot_be_written_is_refused(tmp_path):
 
 def test_running_out_of_gpu_memory_is_one_line_and_exit_3(capsys):
     full = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
-    with mock.patch("graphfence.inference.engine.build.load_shard", side_effect=full):
+    with mock.patch("graphfence.inference.runtime.build.load_shard", side_effect=full):
         assert run_in_process("generate", "random:micro", "--prompt", "a") == 3
     err = capsys.readouterr().err
     assert "Traceback" not in err and "error: rank 0 ran out of memory" in err

@@ -26,6 +26,17 @@ def test_the_table_has_each_peer_and_the_bytes_of_a_step(tmp_path, capsys):
     assert "of limit" in capsys.readouterr().out
 
 
+def test_a_mixed_load_counts_its_tokens_beside_transformers(tmp_path, capsys):
+    arguments = ["--requests", "5", "--lengths", "7:7", "--json", tmp_path / "out"]
+    assert run_in_process(*BENCH, *arguments) == 0
+    result = json.loads((tmp_path / "out").read_text())
+    assert (result["prompt_tokens"], result["output_tokens"]) == (35, 35)
+    assert [row["name"] for row in result["results"]] == ["graphfence", "transformers"]
+    for row in result["results"]:
+        assert row["tokens_per_second"] == pytest.approx(35 / row["seconds"])
+    assert "the limit is" in capsys.readouterr().out
+
+
 def test_one_shard_is_labelled(capsys):
     assert run_in_process(*BENCH, "--shard-of", "4", "--against", "none", "--repeats", "1") == 0
     assert "collectives are left out" in capsys.readouterr().out
@@ -42,7 +53,10 @@ def test_transformers_is_given_the_same_seeded_model():
     [
         (["--against", "other"], "there is no peer 'other'"),
         (["--against", "graph"], "needs a GPU"),
-        (["--batch", "65"], "a batch holds 1 to 64"),
+        (["--batch", "513"], "a batch holds 1 to 512"),
+        (["--requests", "4", "--lengths", "9:3"], "give the least and the most"),
+        (["--requests", "4", "--lengths", "9:1025"], "context is 2048"),
+        (["--requests", "4", "--against", "inductor"], "static shapes"),
         (["--context", "2048"], "context is 2048"),
         (["--ranks", "2", "--shard-of", "2"], "leave out either"),
         (["--ranks", "2", "--against", "inductor"], "runs on one rank"),

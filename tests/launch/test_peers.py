@@ -13,8 +13,8 @@ from graphfence.launch.peers import meet
 # As under srun: no LOCAL_RANK, no agent, and a host that Gloo cannot use.
 PROGRAM = """
 import types, torch, torch.distributed as dist
-from graphfence.inference.engine.job import joined
-from graphfence.inference.engine.options import Options
+from graphfence.inference.runtime.job import joined
+from graphfence.inference.runtime.options import Options
 
 taken = []
 torch.cuda.device_count, torch.cuda.current_device = lambda: 2, lambda: 0

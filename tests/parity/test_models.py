@@ -14,8 +14,8 @@ from graphfence.compat.collectives import functional
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
 from graphfence.inference.checkpoints.pretrained import Origin
-from graphfence.inference.engine.options import resolve_options
 from graphfence.inference.kernels import reference
+from graphfence.inference.runtime.options import resolve_options
 from graphfence.parallel.group import Group
 from graphfence.parity import decoder_subject, models
 from graphfence.parity.experiment import Experiment
@@ -60,10 +60,10 @@ def worst_token_chosen():
 def no_capture():
     stock = decoder_subject.make_runner
 
-    def make(decoder, mode):
+    def make(decoder, mode, **options):
         if mode == "reduce-overhead":
             raise GraphfenceError("reduce-overhead did not capture a CUDA graph")
-        return stock(decoder, "eager")
+        return stock(decoder, "eager", **options)
 
     return mock.patch.object(decoder_subject, "make_runner", make)
 
@@ -126,5 +126,6 @@ def test_transformers_confirms_the_reference_and_can_refute_it(tmp_path):
     weights, cpu = find_weights(open_checkpoint(str(tmp_path))), torch.device("cpu")
     origin = Origin(str(tmp_path))
     assert run_one_rank(weights, cpu, torch.bfloat16, origin).outcome.verdict == "agree"
-    no_window = replace(weights, spec=replace(weights.spec, windows=(0, 0)))
+    layers = tuple(replace(layer, window=0) for layer in weights.spec.layers)
+    no_window = replace(weights, spec=replace(weights.spec, layers=layers))
     assert run_one_rank(no_window, cpu, torch.bfloat16, origin).outcome.verdict == "disagree"

@@ -1,4 +1,4 @@
-"""How fast this device reads its memory: the limit for a decode step."""
+"""How fast this device reads its memory and multiplies: the limits for a step."""
 
 import time
 from collections.abc import Callable
@@ -11,14 +11,21 @@ def read_bandwidth(device: torch.device) -> float:
     on_gpu = device.type == "cuda"
     rows, dtype = (1 << 18, torch.bfloat16) if on_gpu else (1 << 16, torch.float32)
     matrix = torch.empty((rows, 4096), dtype=dtype, device=device).uniform_()
-    vector = matrix[None, :1].clone()
+    vector = matrix[:1].clone()
     readers: list[Callable[[], torch.Tensor]] = [matrix.sum, lambda: vector @ matrix.T]
     if on_gpu:
-        from graphfence.inference.kernels import tuned
+        from graphfence.inference.kernels.tuned.project import product
 
-        readers.append(lambda: tuned.project(vector, matrix, None, None, 1.0))
+        readers.append(lambda: product(vector, None, matrix, None, None, 0.0, 1.0))
     passes = 20 if on_gpu else 1
     return matrix.nbytes / min(_seconds(read, passes) for read in readers for _ in range(4))
+
+
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations a second, in a large matrix product."""
+    size, passes = (8192, 20) if device.type == "cuda" else (1024, 1)
+    matrix = torch.empty((size, size), dtype=dtype, device=device).normal_()
+    return 2 * size**3 / min(_seconds(lambda: matrix @ matrix.T, passes) for _ in range(4))
 
 
 def _seconds(read: Callable[[], torch.Tensor], passes: int) -> float:

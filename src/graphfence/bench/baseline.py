@@ -1,33 +1,70 @@
 """The `inductor` baseline: gpt-fast's recipe applied to our reference ops."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from graphfence.inference.engine import steps
-from graphfence.inference.engine.modes import Compiled, Function, Trees, pin_addresses
-from graphfence.inference.engine.state import State
+from graphfence.inference.kernels import reference
+from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
+from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.modes import Call, Compiled, Function, Trees
+from graphfence.inference.runtime.runner import Result, Runner
+from graphfence.inference.scheduling.plan import Plan
 
 
-class CpuBaseline(Compiled):
-    """Stock Inductor on static shapes, with the prefill left eager."""
+class _OnCpu(Compiled):
+    """Stock Inductor on static shapes, with a step that `prefills` left eager."""
+
+    prefills = False
 
     def compile(self, function: Function) -> Function:
-        if function is steps.prefill:
-            return function
-        return torch.compile(function, options=self.options, fullgraph=True, dynamic=False)
+        compiled = torch.compile(function, options=self.options, fullgraph=True, dynamic=False)
+        return lambda *arguments: (function if self.prefills else compiled)(*arguments)
 
-    def adopt(self, state: State) -> None:
-        pin_addresses(state)
+    def vary(self, tensor: Tensor, dimension: int) -> None:
+        """Every size is compiled on its own."""
 
 
-class GpuBaseline(CpuBaseline, Trees):
+class _OnGpu(_OnCpu, Trees):
     """That, with CUDA graph trees and coordinate descent tuning."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.options["coordinate_descent_tuning"] = True
 
-    def run_prefill(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
-        return step()
+    def run(self, shape: Hashable, call: Call) -> Tensor | None:
+        return call() if self.prefills else super().run(shape, call)
+
+
+class Baseline(Runner):
+    """For sequences of at most `longest` tokens."""
+
+    def __init__(self, decoder: Decoder, longest: int) -> None:
+        self._mode = (_OnGpu if decoder.device.type == "cuda" else _OnCpu)(decoder.device)
+        super().__init__(decoder, self._mode)
+        self._static = reference.with_attention(partial(_attend, -(-longest // PAGE_TOKENS)))
+
+    def launch(self, plan: Plan) -> Callable[[], Result]:
+        self._mode.prefills = bool(plan.chunks)
+        self.decoder.ops = reference if plan.chunks else self._static
+        return super().launch(plan)
+
+
+def _attend(
+    pages: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *settings: Any
+) -> Tensor:
+    """Decodes, over a fixed number of pages and behind a mask."""
+    scale, window, group, skipped = settings
+    (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
+    table = batch.page_table[batch.slots, :pages]
+    key, value = (cache[table].transpose(1, 2).flatten(2, 3) for cache in (keys, values))
+    age = batch.positions[:, None, None, None] - torch.arange(key.shape[2], device=keys.device)
+    visible = (age >= 0) & (age < window) if window else age >= 0
+    queries = F.pad(queries, (0, 0, skipped, kv_heads * group - heads - skipped))
+    grouped = queries.view(tokens, kv_heads, group, width)
+    mixed = F.scaled_dot_product_attention(grouped, key, value, visible, scale=scale)
+    return mixed.reshape(tokens, -1, width)[:, skipped : skipped + heads].flatten(1)

@@ -1,31 +1,36 @@
 """What can be timed. Each contender is loaded alone, and generates for a batch of token ids."""
 
-from collections.abc import Callable, Iterator
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from graphfence.bench.baseline import CpuBaseline, GpuBaseline
-from graphfence.bench.hugging_face import transformers_model
+from graphfence.bench.baseline import Baseline
+from graphfence.bench.hugging_face import generate_continuously, transformers_model
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint, find_weights
-from graphfence.inference.engine import loop
-from graphfence.inference.engine.build import load_decoder, make_runner
-from graphfence.inference.engine.job import alone
-from graphfence.inference.engine.llm import LLM
-from graphfence.inference.engine.options import MODES, Options, resolve_options
-from graphfence.inference.engine.request import make_request
-from graphfence.inference.engine.runner import Runner
-from graphfence.inference.kernels import reference
+from graphfence.inference.checkpoints.tokenizer import open_tokenizer
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.settings import make_request
+from graphfence.inference.engine.start import start_engine
+from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.options import MODES, Options, resolve_options
+from graphfence.inference.workers.local import Local
 from graphfence.parallel.group import Group
 
+log = logging.getLogger(__name__)
 OURS = "graphfence"
 PEERS = ("inductor", "transformers", *MODES, "nccl")
 
-# Takes prompts and a number of new tokens, and returns when they are on the host.
-Generate = Callable[[list[list[int]], int], object]
+# Takes prompts and each one's number of new tokens, and returns when they are on the host.
+Generate = Callable[[list[list[int]], list[int]], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +42,32 @@ class Setup:
     shard_of: int = 1
     # The keywords of `LLM.generate` that choose tokens.
     sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    # The batch and its longest sequence, if every call is such a rectangle.
+    rectangle: tuple[int, int] | None = None
 
 
-def contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
-    """Refuses now what cannot run. Loading waits until the result is entered."""
+def in_turn(setup: Setup, peers: Sequence[str]) -> Iterator[tuple[str, Generate]]:
+    """Refuses now what cannot run. Let go of each before asking for the next."""
+    if setup.ranks > 1 and setup.shard_of > 1:
+        raise InputError("--shard-of times one rank alone: leave out either it or --ranks")
+    make_request(setup.checkpoint, None, [0], {"max_new_tokens": 1, **setup.sampling})
+    setup.checkpoint.spec.shards(setup.ranks * setup.shard_of)
+    waiting = {name: _contender(name, setup) for name in (OURS, *peers)}
+
+    def loaded() -> Iterator[tuple[str, Generate]]:
+        for name in list(waiting):
+            log.info("timing %s", name)
+            with waiting.pop(name) as generate:
+                yield name, generate
+            del generate
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    return loaded()
+
+
+def _contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
+    """Loading waits until the result is entered."""
     if name not in (OURS, *PEERS):
         raise InputError(f"there is no peer {name!r}: use any of {', '.join(PEERS)}")
     if name in ("inductor", "transformers") and setup.ranks > 1:
@@ -49,52 +76,49 @@ def contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
         if setup.shard_of > 1:
             raise InputError("transformers cannot run one shard: leave out --shard-of, or the peer")
         return _transformers(setup)
+    if name == "inductor" and setup.rectangle is None:
+        raise InputError("the inductor peer has static shapes: leave out --requests, or the peer")
     options = setup.options
     mode = name if name in MODES else options.mode
     collectives = name if name == "nccl" else options.collectives
-    setup = replace(
-        setup, options=resolve_options(mode, options.device, options.dtype, collectives)
+    options = resolve_options(
+        mode, options.device, options.dtype, collectives, cache_tokens=options.cache_tokens
     )
-    if name == "inductor" or setup.shard_of > 1:
-        return _runner(setup, baseline=name == "inductor")
-    return _llm(setup)
+    return _ours(replace(setup, options=options), baseline=name == "inductor")
 
 
 @contextmanager
-def _llm(setup: Setup) -> Iterator[Generate]:
-    options = setup.options
-    with LLM(
-        setup.checkpoint.name,
-        setup.ranks,
-        mode=options.mode,
-        device=options.device,
-        dtype=options.dtype,
-        collectives=options.collectives,
-    ) as llm:
-        yield lambda prompts, count: llm.generate(
-            prompts, max_new_tokens=count, ignore_eos=True, **setup.sampling
-        )
+def _ours(setup: Setup, baseline: bool) -> Iterator[Generate]:
+    checkpoint, tokenizer = setup.checkpoint, open_tokenizer(setup.checkpoint)
 
+    def generate(prompts: list[list[int]], counts: list[int]) -> object:
+        generations = []
+        for index, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
+            settings = {"max_new_tokens": count, "ignore_eos": True, **setup.sampling}
+            request = make_request(checkpoint, tokenizer, prompt, settings, index)
+            generations.append(Generation(request, tokenizer, checkpoint.spec.vocabulary))
+            engine.submit(generations[-1])
+        engine.run_until(lambda: not engine.busy)
+        for generation in generations:
+            if generation.error is not None:
+                raise generation.error
+        return generations
 
-@contextmanager
-def _runner(setup: Setup, baseline: bool) -> Iterator[Generate]:
-    place = replace(alone(setup.options), group=Group(0, setup.shard_of))
-    decoder = load_decoder(find_weights(setup.checkpoint), setup.options, place)
-    if baseline:
-        decoder.ops = reference
-        mode = GpuBaseline if place.device.type == "cuda" else CpuBaseline
-        runner = Runner(decoder, mode(place.device))
-    else:
-        runner = make_runner(decoder, setup.options.mode)
-
-    def generate(prompts: list[list[int]], count: int) -> object:
-        request = make_request(
-            setup.checkpoint, None, prompts, max_new_tokens=count, ignore_eos=True, **setup.sampling
-        )
-        return list(loop.generate(runner, request))
-
-    with closing(runner):
+    with closing(_engine(setup, baseline)) as engine:
         yield generate
+
+
+def _engine(setup: Setup, baseline: bool) -> Engine:
+    options = setup.options
+    if setup.shard_of == 1 and not baseline:
+        return start_engine(setup.checkpoint, options, setup.ranks)
+    place = replace(alone(options), group=Group(0, setup.shard_of))
+    decoder = load_decoder(find_weights(setup.checkpoint), options, place)
+    if not baseline or setup.rectangle is None:
+        return Engine(Local(make_runner(decoder, options.mode), place), options)
+    batch, longest = setup.rectangle
+    local = Local(Baseline(decoder, longest), place)
+    return Engine(local, options, local.grow(batch * (longest // PAGE_TOKENS + 2)))
 
 
 @contextmanager
@@ -106,14 +130,18 @@ def _transformers(setup: Setup) -> Iterator[Generate]:
     model.generation_config.eos_token_id = None
     draws = setup.sampling["temperature"] != 0
     settings = {"do_sample": draws, **(setup.sampling if draws else {})}
+    if setup.rectangle is None:
+        with generate_continuously(model, settings) as continuously:
+            yield continuously
+        return
     if options.device == "cuda":
         settings["cache_implementation"] = "static"
 
-    def generate(prompts: list[list[int]], count: int) -> object:
+    def generate(prompts: list[list[int]], counts: list[int]) -> object:
         tokens = torch.tensor(prompts, device=options.device)
         mask = torch.ones_like(tokens)
         return model.generate(
-            tokens, attention_mask=mask, max_new_tokens=count, **settings
+            tokens, attention_mask=mask, max_new_tokens=counts[0], **settings
         ).tolist()
 
     try:

@@ -1,9 +1,12 @@
 """The same model in transformers."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.pretrained import load_pretrained
 from graphfence.inference.checkpoints.seeded import ROPE_THETA, SeededWeights
@@ -22,7 +25,7 @@ def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) 
         "vocab_size": spec.vocabulary,
         "hidden_size": spec.width,
         "intermediate_size": spec.mlp,
-        "num_hidden_layers": spec.layers,
+        "num_hidden_layers": len(spec.layers),
         "num_attention_heads": spec.heads,
         "num_key_value_heads": spec.kv_heads,
         "max_position_embeddings": spec.context,
@@ -39,3 +42,28 @@ def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) 
             block = (rows, *map(range, shape[1:]))
             SeededWeights().read_into(parameter.data[start : rows.stop], name, shape, block)
     return model.eval()
+
+
+@contextmanager
+def generate_continuously(
+    model: Any, settings: dict[str, Any]
+) -> Iterator[Callable[[list[list[int]], list[int]], object]]:
+    """The manager behind `generate_batch`, which itself has one length for all requests."""
+    from transformers import GenerationConfig
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> object:
+        for prompt, count in zip(prompts, counts, strict=True):
+            manager.add_request(prompt, max_new_tokens=count)
+        results: list[Any] = []
+        while len(results) < len(prompts):
+            if (result := manager.get_result(timeout=1)) is not None:
+                results.append(result)
+            elif not manager.is_running():
+                break
+        if (made := sum(len(result.generated_tokens) for result in results)) != sum(counts):
+            raise GraphfenceError(f"transformers made {made} tokens, and not {sum(counts)}")
+        return results
+
+    config = GenerationConfig(eos_token_id=-1, **settings)
+    with model.continuous_batching_context_manager(generation_config=config) as manager:
+        yield generate

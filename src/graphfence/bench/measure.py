@@ -1,22 +1,16 @@
-"""Times contenders by the wall clock, one after the other, against the memory-bandwidth limit."""
+"""Times one batch of equal prompts by the wall clock, against the memory-bandwidth limit."""
 
-import gc
-import logging
 import random
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from graphfence.bench.bandwidth import read_bandwidth
-from graphfence.bench.contenders import OURS, Generate, Setup, contender
+from graphfence.bench.contenders import Generate, Setup, in_turn
 from graphfence.errors import InputError
-from graphfence.inference.engine.job import alone
-from graphfence.inference.engine.request import MAX_BATCH, make_request
-
-log = logging.getLogger(__name__)
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.scheduling.plan import SLOTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,36 +44,35 @@ class Comparison:
 
 def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Comparison:
     spec = setup.checkpoint.spec
-    if setup.ranks > 1 and setup.shard_of > 1:
-        raise InputError("--shard-of times one rank alone: leave out either it or --ranks")
-    if workload.batch > MAX_BATCH:
-        raise InputError(f"a batch of {workload.batch}, but a batch holds 1 to {MAX_BATCH}")
+    if workload.batch > SLOTS:
+        raise InputError(
+            f"a batch of {workload.batch}, but a batch holds 1 to {SLOTS}: use --requests"
+        )
     if workload.context + workload.new_tokens > spec.context:
         raise InputError(
             f"{workload.context} + {workload.new_tokens} new tokens, but this model's context is "
             f"{spec.context}: lower --context or --new-tokens"
         )
-    make_request(setup.checkpoint, None, [[0]], max_new_tokens=1, **setup.sampling)
+    rectangle = workload.batch, workload.context + workload.new_tokens
+    contenders = in_turn(replace(setup, rectangle=rectangle), peers)
     shard = spec.shards(setup.ranks * setup.shard_of)[0]
-    contenders = {name: contender(name, setup) for name in (OURS, *peers)}
 
     cached = spec.cache_per_step(shard, workload.context + workload.new_tokens // 2)
     elements = spec.weights_per_step(shard) + workload.batch * cached
     step_bytes = elements * setup.options.torch_dtype.itemsize
     bandwidth = read_bandwidth(alone(setup.options).device)
     draw = random.Random(0)
-    prompts = [
-        draw.choices(range(spec.vocabulary), k=workload.context) for _ in range(workload.batch)
-    ]
+
+    def prompts() -> list[list[int]]:
+        """Fresh ones, or the cache would have them."""
+        tokens = range(spec.vocabulary)
+        return [draw.choices(tokens, k=workload.context) for _ in range(workload.batch)]
+
     results = []
-    for name in list(contenders):
-        log.info("timing %s", name)
-        with contenders.pop(name) as generate:
-            whole = _median_seconds(generate, prompts, workload.new_tokens, workload.repeats)
-            prefill = _median_seconds(generate, prompts, 1, workload.repeats)
+    for name, generate in contenders:
+        whole = _median_seconds(generate, prompts, workload.new_tokens, workload.repeats)
+        prefill = _median_seconds(generate, prompts, 1, workload.repeats)
         del generate
-        gc.collect()
-        torch.cuda.empty_cache()
         step = (whole - prefill) / (workload.new_tokens - 1)
         rates = workload.batch / step, workload.batch * workload.new_tokens / whole
         results.append(
@@ -89,12 +82,13 @@ def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Compariso
 
 
 def _median_seconds(
-    generate: Generate, prompts: list[list[int]], count: int, repeats: int
+    generate: Generate, prompts: Callable[[], list[list[int]]], count: int, repeats: int
 ) -> float:
     """After one call that compiles."""
     seconds = []
     for _ in range(1 + repeats):
+        batch = prompts()
         began = time.perf_counter()
-        generate(prompts, count)
+        generate(batch, [count] * len(batch))
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds[1:])

@@ -28,6 +28,9 @@ DtypeOption = Annotated[
     typer.Option(help="float32, bfloat16 or float16. Default: 16 bits on CUDA, else float32."),
 ]
 CollectivesOption = Annotated[str, typer.Option(help="auto, nccl, gloo or symmetric.")]
+CacheTokensOption = Annotated[
+    int | None, typer.Option(help="Fix the size of the KV cache. Default: as needed and as fits.")
+]
 TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
 TopKOption = Annotated[int | None, typer.Option(help="Draw from the best K tokens. 0: all.")]
 TopPOption = Annotated[float | None, typer.Option(help="Draw from this much probability.")]

@@ -38,10 +38,10 @@ def parity(
         import torch
 
         from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-        from graphfence.inference.engine.job import job_size
-        from graphfence.inference.engine.memory import require_memory
-        from graphfence.inference.engine.options import resolve_options
         from graphfence.inference.engine.start import resolve_ranks
+        from graphfence.inference.runtime.job import job_size
+        from graphfence.inference.runtime.memory import require_memory
+        from graphfence.inference.runtime.options import resolve_options
         from graphfence.parity.experiment import Experiment
         from graphfence.parity.job import compare_on, leaving_together
         from graphfence.parity.results import Outcome, choose_modes, not_run

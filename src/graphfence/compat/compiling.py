@@ -1,7 +1,13 @@
 """What compiled and captured code needs of PyTorch, and has no public name."""
 
+import threading
+from collections import defaultdict
+from typing import Any
+
 import torch
 from torch import Tensor
+
+_shared_trees: dict[str, Any] = {}
 
 
 def mark_static_address(tensor: Tensor) -> None:
@@ -25,6 +31,19 @@ def skipped_captures() -> int:
     from torch._dynamo.utils import counters
 
     return counters["inductor"]["cudagraph_skips"]
+
+
+def share_trees() -> None:
+    """Trees belong to a thread. Another would fail to find them, or record them all again."""
+    from torch._inductor.cudagraph_trees import local
+
+    fresh: dict[str, Any] = {
+        "tree_manager_containers": {},
+        "tree_manager_locks": defaultdict(threading.Lock),
+    }
+    for name, empty in fresh.items():
+        setattr(local, name, _shared_trees.setdefault(name, vars(local).get(name, empty)))
+        torch._C._stash_obj_in_tls(name, _shared_trees[name])
 
 
 def trees_stage(device: torch.device) -> str | None:

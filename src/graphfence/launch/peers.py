@@ -11,9 +11,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from graphfence.compat.groups import default_store
-
-# A TCPStore refuses a value of more than 8 MiB.
-_PART_BYTES = 1 << 22
+from graphfence.launch.mail import PART_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +28,9 @@ class Peers:
             return [own]
         turn = store.add(f"turns/{self.rank}", 1)
         keys = [f"gather/{turn}/{rank}" for rank in range(self.size)]
-        starts = range(0, len(own), _PART_BYTES)
+        starts = range(0, len(own), PART_BYTES)
         for part, start in enumerate(starts):
-            store.set(f"{keys[self.rank]}/{part}", own[start : start + _PART_BYTES])  # type: ignore[arg-type]
+            store.set(f"{keys[self.rank]}/{part}", own[start : start + PART_BYTES])  # type: ignore[arg-type]
         store.set(keys[self.rank], str(len(starts)))
         everyone = [
             b"".join(store.get(f"{key}/{part}") for part in range(int(store.get(key))))

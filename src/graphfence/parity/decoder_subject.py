@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphfence.inference.engine.build import make_runner
-from graphfence.inference.engine.runner import Runner
+from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
+from graphfence.inference.runtime.build import make_runner
+from graphfence.inference.runtime.runner import Runner
+from graphfence.inference.scheduling.request import Request
+from graphfence.inference.scheduling.scheduler import Scheduler
 from graphfence.parallel.plan import Shard
 from graphfence.parity.compare import Observation
 from graphfence.parity.probes import Keep
@@ -22,6 +25,7 @@ _PREFILLS, _DECODES = calls_of("prefill", replays=1), calls_of("decode", replays
 CALLS = _PREFILLS + _DECODES
 _CHOICE = "the chosen token's logit"
 _PROMPT_TOKENS = 24
+_PAGES = 8
 
 
 def sequences(spec: Spec) -> list[list[int]]:
@@ -61,12 +65,15 @@ class DecoderSubject:
 
     @contextmanager
     def tap(self, keep: Keep) -> Iterator[None]:
+        # What follows the prompt in a batch is padding.
+        length = len(sequences(self.decoder.spec)[0])
+
         def ask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             return args, {**kwargs, "trace": []}
 
         def hand_over(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
             for index, hidden in enumerate(kwargs["trace"]):
-                keep(f"layers.{index - 1}" if index else "embedding", hidden)
+                keep(f"layers.{index - 1}" if index else "embedding", hidden[:length])
 
         with (
             self.decoder.register_forward_pre_hook(ask, with_kwargs=True),
@@ -77,24 +84,31 @@ class DecoderSubject:
     @contextmanager
     def start(self, mode: str) -> Iterator[Step]:
         texts = sequences(self.decoder.spec)
-        with closing(make_runner(self.decoder, mode)) as runner:
-            runner.begin(texts[:1], len(_DECODES))
-            yield partial(self._step, runner, texts)
+        with closing(make_runner(self.decoder, mode, keeps_logits=True)) as runner:
+            runner.grow(_PAGES)
+            yield partial(self._step, runner, Scheduler(PAGE_TOKENS, _PAGES), texts)
 
-    def _step(self, runner: Runner, texts: Sequence[list[int]], call: int) -> Observation:
-        state, text = runner.state, texts[call]
+    def _step(
+        self, runner: Runner, scheduler: Scheduler[int], texts: Sequence[list[int]], call: int
+    ) -> Observation:
+        slots, text = runner.slots, texts[call]
         if CALLS[call].step == "prefill":
-            logits = runner.prefill([text])
+            scheduler.remove(call - 1)
+            scheduler.add(call, Request(tuple(text), len(CALLS)))
         else:
-            state.tokens.fill_(text[-1])
-            logits = runner.decode()
-        seen = {"positions": state.positions}
-        for layer, (keys, values) in enumerate(
-            zip(state.cache.keys, state.cache.values, strict=True)
-        ):
-            seen[f"cache.keys.{layer}"] = keys[:, :, : len(text)]
-            seen[f"cache.values.{layer}"] = values[:, :, : len(text)]
+            slots.last_tokens.fill_(text[-1])
+        step = scheduler.plan()
+        assert step is not None
+        runner.launch(step.plan)
+        [seat], cache, logits = step.choosing, runner.cache.layers, runner.logits
+        assert logits is not None
+        seen = {"positions": slots.last_positions[seat.slot, None].long()}
+        for layer, pair in enumerate(zip(cache.keys, cache.values, strict=True)):
+            for name, pages in zip(("keys", "values"), pair, strict=True):
+                rows = torch.cat([pages[page] for page in seat.pages], dim=1)
+                seen[f"cache.{name}.{layer}"] = rows[None, :, : len(text)]
         whole = self.expected_logits[call] if self.expected_logits else logits
-        chosen = whole.gather(1, state.tokens.clamp(0, whole.shape[1] - 1))
+        token = slots.last_tokens[seat.slot, None, None].long()
+        chosen = whole.gather(1, token.clamp(0, whole.shape[1] - 1))
         # Above the row's mean, so that the figure is never near zero.
         return {**seen, "logits": logits, _CHOICE: chosen - whole.mean(1, keepdim=True)}

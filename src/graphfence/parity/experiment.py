@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.pretrained import Origin
-from graphfence.inference.engine.options import Options
+from graphfence.inference.runtime.options import Options
 
 
 @dataclass(frozen=True, slots=True)

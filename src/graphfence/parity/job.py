@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from graphfence.errors import RankError
-from graphfence.inference.engine.job import job_size
+from graphfence.inference.runtime.job import job_size
 from graphfence.launch.peers import Peers, meet
 from graphfence.launch.ranks import QUIET, Ranks
 from graphfence.parity import rank as parity_rank

@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 
 from graphfence.errors import GraphfenceError, InputError
-from graphfence.inference.engine.build import load_decoder
-from graphfence.inference.engine.job import Place, joined
-from graphfence.inference.engine.options import CAPTURING_MODES
+from graphfence.inference.runtime.build import load_decoder
+from graphfence.inference.runtime.job import Place, joined
+from graphfence.inference.runtime.options import CAPTURING_MODES
 from graphfence.launch.peers import Peers
 from graphfence.parity.decoder_subject import DecoderSubject, part_of
 from graphfence.parity.experiment import Experiment

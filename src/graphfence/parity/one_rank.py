@@ -11,9 +11,9 @@ from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.pretrained import Origin, PeftMissing, load_pretrained
-from graphfence.inference.engine.memory import require_memory
 from graphfence.inference.kernels import reference
 from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.memory import require_memory
 from graphfence.parallel.group import Group
 from graphfence.parity.compare import (
     Observation,

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from graphfence.errors import InputError
-from graphfence.inference.engine.options import CAPTURING_MODES, MODES
+from graphfence.inference.runtime.options import CAPTURING_MODES, MODES
 
 
 @dataclass(frozen=True, slots=True)

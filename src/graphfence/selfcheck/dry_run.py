@@ -1,6 +1,7 @@
 """`graphfence check --model --dry-run`: our decoder's shards with no weights, and their plan."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -15,17 +16,23 @@ from graphfence.compat.dispatch import DispatchMode
 from graphfence.compat.fake import fake_rank
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.engine import steps
-from graphfence.inference.engine.build import make_runner
-from graphfence.inference.engine.options import Options
-from graphfence.inference.engine.runner import Runner
 from graphfence.inference.kernels import reference
+from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
+from graphfence.inference.runtime.build import make_runner
+from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.runner import Runner
+from graphfence.inference.scheduling.plan import Plan
+from graphfence.inference.scheduling.request import Request, Sampling
+from graphfence.inference.scheduling.scheduler import Scheduler
 from graphfence.parallel.group import Group
 from graphfence.tables import table
 
-_PROMPTS = [[0, 0, 0]]
+_GREEDY = Request((0, 0, 0), 2)
+# A cut gathers the logits, and log-probabilities gather each rank's best.
+_WITH_EVERYTHING = Request((0, 0, 0), 1, Sampling(1.0, 2, repetition_penalty=2.0), logprobs=0)
+_PAGES = 2
 # So that each kind of layer follows itself, and has another to reuse buffers from.
 _LAYERS_OF_A_KIND = 2
 
@@ -41,11 +48,8 @@ def check_dry(checkpoint: Checkpoint, ranks: int, options: Options) -> Report:
     report = dry_run(partial(program, "eager"), compiled, ranks)
 
     trusted = report.coverage.trusted
-    if compiled is not None:
-        trusted += ("the random draw of a token, which was checked in eager only",)
-    if short.layers < spec.layers:
-        left_out = spec.layers - short.layers
-        trusted += (f"{left_out} of the {spec.layers} layers repeat the {short.layers} that ran",)
+    if (ran := len(short.layers)) < (layers := len(spec.layers)):
+        trusted += (f"{layers - ran} of the {layers} layers repeat the {ran} that ran",)
     title = f"{checkpoint.name} in {options.dtype} on {counted(ranks, 'rank')}"
     return replace(
         report,
@@ -55,24 +59,30 @@ def check_dry(checkpoint: Checkpoint, ranks: int, options: Options) -> Report:
 
 
 def _shortened(spec: Spec) -> Spec:
-    windows = spec.windows
-    kept = (w for i, w in enumerate(windows) if windows[:i].count(w) < _LAYERS_OF_A_KIND)
-    return replace(spec, windows=tuple(kept))
+    layers = spec.layers
+    kept = (each for i, each in enumerate(layers) if layers[:i].count(each) < _LAYERS_OF_A_KIND)
+    return replace(spec, layers=tuple(kept))
 
 
 def _runner(spec: Spec, dtype: torch.dtype, mode: str) -> Runner:
-    return make_runner(Decoder(spec, Group.of(None), reference, torch.device("cpu"), dtype), mode)
+    decoder = Decoder(spec, Group.of(None), reference, torch.device("cpu"), dtype)
+    runner = make_runner(decoder, mode)
+    runner.grow(_PAGES)
+    return runner
 
 
-@torch.no_grad()
+def _plans(request: Request) -> Iterator[Plan]:
+    """Fake tensors have no tokens to confirm, and a plan needs none."""
+    scheduler: Scheduler[int] = Scheduler(PAGE_TOKENS, _PAGES)
+    scheduler.add(0, request)
+    while step := scheduler.plan():
+        yield step.plan
+
+
 def _generate(spec: Spec, dtype: torch.dtype, mode: str) -> None:
     with closing(_runner(spec, dtype, mode)) as runner:
-        runner.begin(_PROMPTS, 2)
-        runner.prefill(_PROMPTS)
-        logits = runner.decode()
-        # A cut gathers the logits. Drawing adds no collective, and would triple the compile time.
-        choose = runner.mode.compile(steps.choose)
-        choose(runner.decoder, logits, runner.state, draws=mode == "eager", cuts=True)
+        for plan in (*_plans(_GREEDY), *_plans(_WITH_EVERYTHING)):
+            runner.launch(plan)
 
 
 def _plan(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
@@ -102,13 +112,13 @@ class _Traffic(DispatchMode):
         return result
 
 
-@torch.no_grad()
 def _traffic(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
     """Counted in a decode step of all the layers."""
     with fake_rank(0, ranks), closing(_runner(spec, dtype, "eager")) as runner:
-        runner.begin(_PROMPTS, 2)
+        prefill, decode = _plans(_GREEDY)
+        runner.launch(prefill)
         with _Traffic() as traffic:
-            runner.decode()
+            runner.launch(decode)
     kinds = (
         f"{count} {name} ({_size(traffic.bytes[name])})" for name, count in traffic.launches.items()
     )

@@ -1,14 +1,12 @@
 """`graphfence check --model`: the checker on graphfence's own runtime."""
 
-from dataclasses import astuple
-
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.job import check_program
 from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-from graphfence.inference.engine.options import CAPTURING_MODES, resolve_options
 from graphfence.inference.engine.start import resolve_ranks
+from graphfence.inference.runtime.options import CAPTURING_MODES, resolve_options
 from graphfence.launch.progress import progress
 
 
@@ -42,5 +40,6 @@ def check_model(
             raise InputError("one rank on a CPU has no collective to check: use --ranks 2 or more")
         # Downloads once, here, and refuses a broken checkpoint before any rank starts.
         find_weights(checkpoint)
-    program = ["-m", "graphfence.selfcheck.program", model, *astuple(options)]
+    how = (options.mode, options.device, options.dtype, options.collectives)
+    program = ["-m", "graphfence.selfcheck.program", model, *how]
     return check_program(program, ranks, settings=settings)

@@ -4,17 +4,21 @@ import logging
 import sys
 
 from graphfence.inference.engine.llm import LLM
+from graphfence.inference.engine.settings import Settings
 
 # After the first, a step of each kind is replayed while the one before it is still in flight.
 _NEW_TOKENS = 4
 
 
 def main(model: str, mode: str, device: str, dtype: str, collectives: str) -> None:
-    prompts = [[1, 2, 3], [3, 2, 1, 0, 1]]
+    # The second begins like the first, and takes its page.
+    prompts = [[1, 2, 3] * 7, [1, 2, 3] * 6 + [0]]
+    settings: Settings = {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True, "temperature": 0}
     with LLM(model, mode=mode, device=device, dtype=dtype, collectives=collectives) as llm:
-        llm.generate(prompts, max_new_tokens=_NEW_TOKENS, ignore_eos=True, temperature=0)
-        # A top-k cut gathers the logits, which greedy decoding never does.
-        llm.generate(prompts, max_new_tokens=_NEW_TOKENS, ignore_eos=True, temperature=1, top_k=2)
+        llm.generate(prompts, **settings)
+        # A cut gathers the logits, and log-probabilities gather each rank's best.
+        settings |= {"temperature": 1, "top_k": 2, "repetition_penalty": 2, "logprobs": 1}
+        llm.generate(prompts, **settings)
 
 
 if __name__ == "__main__":

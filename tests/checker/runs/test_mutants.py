@@ -20,9 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 import graphfence
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-from graphfence.inference.engine.build import load_decoder, make_runner
-from graphfence.inference.engine.job import Place
-from graphfence.inference.engine.options import resolve_options
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import Place
+from graphfence.inference.runtime.options import resolve_options
+from graphfence.inference.scheduling.plan import Admission, Plan
+from graphfence.inference.scheduling.request import Sampling
 from graphfence.parallel.group import Group
 
 INDENT = " " * 8
@@ -158,9 +160,9 @@ def graphs():
             return stock(graph, arguments)
 
     with torch.no_grad(), closing(make_runner(decoder, "compile")) as runner:
-        runner.begin([[1]], 2)
+        runner.grow(2)
         with mock.patch.object(CompiledFxGraph, "__call__", call):
-            runner.decode()
+            runner.launch(Plan((Admission(1, 3, Sampling()),), ((1, 0, 1),), decodes=(1,)))
         yield [Graph(*each) for each in seen]
     torch.compiler.reset()
     torch.set_num_threads(threads)

@@ -11,7 +11,7 @@ from processes import children, ended
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from graphfence import LLM, GraphfenceError, InputError, RankError
+from graphfence import LLM, InputError, RankError
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["in process", "workers"])
@@ -94,12 +94,11 @@ def test_a_stream_is_the_text_of_generate(micro):
     assert len(pieces) > 1 and "".join(pieces) == micro.generate("a", **settings).text
 
 
-def test_it_works_after_an_abandoned_stream(micro):
-    expected, stream = micro.generate("b", max_new_tokens=5), micro.stream("a", max_new_tokens=900)
-    next(stream)
+def test_a_stream_goes_on_after_another_request(micro):
+    expected, stream = micro.generate("b", max_new_tokens=5), micro.stream("a", max_new_tokens=40)
+    first = next(stream)
     assert micro.generate("b", max_new_tokens=5) == expected
-    with pytest.raises(GraphfenceError, match="ended by a later request"):
-        list(stream)
+    assert first + "".join(stream) == micro.generate("a", max_new_tokens=40).text
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,6 @@ def test_it_works_after_an_abandoned_stream(micro):
         ("", {}, "a prompt is empty"),
         ([], {}, "a prompt is empty"),
         ("a" * 2048, {}, "context is 2048"),
-        (["a"] * 65, {}, "a batch holds 1 to 64"),
         ([1000], {}, "outside the vocabulary"),
         ([-1], {}, "outside the vocabulary"),
         ([1.5], {}, "text or a list of token ids"),

@@ -5,14 +5,14 @@ import os
 import pytest
 import torch
 from checkpoints import FAMILIES, SMOL, logits_of, prompt_of, relative_error, write_checkpoint
+from graphfence.inference.engine.request import Sampling
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-from graphfence.inference.engine.build import load_decoder, make_runner
-from graphfence.inference.engine.job import alone
-from graphfence.inference.engine.options import MODES, resolve_options
-from graphfence.inference.engine.request import Sampling
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.options import MODES, resolve_options
 
 pytestmark = pytest.mark.gpu
 TEXT = (

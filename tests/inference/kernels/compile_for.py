@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -40,10 +41,11 @@ def compile_only(self, *args, warmup, **options):
 
 def main():
     from graphfence.inference.checkpoints.seeded import seeded_spec
-    from graphfence.inference.engine import steps
-    from graphfence.inference.engine.state import States
-    from graphfence.inference.kernels import tuned
+    from graphfence.inference.kernels import reference, tuned
     from graphfence.inference.models.decoder import Decoder
+    from graphfence.inference.runtime.build import make_runner
+    from graphfence.inference.scheduling.plan import Admission, Plan
+    from graphfence.inference.scheduling.request import Sampling
     from graphfence.parallel.group import Group
 
     triton.runtime.driver.set_active(Driver())
@@ -53,12 +55,19 @@ def main():
     tuned.dependent.launches_early = lambda _: gate(torch.device("cuda", 0))
     torch.cuda.get_device_capability = lambda _: divmod(CAPABILITY, 10)
     tuned.tiles.shared_memory = lambda device: MEMORY
-    for model, *sizes in (case.split(",") for case in sys.argv[3:]):
-        shards, batch, capacity = map(int, sizes)
-        spec = replace(seeded_spec(f"random:{model}"), windows=(0,))
-        decoder = Decoder(spec, Group(0, shards), tuned, torch.device("cpu"), torch.bfloat16)
-        state = States(decoder, lambda: None).get(batch, capacity)
-        steps.choose(decoder, steps.decode(decoder, state), state, draws=True, cuts=True)
+    # A CPU has no product from 16 bits to float32.
+    torch.mm = lambda x, weight, **_: torch.empty(len(x), weight.shape[1])
+    torch.addmm = lambda residual, *_, **__: residual
+    F.linear = lambda x, weight, _: x.new_empty(len(x), len(weight))
+    for model, shards, size, dtype in (case.split(",") for case in sys.argv[3:]):
+        spec = seeded_spec(f"random:{model}")
+        ops = reference.with_attention(tuned.attend) if dtype == "float32" else tuned
+        like = torch.device("cpu"), getattr(torch, dtype)
+        decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
+        runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)
+        runner.grow(2)
+        slots = tuple(range(1, int(size) + 1))
+        runner.launch(Plan((Admission(1, 0, sampling, adjusts=True),), decodes=slots))
     print(json.dumps(list(launches.values())))
 
 

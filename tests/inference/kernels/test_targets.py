@@ -10,11 +10,15 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+ORDINARY = {"_locate", "_embed", "_attend_prefill", "_swiglu", "_adjust"}
 
 
 @pytest.mark.parametrize(
     ("capability", "kib", "cases"),
-    [(90, 227, ["1b,3,1,256", "1b,3,16,256", "8b,1,64,256"]), (86, 99, ["1b,1,8,256"])],
+    [
+        (90, 227, ["1b,3,1,bfloat16", "1b,3,16,bfloat16", "8b,1,64,bfloat16", "8b,8,128,bfloat16"]),
+        (86, 99, ["1b,1,8,bfloat16", "8b,8,128,bfloat16"]),
+    ],
 )
 def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, cases):
     script = Path(__file__).with_name("compile_for.py")
@@ -23,10 +27,10 @@ def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, ca
         env={**os.environ, "TRITON_INTERPRET": "0"},
     )
     launches = json.loads(printed)
-    assert {"_qkv", "_attend_split", "_gate_up", "_project"} <= {k["name"] for k in launches}
+    assert {"_qkv", "_attend_decode", "_gate_up", "_project"} <= {k["name"] for k in launches}
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel
-        assert kernel["waits"] == (capability >= 90 and kernel["name"] != "_embed"), kernel
+        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ORDINARY), kernel
         assert kernel["early"] == kernel["waits"], kernel
 
 

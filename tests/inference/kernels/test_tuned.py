@@ -1,9 +1,12 @@
 """Each Triton op against its reference in float32: on a GPU, or else in Triton's interpreter."""
 
+import copy
+
 import pytest
 import torch
 
-from graphfence.inference.kernels import reference
+from graphfence.inference.kernels import ops, reference
+from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch, Matrix
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 
@@ -22,11 +25,53 @@ def draw(*shape, dtype=torch.float32, scale=1.0):
     return (torch.randn(shape) * scale).to(DEVICE, dtype)
 
 
-def widened(arguments):
-    return [
-        x.to(torch.float32, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x
-        for x in arguments
-    ]
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def matrix_of(rows, columns, dtype, scale=1.0, bias=False):
+    matrix = Matrix(rows, columns, bias, device=DEVICE, dtype=dtype)
+    matrix.weight.copy_(draw(rows, columns, scale=scale))
+    if bias:
+        matrix.bias.copy_(draw(rows))
+    return matrix
+
+
+def widened(x):
+    if isinstance(x, tuple):
+        return tuple(map(widened, x))
+    if isinstance(x, Matrix):
+        return copy.deepcopy(x).float()
+    return x.to(torch.float32, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x
+
+
+def batch_of(decodes, chunks=(), size=None):
+    """Of decodes at these positions and of (position, count) chunks, on shuffled pages.
+
+    Also returns the number of pages.
+    """
+    spans = [(position, 1) for position in decodes] + list(chunks)
+    held = [-(-(position + count) // PAGE_TOKENS) for position, count in spans]
+    free, table = (torch.randperm(sum(held)) + 1).tolist(), [[0] * max(held)]
+    table += [[free.pop() for _ in range(count)] + [0] * (max(held) - count) for count in held]
+    places, pieces = [], []
+    for slot, (position, count) in enumerate(spans, 1):
+        for before in range(0, count if slot > len(decodes) else 0, ops.PIECE_TOKENS):
+            pieces += [len(places) + before, min(ops.PIECE_TOKENS, count - before)]
+        places += [(slot, position + offset) for offset in range(count)]
+    places += [(0, 0)] * ((size or len(places)) - len(places))
+    rows = [table[slot][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for slot, at in places]
+    slots, positions = map(integers, zip(*places, strict=True))
+    layout = integers([len(decodes), len(pieces) // 2, *pieces])
+    arrivals = integers([0] * ops.MAX_SPLITS * 8)
+    batch = Batch(slots * 0, positions, slots, integers(rows), layout, integers(table), arrivals)
+    return batch, sum(held) + 1
+
+
+def settings_of(*rows):
+    """For slots 1 and up, each as a dict by column."""
+    table = [[row.get(column, 0.0) for column in range(ops.SETTINGS)] for row in ({}, *rows)]
+    return integers(range(1, len(rows) + 1)), torch.tensor(table, device=DEVICE).float()
 
 
 def assert_near(found, expected, dtype):
@@ -36,14 +81,17 @@ def assert_near(found, expected, dtype):
     assert error.max() < 2 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("kernels", [tuned, reference])
+def test_locate_takes_a_decode_from_its_slot(kernels):
+    given = integers([0, 7, 8, 0]), integers([-1, 15, 16, 0]), integers([2, 1, 1, 0])
+    state = integers([0, 5, 6]), integers([0, 16, 20]), integers([[0, 0], [4, 2], [1, 3]])
+    found = [each.tolist() for each in kernels.locate(*given, *state)]
+    assert found == [[6, 7, 8, 0], [20, 15, 16, 0], [3 * 16 + 4, 4 * 16 + 15, 2 * 16, 0]]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embed_gives_zeros_for_tokens_of_other_shards(dtype):
-    arguments = (
-        torch.tensor([[9, 10], [29, 30]], device=DEVICE),
-        draw(20, 1100, dtype=dtype),
-        10,
-        3.0,
-    )
+    arguments = integers([9, 10, 29, 30]), matrix_of(20, 1100, dtype), 10, 3.0
     assert torch.equal(tuned.embed(*arguments), reference.embed(*arguments))
 
 
@@ -60,39 +108,51 @@ def test_embed_gives_zeros_for_tokens_of_other_shards(dtype):
     ],
 )
 def test_project(dtype, batch, rows, columns, extras):
-    x, weight = draw(batch, 1, columns, dtype=dtype), draw(rows, columns, dtype=dtype, scale=0.05)
-    bias, residual = (draw(rows, dtype=dtype), draw(batch, 1, rows)) if extras else (None, None)
-    arguments = x, weight, bias, residual, 0.5
+    x, matrix = draw(batch, columns, dtype=dtype), matrix_of(rows, columns, dtype, 0.05, bias=True)
+    arguments = x, matrix, draw(batch, rows) if extras else None, 0.5
     found = tuned.project(*arguments)
     assert_near(found, reference.project(*widened(arguments)), dtype)
-    buffer = torch.full((40, 1, rows), 7.0, device=DEVICE)
+    buffer = torch.full((40, rows), 7.0, device=DEVICE)
     tuned.project_into(*arguments, buffer)
     assert torch.equal(buffer[:batch], found)
     assert (buffer[batch:] == 7).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_large_batch_is_never_rounded_to_16_bits(adds):
+    x, matrix = draw(128, 600, dtype=torch.bfloat16), matrix_of(37, 600, torch.bfloat16, bias=True)
+    arguments = x, matrix, draw(128, 37) if adds else None, 0.5
+    expected = reference.project(*widened(arguments))
+    assert (tuned.project(*arguments) - expected).norm() < 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("batch", "tokens", "width"), [(1, 1, 2100), (4, 1, 96), (2, 5, 96)])
-def test_head_and_gate_up(dtype, batch, tokens, width):
-    hidden, gain = draw(batch, tokens, width, scale=300), draw(width, dtype=dtype)
-    weight, bias = draw(2 * 43, width, dtype=dtype, scale=width**-0.5), draw(2 * 43, dtype=dtype)
-    for name, arguments in [("head", (weight, EPS, 0.25)), ("gate_up", (weight, bias, EPS))]:
-        arguments = (hidden, gain, *arguments)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 2100), (4, 96), (65, 96)])
+def test_head_and_gate_up(dtype, tokens, width):
+    hidden, norm = draw(tokens, width, scale=300), draw(width, dtype=dtype)
+    matrix = matrix_of(2 * 43, width, dtype, width**-0.5, bias=True)
+    calls = {"gate_up": (matrix, EPS), "head": (matrix, EPS, 0.25)}
+    # A CPU has no product from 16 bits to float32.
+    for name in calls if tokens <= ops.SMALL_BATCH or DEVICE == "cuda" else ["gate_up"]:
+        arguments = (hidden, norm, *calls[name])
         expected = getattr(reference, name)(*widened(arguments))
         assert_near(getattr(tuned, name)(*arguments), expected, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("head_norms", [False, True])
-@pytest.mark.parametrize(("batch", "tokens", "width"), [(1, 1, 18), (2, 1, 32), (2, 3, 24)])
-def test_qkv_writes_only_the_new_rows_of_the_cache(dtype, head_norms, batch, tokens, width):
-    rows, angles = (3 + 2 * 2) * width, draw(16, width // 2)
-    gains = [draw(width, dtype=dtype) if head_norms else None for _ in range(2)]
+@pytest.mark.parametrize(
+    ("decodes", "chunks", "width"), [([13], [], 18), ([17, 0], [], 32), ([3], [(2, 64)], 24)]
+)
+def test_qkv_writes_only_the_new_rows_of_the_cache(dtype, head_norms, decodes, chunks, width):
+    (batch, pages), angles = batch_of(decodes, chunks), draw(80, width // 2)
+    norms = tuple(draw(width, dtype=dtype) for _ in range(2)) if head_norms else None
     arguments = (
-        *(draw(batch, tokens, 80), draw(80, dtype=dtype), draw(rows, 80, dtype=dtype, scale=0.1)),
-        *(draw(rows, dtype=dtype), *gains, EPS, torch.cat([angles.cos(), angles.sin()], 1)),
-        torch.tensor([13, 0][:batch], device=DEVICE),
-        *(draw(batch, 2, 16, width, dtype=dtype) for _ in range(2)),
+        *(draw(len(batch.tokens), 80), draw(80, dtype=dtype)),
+        *(matrix_of((3 + 2 * 2) * width, 80, dtype, 0.1, bias=True), norms, EPS),
+        *(torch.cat([angles.cos(), angles.sin()], 1), batch),
+        *(draw(pages, 2, PAGE_TOKENS, width, dtype=dtype) for _ in range(2)),
     )
     wide = widened(arguments)
     assert_near(tuned.qkv(*arguments), reference.qkv(*wide), dtype)
@@ -100,35 +160,56 @@ def test_qkv_writes_only_the_new_rows_of_the_cache(dtype, head_norms, batch, tok
         assert_near(found, expected, dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, pytest.param(torch.float32, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("positions", "tokens", "capacity", "window", "heads", "group", "skipped", "width"),
+    ("decodes", "chunks", "size", "window", "heads", "group", "skipped", "width"),
     [
-        ([0], 1, 256, 0, 4, 2, 0, 64),
-        ([300, 17], 1, 512, 0, 4, 3, 2, 24),
-        ([400], 1, 512, 100, 2, 4, 1, 16),
-        ([2000, 0], 1, 2048, 0, 5, 3, 1, 128),
-        ([1500], 1, 2048, 700, 2, 2, 0, 80),
-        (list(range(0, 256, 8)), 1, 256, 0, 3, 3, 0, 32),
-        ([0, 0], 80, 256, 0, 4, 3, 2, 24),
-        ([100], 144, 256, 9, 2, 2, 0, 128),
+        ([0], [], 1, 0, 4, 2, 0, 64),
+        ([300, 17], [], 8, 0, 4, 3, 2, 24),
+        ([400], [], 1, 100, 2, 4, 1, 16),
+        ([2000, 0], [], 2, 0, 5, 3, 1, 128),
+        ([1500], [], 1, 700, 2, 2, 0, 80),
+        (list(range(0, 256, 8)), [], 32, 0, 3, 3, 0, 32),
+        ([], [(0, 80), (0, 80)], 192, 0, 4, 3, 2, 24),
+        ([30], [(100, 144)], 145, 9, 2, 2, 0, 128),
+        ([200, 5], [(15 + n, 1 + n) for n in range(7)], 65, 0, 1, 1, 0, 16),
     ],
 )
 def test_attend_reads_only_the_live_context(
-    dtype, positions, tokens, capacity, window, heads, group, skipped, width
+    dtype, decodes, chunks, size, window, heads, group, skipped, width
 ):
-    batch, kv_heads = len(positions), (skipped + heads - 1) // group + 1
-    keys, values = (draw(batch, kv_heads, capacity, width, dtype=dtype) for _ in range(2))
-    arguments = (
-        *(draw(batch, tokens, heads, width, dtype=dtype, scale=2), keys, values),
-        *(torch.tensor(positions, device=DEVICE), width**-0.5, window, group, skipped),
+    (batch, pages), kv_heads = batch_of(decodes, chunks, size), (skipped + heads - 1) // group + 1
+    live = torch.zeros(pages, 1, PAGE_TOKENS, 1, dtype=torch.bool)
+    for slot, (position, count) in enumerate([*((at, 1) for at in decodes), *chunks], 1):
+        seen = torch.arange(max(0, position - window + 1) if window else 0, position + count)
+        live[batch.page_table.cpu()[slot, seen // PAGE_TOKENS], 0, seen % PAGE_TOKENS] = True
+    keys, values = (
+        draw(pages, kv_heads, PAGE_TOKENS, width, dtype=dtype).where(live.to(DEVICE), torch.nan)
+        for _ in range(2)
     )
-    expected = reference.attend(*widened(arguments))
-    for row, position in enumerate(positions):
-        for cache in (keys, values):
-            cache[row, :, position + tokens :] = torch.nan
-            cache[row, :, : max(0, position - window + 1) if window else 0] = torch.nan
-    assert_near(tuned.attend(*arguments), expected, dtype)
+    queries = draw(size, heads, width, dtype=dtype, scale=2)
+    arguments = queries, keys, values, batch, width**-0.5, window, group, skipped
+    real = batch.slots > 0
+    # Both sides round at every step in float32, which is judged as float16 is.
+    judged = torch.float16 if dtype == torch.float32 else dtype
+    assert_near(tuned.attend(*arguments)[real], reference.attend(*widened(arguments))[real], judged)
+    assert not batch.arrivals.any()
+
+
+@pytest.mark.parametrize("kernels", [tuned, reference])
+def test_adjust_against_arithmetic(kernels):
+    own = {ops.ADJUSTS: 1, ops.REPETITION: 2, ops.PRESENCE: 0.5, ops.FREQUENCY: 0.25}
+    slots, settings = settings_of(own, {})
+    logits = torch.tensor([[4.0, -4, 4, 4, 4, 4]] * 2, device=DEVICE)
+    # Tokens 30 to 35: unseen, in the prompt, new 3 times, both, biased, and not allowed.
+    counts = integers([[0, 1, 6, 3, 0, 0]] * 3)
+    bias = torch.tensor([[0, 0, 0, 0, 7.0, 0]] * 3, device=DEVICE)
+    found = kernels.adjust(logits, 30, slots, settings, counts, bias, integers([[-1, 7]] * 3))
+    assert found.tolist() == [[4, -8, 0.75, 1.25, 11, -torch.inf], logits[1].tolist()]
+
+
+def cut(temperature, top_k, top_p, min_p=0.0):
+    return {ops.TEMPERATURE: temperature, ops.TOP_K: top_k, ops.TOP_P: top_p, ops.MIN_P: min_p}
 
 
 @pytest.mark.parametrize(
@@ -137,13 +218,22 @@ def test_attend_reads_only_the_live_context(
 )
 def test_threshold_keeps_the_same_tokens(temperature, top_k, top_p):
     logits = (draw(2, 3000, scale=3) - torch.tensor([[0.0], [40.0]], device=DEVICE)).half().float()
-    settings = torch.tensor([temperature, top_k, top_p], device=DEVICE)
-    assert torch.equal(tuned.threshold(logits, settings), reference.threshold(logits, settings))
+    settings = settings_of(*[cut(temperature, top_k, top_p)] * 2)
+    assert torch.equal(tuned.threshold(logits, *settings), reference.threshold(logits, *settings))
+
+
+def test_each_row_has_its_own_cut_or_none():
+    logits = draw(3, 3000, scale=3).half().float()
+    settings = settings_of(cut(1.0, 7, 1.0), {}, cut(2.0, 3000, 1.0, min_p=0.1))
+    chances = (logits[2] / 2).softmax(0)
+    for kernels in (tuned, reference):
+        kept = (logits >= kernels.threshold(logits, *settings)[:, None]).sum(1)
+        assert kept.tolist() == [7, 3000, (chances >= 0.1 * chances.max()).sum()]
 
 
 def test_threshold_admits_no_more_than_float16_ties():
-    logits, settings = draw(2, 3000, scale=3), torch.tensor([1.0, 20, 1], device=DEVICE)
-    gap = reference.threshold(logits, settings) - tuned.threshold(logits, settings)
+    logits, settings = draw(2, 3000, scale=3), settings_of(*[cut(1.0, 20, 1.0)] * 2)
+    gap = reference.threshold(logits, *settings) - tuned.threshold(logits, *settings)
     assert ((gap >= 0) & (gap < 2**-7)).all()
 
 
@@ -151,21 +241,21 @@ def test_threshold_admits_no_more_than_float16_ties():
 def test_best_token_draws_the_same_noise(draws):
     logits = draw(8, 2500)
     logits[0, [2400, 700]] = 5
-    floor, seed = (draw(8), torch.tensor([2**40 + 5], device=DEVICE)) if draws else (None, None)
-    settings = torch.tensor([2.0, 0, 1], device=DEVICE)
-    arguments = logits, 1000, floor, settings, seed, torch.arange(8, device=DEVICE) + 3
+    floor, keys = (draw(8), 2**32 - 1 - torch.arange(9, device=DEVICE)) if draws else (None, None)
+    slots, settings = settings_of(*({ops.TEMPERATURE: row / 2} for row in range(8)))
+    arguments = logits, 1000, floor, slots, settings, keys, integers(range(3, 30, 3))
     torch.testing.assert_close(tuned.best_token(*arguments), reference.best_token(*arguments))
 
 
-@pytest.mark.parametrize("ops", [tuned, reference])
-def test_advance_takes_the_best_rank_and_flags_nan(ops):
+@pytest.mark.parametrize("kernels", [tuned, reference])
+def test_advance_takes_the_best_rank_and_flags_nan(kernels):
     logits = torch.tensor([[1, 2, 5, 0, 3, 1], [4, 0, 1, 4, 0, 4], [0, 1, 0, torch.nan, 9, 0]])
-    tokens = torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
-    positions, settings = torch.tensor([4, 5, 6], device=DEVICE), torch.ones(3, device=DEVICE)
+    tokens, positions, chosen = integers([0] * 4), integers([0, 4, 5, 6]), integers([0] * 3)
+    slots, settings = settings_of({}, {}, {})
     candidates = [
-        ops.best_token(shard, 2 * rank, None, settings, None, positions)
+        kernels.best_token(shard, 2 * rank, None, slots, settings, None, positions)
         for rank, shard in enumerate(logits.to(DEVICE).split(2, dim=1))
     ]
-    ops.advance(torch.stack(candidates), tokens, positions)
-    assert tokens.tolist() == [[2], [0], [-1]]
-    assert positions.tolist() == [5, 6, 7]
+    kernels.advance(torch.stack(candidates), slots, tokens, positions, chosen)
+    assert tokens[1:].tolist() == chosen.tolist() == [2, 0, -1]
+    assert positions.tolist() == [0, 5, 6, 7]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.models.spec import Spec
+from graphfence.inference.models.spec import LayerSpec, Rope, Spec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -98,7 +98,7 @@ def _spec(config: Any) -> Spec:
             "see num_attention_heads and num_key_value_heads"
         )
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    frequencies, rope_scale, context = _rope(config, head_width)
+    rope, context = _rope(config, head_width)
     attention_bias = family in ("llama", "qwen3", "granite") and config.attention_bias
     granite = family == "granite"
     return Spec(
@@ -109,16 +109,13 @@ def _spec(config: Any) -> Spec:
         kv_heads=kv_heads,
         head_width=head_width,
         context=context,
-        windows=_windows(config),
-        frequencies=frequencies,
+        layers=tuple(LayerSpec(rope, window, family == "qwen3") for window in _windows(config)),
         attention_scale=float(config.attention_multiplier) if granite else head_width**-0.5,
         eps=float(config.rms_norm_eps),
         tied=bool(config.tie_word_embeddings),
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
         mlp_bias=family in ("llama", "granite") and config.mlp_bias,
-        head_norms=family == "qwen3",
-        rope_scale=rope_scale,
         embedding_scale=float(config.embedding_multiplier) if granite else 1.0,
         residual_scale=float(config.residual_multiplier) if granite else 1.0,
         logit_scale=1 / config.logits_scaling if granite else 1.0,
@@ -141,8 +138,8 @@ def _windows(config: Any) -> tuple[int, ...]:
     return tuple(config.sliding_window if slides else 0 for slides in sliding)
 
 
-def _rope(config: Any, head_width: int) -> tuple[tuple[float, ...], float, int]:
-    """The frequencies, the factor on their sines and cosines, and the context that they reach."""
+def _rope(config: Any, head_width: int) -> tuple[Rope, int]:
+    """With the context that it reaches."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope, context = config.rope_parameters, config.max_position_embeddings
@@ -153,9 +150,9 @@ def _rope(config: Any, head_width: int) -> tuple[tuple[float, ...], float, int]:
             "see head_dim, and partial_rotary_factor in rope_parameters"
         )
     if rope["rope_type"] == "default":
-        return default_frequencies(rope["rope_theta"], head_width), 1.0, context
+        return Rope(default_frequencies(rope["rope_theta"], head_width)), context
     if rope["rope_type"] == "yarn" and rope.get("factor"):
         # Qwen's recipe for long contexts adds yarn and leaves max_position_embeddings alone.
         context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return tuple(frequencies.tolist()), float(scale), context
+    return Rope(tuple(frequencies.tolist()), float(scale)), context

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphfence.inference.models.spec import Spec, features
+from graphfence.inference.models.spec import LayerSpec, Spec, features
 from graphfence.parallel.plan import Shard
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -23,28 +23,28 @@ class Piece:
 def pieces(spec: Spec, shard: Shard) -> Iterator[Piece]:
     table = ((spec.vocabulary, spec.width), (shard.vocabulary, range(spec.width)))
     yield Piece("embedding.weight", EMBEDDING, *table)
-    for index in range(spec.layers):
-        for piece in _layer(spec, shard):
+    for index, layer in enumerate(spec.layers):
+        for piece in _layer(spec, layer, shard):
             parameter, name = (
                 f"layers.{index}.{piece.parameter}",
                 f"model.layers.{index}.{piece.name}",
             )
             yield Piece(parameter, name, piece.shape, piece.block)
-    yield _gain("gain", "model.norm", spec.width)
+    yield _norm("norm", "model.norm", spec.width)
     if not spec.tied:
         yield Piece("head.weight", HEAD, *table)
 
 
-def _layer(spec: Spec, shard: Shard) -> Iterator[Piece]:
+def _layer(spec: Spec, own: LayerSpec, shard: Shard) -> Iterator[Piece]:
     whole = (spec.width, range(spec.width))
     query = (spec.heads * spec.head_width, features(shard.query, spec))
     kv = (spec.kv_heads * spec.head_width, features(shard.kv, spec))
     mlp = (spec.mlp, shard.mlp)
-    yield _gain("attention_gain", "input_layernorm", spec.width)
-    yield _gain("mlp_gain", "post_attention_layernorm", spec.width)
-    if spec.head_norms:
-        yield _gain("query_gain", "self_attn.q_norm", spec.head_width)
-        yield _gain("key_gain", "self_attn.k_norm", spec.head_width)
+    yield _norm("attention_norm", "input_layernorm", spec.width)
+    yield _norm("mlp_norm", "post_attention_layernorm", spec.width)
+    if own.head_norms:
+        yield _norm("query_norm", "self_attn.q_norm", spec.head_width)
+        yield _norm("key_norm", "self_attn.k_norm", spec.head_width)
     for layer, name, (outputs, rows), (inputs, columns), bias in (
         ("qkv", "self_attn.q_proj", query, whole, spec.qkv_bias),
         ("qkv", "self_attn.k_proj", kv, whole, spec.qkv_bias),
@@ -59,5 +59,5 @@ def _layer(spec: Spec, shard: Shard) -> Iterator[Piece]:
             yield Piece(f"{layer}.bias", f"{name}.bias", (outputs,), (rows,))
 
 
-def _gain(parameter: str, name: str, width: int) -> Piece:
+def _norm(parameter: str, name: str, width: int) -> Piece:
     return Piece(parameter, f"{name}.weight", (width,), (range(width),))

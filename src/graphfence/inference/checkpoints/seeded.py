@@ -8,7 +8,7 @@ from torch import Tensor
 from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.config import default_frequencies
 from graphfence.inference.kernels import noise
-from graphfence.inference.models.spec import Spec
+from graphfence.inference.models.spec import LayerSpec, Rope, Spec
 
 PREFIX = "random:"
 ROPE_THETA = 500_000.0
@@ -36,8 +36,7 @@ def seeded_spec(model: str) -> Spec:
         kv_heads=kv_heads,
         head_width=head_width,
         context=context,
-        windows=(0,) * layers,
-        frequencies=default_frequencies(ROPE_THETA, head_width),
+        layers=(LayerSpec(Rope(default_frequencies(ROPE_THETA, head_width))),) * layers,
         attention_scale=head_width**-0.5,
         tied=tied,
     )

@@ -2,7 +2,7 @@
 
 import inspect
 from codecs import BOM_UTF8
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -63,24 +63,6 @@ def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
 def tokenizer_paths(folder: Path) -> list[Path]:
     patterns = (*VOCABULARY_FILES, *_OTHER_FILES)
     return sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
-
-
-def whole_characters(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
-    """Pieces that join to `decode(tokens)`, each as soon as its last character is complete."""
-    # Only a short tail is decoded. It starts with tokens already shown, because a tokenizer may
-    # drop the space before the first word.
-    tail: list[int] = []
-    shown_tokens, shown_text = 0, ""
-    for token in tokens:
-        tail.append(token)
-        text = tokenizer.decode(tail)
-        if len(text) > len(shown_text) and not text.endswith(_BROKEN_CHARACTER):
-            yield text[len(shown_text) :]
-            if tokenizer.decode(tail[shown_tokens:]):
-                tail = tail[shown_tokens:]
-            shown_tokens, shown_text = len(tail), tokenizer.decode(tail)
-    if rest := tokenizer.decode(tail)[len(shown_text) :]:
-        yield rest
 
 
 class _Bytes:

@@ -1,1 +1,1 @@
-"""The decode loop, its modes and the LLM class."""
+"""Requests in and text out: `LLM`, and the engine that steps for it."""

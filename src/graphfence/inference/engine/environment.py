@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from graphfence.errors import InputError
-from graphfence.inference.engine.options import DEVICES, MODES, resolve_options
+from graphfence.inference.runtime.options import DEVICES, MODES, resolve_options
 
 _PACKAGES = ("graphfence", "torch", "triton", "transformers", "safetensors", "huggingface_hub")
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.tokenizer import Tokenizer
 from graphfence.inference.engine.grammar import Matcher
@@ -41,6 +43,8 @@ class Generation:
         # Of each prompt token after the first.
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[Alternatives] = []
+        # The prompt's, chunk by chunk, if the request keeps them.
+        self.logits: list[Tensor] = []
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.error: BaseException | None = None
@@ -53,7 +57,8 @@ class Generation:
         if request.grammar is not None:
             assert tokenizer is not None
             self._matcher = Matcher(request.grammar, tokenizer, vocabulary, request.end_tokens)
-        if request.limit == 0 and (len(request.prompt) == 1 or not request.scores_prompt):
+        scores = request.scores_prompt and len(request.prompt) > 1
+        if request.limit == 0 and not (scores or request.keeps_logits):
             self._finish("length")
 
     def add(
@@ -92,6 +97,14 @@ class Generation:
         self.prompt_top_logprobs.append(list(alternatives[: self.request.logprobs or 0]))
         self.prompt_logprobs.append(logprob)
         if self.request.limit == 0 and len(self.prompt_logprobs) == len(self.request.prompt) - 1:
+            self._finish("length")
+
+    def add_logits(self, position: int, logits: Tensor) -> None:
+        """After a preemption they start over."""
+        if position == 0:
+            self.logits.clear()
+        self.logits.append(logits)
+        if self.request.limit == 0 and position + len(logits) == len(self.request.prompt):
             self._finish("length")
 
     def allowed(self) -> bytes:

@@ -106,6 +106,7 @@ def check_settings(
         sampling=_sampling(given, config, vocabulary),
         end_tokens=tuple(sorted({token for token in ends if 0 <= token < vocabulary})),
         stop=stop,
+        seeded="seed" in given,
         logprobs=_number("logprobs", given, {}, 0) if "logprobs" in given else None,
         grammar=schema_grammar(given["json_schema"]) if "json_schema" in given else None,
     )

@@ -1,17 +1,26 @@
 """Decides where the ranks run, and starts them."""
 
 import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint, find_weights
-from graphfence.inference.engine.job import job_size
-from graphfence.inference.engine.local import LocalEngine
-from graphfence.inference.engine.options import Options
-from graphfence.inference.engine.remote import RemoteEngine
+from graphfence.inference.engine.agreement import Agreement
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.models.spec import Spec
+from graphfence.inference.runtime.job import job_size
+from graphfence.inference.runtime.options import Options
+from graphfence.inference.scheduling.plan import SLOTS
+from graphfence.inference.workers.following import Leading, follow_calls
+from graphfence.inference.workers.local import Local
+from graphfence.inference.workers.protocol import Workers
+from graphfence.inference.workers.spawned import Spawned
 
 log = logging.getLogger(__name__)
-
-Engine = LocalEngine | RemoteEngine
+# A host's memory is not a server's to fill, as a card's is.
+_CPU_SERVER_BYTES = 1 << 30
 
 
 def resolve_ranks(checkpoint: Checkpoint, ranks: int | None) -> int:
@@ -27,7 +36,55 @@ def resolve_ranks(checkpoint: Checkpoint, ranks: int | None) -> int:
     return ranks
 
 
-def start_engine(checkpoint: Checkpoint, options: Options, ranks: int) -> Engine:
+def start_engine(
+    checkpoint: Checkpoint, options: Options, ranks: int, serving: bool = False
+) -> Engine:
+    """In a job every rank calls this, unless it is `serving`: then all but rank 0 `follow`."""
     log.info("loading %s", checkpoint.name)
-    in_process = ranks in (1, job_size())
-    return (LocalEngine if in_process else RemoteEngine)(find_weights(checkpoint), options, ranks)
+    weights, agreement = find_weights(checkpoint), None
+    workers: Workers
+    if ranks not in (1, job_size()):
+        workers = Spawned(weights, options, ranks)
+    else:
+        workers = local = Local.load(weights, options, ranks)
+        if (store := local.place.store) is not None and serving:
+            workers = Leading(local)
+        elif store is not None:
+            agreement = Agreement(store, local.place.group.rank, ranks)
+    with ExitStack() as stack:
+        stack.callback(workers.close)
+        pages = None
+        if options.cache_tokens is not None:
+            pages = _fixed_cache(workers, options.cache_tokens)
+        elif serving:
+            pages = workers.grow(_server_pages(checkpoint.spec, options))
+        stack.pop_all()
+    return Engine(workers, options, pages, agreement)
+
+
+def follow(
+    checkpoint: Checkpoint, options: Options, ready: Callable[[], None] = lambda: None
+) -> None:
+    """Works for rank 0's engine until that closes, and from `ready` on leaves signals to it."""
+    ranks = resolve_ranks(checkpoint, None)
+    with closing(Local.load(find_weights(checkpoint), options, ranks)) as local:
+        ready()
+        follow_calls(local)
+
+
+def _fixed_cache(workers: Workers, tokens: int) -> int:
+    wanted = -(-tokens // PAGE_TOKENS)
+    if (pages := workers.grow(wanted, least=wanted)) < wanted:
+        raise InputError(
+            f"a cache of {tokens} tokens does not fit beside the weights: "
+            f"use --cache-tokens {pages * PAGE_TOKENS} or fewer"
+        )
+    return wanted
+
+
+def _server_pages(spec: Spec, options: Options) -> int:
+    tokens = SLOTS * spec.context
+    if options.device == "cpu":
+        token_bytes = spec.cache_per_step(spec.shards(1)[0], 1) * options.torch_dtype.itemsize
+        tokens = min(tokens, _CPU_SERVER_BYTES // token_bytes)
+    return -(-tokens // PAGE_TOKENS)

@@ -4,6 +4,8 @@ So a rank draws the numbers of its own slice alone, and they are the same at eve
 every device and in every mode.
 """
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -11,13 +13,20 @@ from torch import Tensor
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 WORD = 0xFFFFFFFF
 
+Word = TypeVar("Word", int, Tensor)
 
-def mix(word: Tensor) -> Tensor:
-    """A bijective hash of the low 32 bits of an int64 tensor."""
+
+def mix(word: Word) -> Word:
+    """A bijective hash of the low 32 bits of an integer, or of an int64 tensor."""
     word = word & WORD
     word = ((word ^ (word >> 16)) * MULTIPLIERS[0]) & WORD
     word = ((word ^ (word >> 15)) * MULTIPLIERS[1]) & WORD
     return word ^ (word >> 15)
+
+
+def key_of(seed: int, index: int) -> int:
+    """For the prompt at `index` of a call. A draw mixes the position into it."""
+    return mix(mix(mix(seed) + (seed >> 32)) + index)
 
 
 def uniform(key: Tensor, index: Tensor) -> Tensor:

@@ -53,6 +53,10 @@ class Request:
     logprobs: int | None = None
     # Whether the prompt's tokens, after the first, get log-probabilities too.
     scores_prompt: bool = False
+    # Whether the prompt's logits are kept, after every token.
+    keeps_logits: bool = False
+    # Whether the user chose the seed.
+    seeded: bool = False
     # In llguidance's form.
     grammar: str | None = None
     # Whether the text keeps special tokens, which mark some models' tool calls and reasoning.

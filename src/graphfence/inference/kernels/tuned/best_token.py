@@ -1,4 +1,4 @@
-"""The winner among a rank's logits: the largest, or with a seed a Gumbel draw."""
+"""The winner among a rank's logits: the largest, or with noise a Gumbel draw."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,7 @@ from torch import Tensor
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels import noise
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.tuned.settings import TEMPERATURE, setting
 
 _BLOCK = tl.constexpr(1024)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, noise.MULTIPLIERS)
@@ -21,15 +22,18 @@ def best_token(
     logits: Tensor,
     first: int,
     floor: Tensor | None,
+    slots: Tensor,
     settings: Tensor,
-    seed: Tensor | None,
-    positions: Tensor,
+    noise_keys: Tensor | None,
+    last_positions: Tensor,
 ) -> Tensor:
     batch, vocabulary = logits.shape
     blocks, options = triton.cdiv(vocabulary, _BLOCK.value), launch_options(logits.device)
     winners, out = logits.new_empty((batch, blocks, 2)), _output(logits)
     _best_of_block[(batch, blocks)](
-        logits.contiguous(), floor, settings, seed, positions, winners, first, vocabulary, **options
+        *(logits.contiguous(), floor, slots, settings, noise_keys, last_positions),
+        *(winners, first, vocabulary),
+        **options,
     )
     _best_of_row[(batch,)](winners, out, blocks, triton.next_power_of_2(blocks), **options)
     return out
@@ -61,9 +65,10 @@ def best_of(pairs: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _best_of_block(
     logits: tl.tensor,
     floor: tl.tensor,
+    slots: tl.tensor,
     settings: tl.tensor,
-    seed: tl.tensor,
-    positions: tl.tensor,
+    noise_keys: tl.tensor,
+    last_positions: tl.tensor,
     winners: tl.tensor,
     first: int,
     vocabulary: int,
@@ -74,12 +79,11 @@ def _best_of_block(
     row, index = tl.program_id(0), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     logit = tl.load(logits + row * vocabulary + index, mask=index < vocabulary, other=-float("inf"))
     token, scores = first + index, logit
-    if seed is not None:
-        words = tl.load(seed)
-        key = _mix(_mix(words.to(tl.uint32)) + (words >> 32).to(tl.uint32))
-        key = _mix(_mix(key + row.to(tl.uint32)) + tl.load(positions + row).to(tl.uint32))
+    if noise_keys is not None:
+        slot = tl.load(slots + row)
+        key = _mix((tl.load(noise_keys + slot) + tl.load(last_positions + slot)).to(tl.uint32))
         uniform = ((_mix(key ^ _mix(token.to(tl.uint32))) >> 9).to(tl.float32) + 0.5) / (1 << 23)
-        scores = logit - tl.load(settings) * tl.log(-tl.log(uniform))
+        scores = logit - setting(settings, slot, TEMPERATURE) * tl.log(-tl.log(uniform))
     if floor is not None:
         scores = tl.where(logit < tl.load(floor + row), -float("inf"), scores)
     score, best = winner(scores, token.to(tl.float32))

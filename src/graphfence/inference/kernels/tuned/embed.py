@@ -6,9 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.ops import Matrix
 from graphfence.inference.kernels.tuned.dependent import launch_options, release_next
 
 _BLOCK = 1024
+
+
+def embed(tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+    return embedding(tokens, table.weight, first, scale)
 
 
 def _output(tokens: Tensor, table: Tensor, *_: object) -> Tensor:
@@ -16,9 +21,9 @@ def _output(tokens: Tensor, table: Tensor, *_: object) -> Tensor:
 
 
 @custom_op(_output)
-def embed(tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
+def embedding(tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
     out, (rows, width) = _output(tokens, table), table.shape
-    # An ordinary launch that releases a dependent one: this kernel separates the steps.
+    # An ordinary launch that releases a dependent one: all before it has ended.
     _embed[(tokens.numel(), triton.cdiv(width, _BLOCK))](
         tokens.contiguous(),
         table,
@@ -46,7 +51,7 @@ def _embed(
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
-    row = tl.load(tokens + tl.program_id(0)) - first
+    row = tl.load(tokens + tl.program_id(0)).to(tl.int64) - first
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     found = tl.load(

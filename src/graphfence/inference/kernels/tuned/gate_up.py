@@ -1,4 +1,4 @@
-"""Norm, the gate and up projections and SwiGLU in one kernel."""
+"""Norm, the gate and up projections and SwiGLU: in one kernel for a small batch."""
 
 import torch.nn.functional as F
 import triton
@@ -6,37 +6,49 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels import reference
+from graphfence.inference.kernels.ops import SMALL_BATCH, Matrix
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
 
-
-def gate_up(
-    hidden: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
-) -> Tensor:
-    if hidden.shape[1] > 1:
-        return reference.swiglu(F.linear(rms_norm(hidden, gain, eps), weight, bias))
-    return gate_up_decode(hidden, gain, weight, bias, eps)
+_BLOCK = 2048
 
 
-def _output(hidden: Tensor, gain: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return weight.new_empty((hidden.shape[0], 1, weight.shape[0] // 2))
+def gate_up(hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float) -> Tensor:
+    return gated_product(hidden, norm_weight, matrix.weight, matrix.bias, eps)
+
+
+def _output(hidden: Tensor, norm: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return weight.new_empty((hidden.shape[0], weight.shape[0] // 2))
 
 
 @custom_op(_output)
-def gate_up_decode(
-    hidden: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+def gated_product(
+    hidden: Tensor, norm: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Tensor:
-    out = _output(hidden, gain, weight)
-    launch(_gate_up, hidden, gain, weight, eps, bias, out)
+    out = _output(hidden, norm, weight)
+    tokens, columns = out.shape
+    if tokens <= SMALL_BATCH:
+        launch(_gate_up, hidden, norm, weight, eps, bias, out)
+    else:
+        projected = F.linear(rms_norm(hidden, norm, eps), weight, bias)
+        _swiglu[(triton.cdiv(columns, _BLOCK), tokens)](projected, out, columns, _BLOCK)
     return out
+
+
+@triton.jit
+def _swiglu(projected: tl.tensor, out: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    gates = projected + token * 2 * N + columns
+    gate = tl.load(gates, mask=columns < N).to(tl.float32)
+    up = tl.load(gates + N, mask=columns < N).to(tl.float32)
+    tl.store(out + token * N + columns, gate * tl.sigmoid(gate) * up, mask=columns < N)
 
 
 @triton.jit
 def _gate_up(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm: tl.tensor,
     weight: tl.tensor,
     eps: float,
     bias: tl.tensor,
@@ -44,7 +56,7 @@ def _gate_up(
     N: tl.constexpr,
     K: tl.constexpr,
     BATCH: tl.constexpr,
-    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -60,11 +72,11 @@ def _gate_up(
     starts = weight + rows.to(tl.int64) * K
     tile = first_tile(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
     await_inputs(PDL)
-    product = multiply(tile, starts, x, gain, eps, K, BATCH, LANES, COLUMNS, SLICES)
+    product = multiply(tile, starts, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
     gate, up = split_pairs(product)
-    lanes = tl.arange(0, LANES)[:, None]
+    members = tl.arange(0, VECTORS)[:, None]
     columns = first + tl.arange(0, ROWS // 2)[None, :]
-    inside = (lanes < BATCH) & (columns < HALF)
-    tl.store(out + lanes * HALF + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+    inside = (members < BATCH) & (columns < HALF)
+    tl.store(out + members * HALF + columns, gate * tl.sigmoid(gate) * up, mask=inside)

@@ -18,29 +18,29 @@ from graphfence.inference.kernels.tuned.rms_norm import rms_norm
 def launch(
     kernel: Any,
     x: Tensor,
-    gain: Tensor | None,
+    norm: Tensor | None,
     weight: Tensor,
     eps: float,
     *arguments: object,
     **constants: object,
 ) -> None:
-    """Runs `kernel` over all rows of `weight`, on `x`, normalized first if there is a `gain`."""
+    """Runs `kernel` over all rows of `weight`, on `x`, normalized first if there is a `norm`."""
     batch, (rows, columns) = x.shape[0], weight.shape
-    if batch > 1 and gain is not None:
+    if batch > 1 and norm is not None:
         # Tensor cores want 16-bit operands, and each program would redo the whole batch's norm.
-        x, gain = rms_norm(x, gain, eps), None
-    lanes = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
-    tile = tiles.product(rows, columns, lanes, tiles.shared_memory(weight.device))
+        x, norm = rms_norm(x, norm, eps), None
+    members = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
+    tile = tiles.product(rows, columns, members, tiles.shared_memory(weight.device))
     kernel[(triton.cdiv(rows, tile["ROWS"]),)](
         x.contiguous(),
-        gain,
+        norm,
         weight,
         eps,
         *arguments,
         N=rows,
         K=columns,
         BATCH=batch,
-        LANES=lanes,
+        VECTORS=members,
         **constants,
         **tile,
         **launch_options(weight.device),
@@ -81,10 +81,10 @@ def _vectors(
     vectors: tl.tensor, start: int, K: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr
 ) -> tl.tensor:
     if SLICES == 1:
-        lanes, columns = vectors[None, :], tl.arange(0, COLUMNS)[:, None]
+        members, columns = vectors[None, :], tl.arange(0, COLUMNS)[:, None]
     else:
-        lanes, columns = vectors[None, None, :], _offsets(COLUMNS, SLICES)[:, :, None]
-    return _columns(lanes, start + columns, K, COLUMNS, "")
+        members, columns = vectors[None, None, :], _offsets(COLUMNS, SLICES)[:, :, None]
+    return _columns(members, start + columns, K, COLUMNS, "")
 
 
 @triton.jit
@@ -121,19 +121,19 @@ def multiply(
     tile: tl.tensor,
     starts: tl.tensor,
     x: tl.tensor,
-    gain: tl.tensor,
+    norm: tl.tensor,
     eps: float,
     K: tl.constexpr,
     BATCH: tl.constexpr,
-    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [LANES, rows]. Lanes past the batch repeat its last vector."""
-    if LANES == 1:
-        product = _times_vector(tile, starts, x, gain, eps, K, COLUMNS)
+    """float32 [VECTORS, rows]. Vectors past the batch repeat its last."""
+    if VECTORS == 1:
+        product = _times_vector(tile, starts, x, norm, eps, K, COLUMNS)
     else:
-        vectors = x + tl.minimum(tl.arange(0, LANES), BATCH - 1) * K
+        vectors = x + tl.minimum(tl.arange(0, VECTORS), BATCH - 1) * K
         product = _times_batch(tile, starts, vectors, K, COLUMNS, SLICES)
     return product
 
@@ -143,7 +143,7 @@ def _times_vector(
     tile: tl.tensor,
     starts: tl.tensor,
     x: tl.tensor,
-    gain: tl.tensor,
+    norm: tl.tensor,
     eps: float,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -157,12 +157,12 @@ def _times_vector(
         if start > 0:
             tile = _columns(starts[:, None], columns, K, COLUMNS, "evict_first")
         vector = _columns(x, columns, K, COLUMNS, "").to(tl.float32)
-        if gain is not None:
+        if norm is not None:
             squares += tl.sum(tl.reshape(vector * vector, [1, COLUMNS // 8, 8]), 2)
-            vector *= _columns(gain, columns, K, COLUMNS, "").to(tl.float32)
+            vector *= _columns(norm, columns, K, COLUMNS, "").to(tl.float32)
         sums += tl.sum(tl.reshape(tile.to(tl.float32) * vector, [ROWS, COLUMNS // 8, 8]), 2)
     product = tl.sum(sums, 1)
-    if gain is not None:
+    if norm is not None:
         product *= tl.rsqrt(tl.sum(squares, 1) / K + eps)
     return product[None, :]
 
@@ -177,12 +177,12 @@ def _times_batch(
     SLICES: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = starts.shape[0]
-    LANES: tl.constexpr = vectors.shape[0]
+    VECTORS: tl.constexpr = vectors.shape[0]
     HELD: tl.constexpr = COLUMNS if len(held.shape) else 0
     if SLICES == 1:
-        product = tl.zeros([ROWS, LANES], tl.float32)
+        product = tl.zeros([ROWS, VECTORS], tl.float32)
     else:
-        product = tl.zeros([SLICES, ROWS, LANES], tl.float32)
+        product = tl.zeros([SLICES, ROWS, VECTORS], tl.float32)
     if HELD:
         first = _vectors(vectors, 0, K, COLUMNS, SLICES)
     for start in range(HELD, K, COLUMNS):

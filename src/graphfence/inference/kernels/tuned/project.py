@@ -1,4 +1,4 @@
-"""A projection, with a norm before it or the residual after it."""
+"""A projection to float32, with a norm before it or the residual after it."""
 
 import torch
 import triton
@@ -6,44 +6,57 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op, returns_nothing
-from graphfence.inference.kernels import reference
+from graphfence.inference.kernels.ops import SMALL_BATCH, Matrix
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply
+from graphfence.inference.kernels.tuned.rms_norm import rms_norm
 
 
-def project(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float
-) -> Tensor:
-    return project_decode(x, None, weight, bias, residual, 0.0, scale)
+def project(x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
+    bias = None if residual is None else matrix.bias
+    return product(x, None, matrix.weight, bias, residual, 0.0, scale)
 
 
-def head(hidden: Tensor, gain: Tensor, weight: Tensor, eps: float, scale: float) -> Tensor:
-    if hidden.shape[1] > 1:
-        return reference.head(hidden, gain, weight, eps, scale)
-    return project_decode(hidden, gain, weight, None, None, eps, scale)
+def project_into(
+    x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
+) -> None:
+    product_into(x, matrix.weight, None if residual is None else matrix.bias, residual, scale, out)
 
 
-def _output(x: Tensor, gain: Tensor | None, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], 1, weight.shape[0]), dtype=torch.float32)
+def head(hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float) -> Tensor:
+    return product(hidden, norm_weight, matrix.weight, None, None, eps, scale)
+
+
+def _output(x: Tensor, norm: Tensor | None, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
 
 
 @custom_op(_output)
-def project_decode(
+def product(
     x: Tensor,
-    gain: Tensor | None,
+    norm: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     eps: float,
     scale: float,
 ) -> Tensor:
-    out = _output(x, gain, weight)
-    launch(_project, x, gain, weight, eps, bias, residual, out, scale)
-    return out
+    if len(x) <= SMALL_BATCH:
+        out = _output(x, norm, weight)
+        launch(_project, x, norm, weight, eps, bias, residual, out, scale)
+        return out
+    if norm is not None:
+        x = rms_norm(x, norm, eps)
+    if residual is not None:
+        out = torch.addmm(residual, x, weight.T, out_dtype=torch.float32, alpha=scale)
+    else:
+        out = torch.mm(x, weight.T, out_dtype=torch.float32)
+        out = out if scale == 1 else out.mul_(scale)
+    return out if bias is None else out.add_(bias, alpha=scale)
 
 
 @custom_op(returns_nothing, mutates=["out"])
-def project_into(
+def product_into(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -51,14 +64,13 @@ def project_into(
     scale: float,
     out: Tensor,
 ) -> None:
-    """`project`, written to the start of a float32 buffer."""
     launch(_project, x, None, weight, 0.0, bias, residual, out, scale)
 
 
 @triton.jit
 def _project(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm: tl.tensor,
     weight: tl.tensor,
     eps: float,
     bias: tl.tensor,
@@ -68,7 +80,7 @@ def _project(
     N: tl.constexpr,
     K: tl.constexpr,
     BATCH: tl.constexpr,
-    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -81,13 +93,13 @@ def _project(
     starts = weight + rows.to(tl.int64) * K
     tile = first_tile(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
     await_inputs(PDL)
-    lanes = tl.arange(0, LANES)[:, None]
-    offsets = lanes * N + wanted[None, :]
-    inside = (lanes < BATCH) & (wanted < N)[None, :]
-    added = tl.zeros([LANES, ROWS], tl.float32)
+    members = tl.arange(0, VECTORS)[:, None]
+    offsets = members * N + wanted[None, :]
+    inside = (members < BATCH) & (wanted < N)[None, :]
+    added = tl.zeros([VECTORS, ROWS], tl.float32)
     if residual is not None:
         added = tl.load(residual + offsets, mask=inside)
     if bias is not None:
         added += tl.load(bias + rows).to(tl.float32)[None, :] * scale
-    product = multiply(tile, starts, x, gain, eps, K, BATCH, LANES, COLUMNS, SLICES)
-    tl.store(out + offsets, product * scale + added, mask=inside)
+    projected = multiply(tile, starts, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    tl.store(out + offsets, projected * scale + added, mask=inside)

@@ -1,4 +1,4 @@
-"""Norm, the QKV projection, RoPE and the cache write in one kernel."""
+"""Norm, the QKV projection, RoPE and the cache write: in one kernel for a small batch."""
 
 import torch.nn.functional as F
 import triton
@@ -6,82 +6,85 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, Matrix
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
-from graphfence.inference.kernels.tuned.project import project_decode
+from graphfence.inference.kernels.tuned.project import product
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
-from graphfence.inference.kernels.tuned.rotate_and_cache import (
-    destination,
-    new_queries,
-    rotate_and_cache,
-)
+from graphfence.inference.kernels.tuned.rotate_and_cache import destination, rotate_and_cache
 
 
 def qkv(
     hidden: Tensor,
-    gain: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    query_gain: Tensor | None,
-    key_gain: Tensor | None,
+    norm_weight: Tensor,
+    matrix: Matrix,
+    head_norms: tuple[Tensor, Tensor] | None,
     eps: float,
     rotation: Tensor,
-    positions: Tensor,
+    batch: Batch,
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    if hidden.shape[1] > 1:
-        projected = F.linear(rms_norm(hidden, gain, eps), weight, bias)
-    elif query_gain is not None:
-        # A per-head norm needs the whole head, and a program of the fused kernel has a few rows.
-        projected = project_decode(hidden, gain, weight, bias, None, eps, 1.0)
-    else:
-        return qkv_decode(hidden, gain, weight, bias, eps, rotation, positions, keys, values)
-    return rotate_and_cache(projected, query_gain, key_gain, eps, rotation, positions, keys, values)
+    return rotated_product(
+        *(hidden, norm_weight, matrix.weight, matrix.bias, *(head_norms or (None, None))),
+        *(eps, rotation, batch.positions, batch.rows, keys, values),
+    )
 
 
-def _output(hidden: Tensor, gain: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
-    return new_queries(rest[-1], 1, weight.shape[0])
+def _output(hidden: Tensor, norm: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
+    _, kv_heads, _, width = rest[-1].shape
+    return weight.new_empty((hidden.shape[0], weight.shape[0] // width - 2 * kv_heads, width))
 
 
 @custom_op(_output, mutates=["keys", "values"])
-def qkv_decode(
+def rotated_product(
     hidden: Tensor,
-    gain: Tensor,
+    norm: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
     eps: float,
     rotation: Tensor,
     positions: Tensor,
+    cache_rows: Tensor,
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    queries = _output(hidden, gain, weight, values)
-    _, kv_heads, capacity, width = keys.shape
-    arguments = (bias, rotation, positions, queries, keys, values, capacity)
-    launch(_qkv, hidden, gain, weight, eps, *arguments, KV_HEADS=kv_heads, WIDTH=width)
+    queries = _output(hidden, norm, weight, values)
+    _, kv_heads, _, width = keys.shape
+    places = (rotation, positions, cache_rows, queries, keys, values)
+    if len(hidden) > SMALL_BATCH:
+        projected = F.linear(rms_norm(hidden, norm, eps), weight, bias)
+    elif query_norm is not None:
+        # A per-head norm needs the whole head, and a program of the fused kernel has a few rows.
+        projected = product(hidden, norm, weight, bias, None, eps, 1.0)
+    else:
+        launch(_qkv, hidden, norm, weight, eps, bias, *places, KV_HEADS=kv_heads, WIDTH=width)
+        return queries
+    rotate_and_cache(projected, query_norm, key_norm, eps, *places)
     return queries
 
 
 @triton.jit
 def _qkv(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm: tl.tensor,
     weight: tl.tensor,
     eps: float,
     bias: tl.tensor,
     rotation: tl.tensor,
     positions: tl.tensor,
+    cache_rows: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    capacity: int,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BATCH: tl.constexpr,
-    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -91,8 +94,9 @@ def _qkv(
 ) -> None:
     HALF: tl.constexpr = WIDTH // 2
     HEADS: tl.constexpr = N // WIDTH - 2 * KV_HEADS
-    lanes = tl.arange(0, LANES)[:, None]
-    position = tl.load(positions + tl.minimum(lanes, BATCH - 1))
+    members = tl.arange(0, VECTORS)[:, None]
+    position = tl.load(positions + tl.minimum(members, BATCH - 1))
+    cache_row = tl.load(cache_rows + tl.minimum(members, BATCH - 1))
     # RoPE mixes a row of a head with the one half a head on, so a program takes such pairs.
     first = tl.program_id(0) * (ROWS // 2)
     slots = tl.arange(0, ROWS)
@@ -107,13 +111,13 @@ def _qkv(
     cos = tl.where(rotated, tl.load(rotation + position * WIDTH + column), 1.0)
     sin = tl.where(rotated, tl.load(rotation + position * WIDTH + HALF + column), 0.0)
     await_inputs(PDL)
-    product = multiply(tile, starts, x, gain, eps, K, BATCH, LANES, COLUMNS, SLICES)
+    projected = multiply(tile, starts, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:
-        product += tl.load(bias + rows).to(tl.float32)[None, :]
-    low, high = split_pairs(product)
+        projected += tl.load(bias + rows).to(tl.float32)[None, :]
+    low, high = split_pairs(projected)
     out = column + destination(
-        queries, keys, values, lanes, lanes, position, head, capacity, HEADS, KV_HEADS, WIDTH
+        queries, keys, values, members, cache_row, head, HEADS, KV_HEADS, WIDTH
     )
-    inside = (lanes < BATCH) & (pairs < N // 2)
+    inside = (members < BATCH) & (pairs < N // 2)
     tl.store(out, low * cos - high * sin, mask=inside)
     tl.store(out + HALF, high * cos + low * sin, mask=inside)

@@ -8,16 +8,16 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 
 
-def _output(x: Tensor, gain: Tensor, *_: object) -> Tensor:
-    return gain.new_empty(x.shape)
+def _output(x: Tensor, norm: Tensor, *_: object) -> Tensor:
+    return norm.new_empty(x.shape)
 
 
 @custom_op(_output)
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    out, width = _output(x, gain), x.shape[-1]
+def rms_norm(x: Tensor, norm: Tensor, eps: float) -> Tensor:
+    out, width = _output(x, norm), x.shape[-1]
     _rms_norm[(x.numel() // width,)](
         x.contiguous(),
-        gain,
+        norm,
         out,
         eps,
         width,
@@ -31,7 +31,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 @triton.jit
 def _rms_norm(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm: tl.tensor,
     out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
@@ -41,8 +41,8 @@ def _rms_norm(
     release_next(PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gains = tl.load(gain + columns, mask=inside).to(tl.float32)
+    weights = tl.load(norm + columns, mask=inside).to(tl.float32)
     await_inputs(PDL)
     offsets = tl.program_id(0) * WIDTH + columns
     row = tl.load(x + offsets, mask=inside, other=0.0)
-    tl.store(out + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gains, mask=inside)
+    tl.store(out + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * weights, mask=inside)

@@ -1,4 +1,4 @@
-"""The top-k and top-p cut without a sort.
+"""The top-k, top-p and min-p cut without a sort.
 
 Logits are counted by their float16 value: 65,536 bins, filled by integer atomics and so the same
 on every run. A bin's probability follows from its count and its value, and the cut is found by
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.tuned.settings import MIN_P, TEMPERATURE, TOP_K, TOP_P, setting
 
 _PAGES = tl.constexpr(64)
 _PAGE = tl.constexpr(1024)
@@ -24,15 +25,15 @@ def _output(logits: Tensor, *_: object) -> Tensor:
 
 
 @custom_op(_output)
-def threshold(logits: Tensor, settings: Tensor) -> Tensor:
+def threshold(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
     batch, vocabulary = logits.shape
     out, options = _output(logits), launch_options(logits.device)
     bins = logits.new_zeros((batch, _PAGES.value, _PAGE.value), dtype=torch.int32)
     pages = logits.new_empty((batch, 3, _PAGES.value))
     blocks = triton.cdiv(vocabulary, _BLOCK.value)
-    _count[(batch, blocks)](logits.contiguous(), bins, vocabulary, **options)
-    _sum_pages[(batch, _PAGES.value)](bins, pages, settings, **options)
-    _cut[(batch,)](bins, pages, settings, out, **options)
+    _count[(batch, blocks)](logits.contiguous(), bins, slots, settings, vocabulary, **options)
+    _sum_pages[(batch, _PAGES.value)](bins, pages, slots, settings, **options)
+    _cut[(batch,)](bins, pages, slots, settings, out, **options)
     return out
 
 
@@ -44,10 +45,19 @@ def _value(index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count(logits: tl.tensor, bins: tl.tensor, vocabulary: int, PDL: tl.constexpr) -> None:
+def _count(
+    logits: tl.tensor,
+    bins: tl.tensor,
+    slots: tl.tensor,
+    settings: tl.tensor,
+    vocabulary: int,
+    PDL: tl.constexpr,
+) -> None:
     release_next(PDL)
     await_inputs(PDL)
     row, token = tl.program_id(0), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    if setting(settings, tl.load(slots + row), TOP_K) == 0:
+        return
     logit = tl.load(logits + row * vocabulary + token, mask=token < vocabulary, other=-float("inf"))
     finite = tl.minimum(tl.maximum(logit, -_LARGEST), _LARGEST)
     half = finite.to(tl.float16)
@@ -68,15 +78,21 @@ def _page(bins: tl.tensor, page: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _sum_pages(bins: tl.tensor, pages: tl.tensor, settings: tl.tensor, PDL: tl.constexpr) -> None:
+def _sum_pages(
+    bins: tl.tensor, pages: tl.tensor, slots: tl.tensor, settings: tl.tensor, PDL: tl.constexpr
+) -> None:
     release_next(PDL)
     await_inputs(PDL)
+    slot = tl.load(slots + tl.program_id(0))
+    if setting(settings, slot, TOP_K) == 0:
+        return
+    temperature = setting(settings, slot, TEMPERATURE)
     counts, logits = _page(bins, tl.program_id(1))
     peak = tl.maximum(tl.max(logits), -_LARGEST)
     out = pages + tl.program_id(0) * 3 * _PAGES + tl.program_id(1)
     tl.store(out, tl.sum(counts))
     tl.store(out + _PAGES, peak)
-    tl.store(out + 2 * _PAGES, tl.sum(counts * tl.exp((logits - peak) / tl.load(settings))))
+    tl.store(out + 2 * _PAGES, tl.sum(counts * tl.exp((logits - peak) / temperature)))
 
 
 @triton.jit
@@ -91,11 +107,21 @@ def _last_below(amounts: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 @triton.jit
 def _cut(
-    bins: tl.tensor, pages: tl.tensor, settings: tl.tensor, out: tl.tensor, PDL: tl.constexpr
+    bins: tl.tensor,
+    pages: tl.tensor,
+    slots: tl.tensor,
+    settings: tl.tensor,
+    out: tl.tensor,
+    PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
     await_inputs(PDL)
-    temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    slot = tl.load(slots + tl.program_id(0))
+    temperature, top_k = setting(settings, slot, TEMPERATURE), setting(settings, slot, TOP_K)
+    top_p, min_p = setting(settings, slot, TOP_P), setting(settings, slot, MIN_P)
+    if top_k == 0:
+        tl.store(out + tl.program_id(0), -float("inf"))
+        return
     index = tl.arange(0, _PAGES)
     sums = pages + tl.program_id(0) * 3 * _PAGES + index
     peaks = tl.load(sums + _PAGES)
@@ -114,4 +140,6 @@ def _cut(
         counts, logits = _page(bins, page)
         last, _ = _last_below(counts * tl.exp((logits - peak) / temperature), limit - before)
         floor = tl.maximum(floor, _value(page * _PAGE + last))
+    if min_p > 0:
+        floor = tl.maximum(floor, peak + temperature * tl.log(min_p))
     tl.store(out + tl.program_id(0), floor)

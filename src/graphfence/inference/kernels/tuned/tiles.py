@@ -52,6 +52,14 @@ _PRODUCTS = {
         (128256, 2048): (64, 128, 1, 0, 0, 4, 4),
     },
 }
+_DECODE_NAMES = ("GROUPED", "TOKENS", "SPLITS", "num_warps", "num_stages")
+# By batch size and head width.
+_DECODES = {
+    1: {64: (1, 256, 16, 4, 1), 128: (1, 128, 16, 8, 2)},
+    8: {64: (1, 256, 32, 4, 1), 128: (1, 128, 32, 4, 2)},
+    32: {64: (1, 128, 32, 4, 2), 128: (1, 64, 32, 4, 3)},
+    128: {64: (1, 64, 64, 4, 3), 128: (1, 64, 64, 4, 3)},
+}
 
 
 @functools.cache
@@ -63,42 +71,41 @@ def shared_memory(device: torch.device) -> int:
     return properties.shared_memory_per_block_optin
 
 
-def product(rows: int, columns: int, lanes: int, memory: int) -> Tile:
-    """For a [rows, columns] weight times `lanes` vectors: the nearest shape's tile, cut to fit."""
-    table = _PRODUCTS[1 if lanes == 1 else 8 if lanes <= 16 else 32]
+def product(rows: int, columns: int, vectors: int, memory: int) -> Tile:
+    """For a [rows, columns] weight times so many `vectors`: the nearest shape's, cut to fit."""
+    table = _PRODUCTS[1 if vectors == 1 else 8 if vectors <= 16 else 32]
     wanted = math.log(rows), math.log(columns)
     nearest = min(table, key=lambda shape: math.dist(wanted, list(map(math.log, shape))))
     tile = dict(zip(_NAMES, table[nearest], strict=True))
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(columns)))
-    while lanes > 1 and _pipeline_bytes(tile, columns, lanes) > memory:
+    while vectors > 1 and _pipeline_bytes(tile, columns, vectors) > memory:
         tile["COLUMNS"] //= 2
     return tile
 
 
-def _pipeline_bytes(tile: Tile, columns: int, lanes: int) -> int:
+def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
     # Hopper's 64-row products read their operands in place, and so hold one stage more.
     stages = max(1, tile["num_stages"] - (tile["ROWS"] < 64))
     loops = columns > tile["HOLDS"] * tile["COLUMNS"]
     buffers = tile["HOLDS"] + loops * stages
-    return 2 * (tile["ROWS"] + lanes) * tile["COLUMNS"] * buffers + 4 * tile["ROWS"] * lanes
+    return 2 * (tile["ROWS"] + vectors) * tile["COLUMNS"] * buffers + 4 * tile["ROWS"] * vectors
 
 
-def attention(batch: int, heads: int, kv_heads: int, width: int, context: int, memory: int) -> Tile:
-    """For one new token against at most `context` cached ones: see `attend_decode`."""
-    if batch * heads <= 64 and context <= 256:
-        grouped, tokens, splits, warps, stages = 0, 256, 1, 16 if width <= 64 else 8, 1
-    elif batch * heads <= 64 and context <= 1024:
-        grouped, tokens, splits, warps, stages = 0, 128, 4, 4, 1
-    elif context <= 256 and batch * kv_heads * width <= 128 * 128:
-        grouped, tokens, splits, warps, stages = 1, 256, 1, 4 if width <= 64 else 8, 1
-    elif context <= 256:
-        grouped, tokens, splits, warps, stages = 1, 128, 1, 4, 2
-    else:
-        idle = next_power_of_2(max(1, 256 // (batch * kv_heads)))
-        splits = min(idle, next_power_of_2(context) // 256, 64)
-        grouped, tokens, warps, stages = 1, 64, 4, 3
+def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Tile:
+    """For the decodes in a batch of `tokens`: see `attend_decode`."""
+    table = _DECODES[1 if tokens == 1 else 8 if tokens <= 16 else 32 if tokens <= 64 else 128]
+    tile = dict(zip(_DECODE_NAMES, table[64 if width <= 64 else 128], strict=True))
     # Keys and values for each stage, and a quarter as much again for queries and scores.
-    while 5 * tokens * next_power_of_2(width) * stages > memory and tokens > 16:
-        tokens //= 2
-    tile = {"GROUPED": grouped, "TOKENS": tokens, "SPLITS": splits}
-    return {**tile, "num_warps": warps, "num_stages": stages}
+    token_bytes = 5 * itemsize * next_power_of_2(width) * max(1, tile["num_stages"] - 1) // 2
+    while tile["TOKENS"] * (token_bytes + 2 * itemsize * width) > memory and tile["TOKENS"] > 16:
+        tile["TOKENS"] //= 2
+    return tile
+
+
+def prefill_attention(width: int, itemsize: int, memory: int) -> Tile:
+    """For the pieces of prompts: see `attend_prefill`."""
+    row_bytes = itemsize * next_power_of_2(width)
+    if itemsize == 2 and row_bytes <= 256 and memory >= 200 * 1024:
+        return {"QUERIES": 128, "TOKENS": 64, "num_warps": 8, "num_stages": 3}
+    tokens = 64 if itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    return {"QUERIES": tokens, "TOKENS": tokens, "num_warps": 4, "num_stages": 2}

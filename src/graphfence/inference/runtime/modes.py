@@ -1,6 +1,7 @@
 """The four ways to run the same steps."""
 
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,10 +10,9 @@ from torch import Tensor
 
 from graphfence.compat import compiling
 from graphfence.errors import GraphfenceError
-from graphfence.inference.engine.state import State
 
 Function = Callable[..., Any]
-MAX_GRAPHS = 24
+Call = Callable[[], Tensor | None]
 
 
 class Eager:
@@ -21,40 +21,48 @@ class Eager:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # How many calls of a new shape it takes until the next runs at full speed.
-        self.calls_to_settle = 1 if device.type == "cuda" else 0
+        self.warm_up_calls = 1 if device.type == "cuda" else 0
         # What the last call did: eager, compiled, warm-up, record or replay.
         self.stage = "eager"
-        # The shapes that have had those calls.
-        self.settled: set[Hashable] = set()
+        self._calls: Counter[Hashable] = Counter()
 
     def compile(self, function: Function) -> Function:
         return function
 
-    def adopt(self, state: State) -> None:
-        """Is shown a state's tensors before a step is."""
+    def adopt(self, tensor: Tensor, varying: int | None = None) -> None:
+        """Is shown a tensor that keeps its address before a step is."""
 
-    def run(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
+    def vary(self, tensor: Tensor, dimension: int) -> None:
+        """Is told that a step's input has other sizes in other calls."""
+
+    def is_warm(self, shape: Hashable) -> bool:
+        return self._calls[shape] >= self.warm_up_calls
+
+    def run(self, shape: Hashable, call: Call) -> Tensor | None:
         """The result is valid until the next call."""
-        return step()
-
-    def run_prefill(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
-        return self.run(shape, step)
+        result = self._run(shape, call)
+        if not self.is_warm(shape):
+            self._calls[shape] += 1
+        return result
 
     def forget(self) -> None:
-        """The tensors seen so far are about to be freed."""
-        self.settled.clear()
+        """Some of the tensors seen so far are about to move."""
+        self._calls.clear()
 
     def release(self) -> None:
         """Lets go of every graph, which must not outlive the process group that it uses."""
         self.forget()
 
+    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+        return call()
+
 
 class Compiled(Eager):
-    """Inductor, through our backend. Batch, capacity and chunk length are dynamic."""
+    """Inductor, through our backend. The sizes of the batch and of the cache are dynamic."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.calls_to_settle, self.stage = 1, "compiled"
+        self.warm_up_calls, self.stage = 1, "compiled"
         self.options: dict[str, Any] = {}
 
     def compile(self, function: Function) -> Function:
@@ -66,15 +74,12 @@ class Compiled(Eager):
             own, backend=compile_fenced, options=self.options, fullgraph=True, dynamic=False
         )
 
-    def adopt(self, state: State) -> None:
-        for tensor in (*state.cache.keys, *state.cache.values):
-            compiling.mark_dynamic(tensor, 0)
-            compiling.mark_dynamic(tensor, 2)
-        for tensor in (state.cache.rotation, state.tokens, state.positions):
-            compiling.mark_dynamic(tensor, 0)
-        for chunk in state.chunks.values():
-            compiling.mark_dynamic(chunk, 0)
-            compiling.mark_dynamic(chunk, 1)
+    def adopt(self, tensor: Tensor, varying: int | None = None) -> None:
+        if varying is not None:
+            self.vary(tensor, varying)
+
+    def vary(self, tensor: Tensor, dimension: int) -> None:
+        compiling.mark_dynamic(tensor, dimension)
 
 
 class Trees(Compiled):
@@ -82,18 +87,24 @@ class Trees(Compiled):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.calls_to_settle = 2
+        self.warm_up_calls = 2
         # Without partitions a step is captured whole, or counted as skipped.
         self.options = {"triton.cudagraphs": True, "graph_partition": False}
 
-    def adopt(self, state: State) -> None:
-        super().adopt(state)
-        pin_addresses(state)
+    def adopt(self, tensor: Tensor, varying: int | None = None) -> None:
+        super().adopt(tensor, varying)
+        compiling.mark_static_address(tensor)
 
-    def run(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
+    def release(self) -> None:
+        super().release()
+        compiling.share_trees()
+        torch.compiler.reset()
+
+    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+        compiling.share_trees()
         skipped = compiling.skipped_captures()
         torch.compiler.cudagraph_mark_step_begin()
-        result = step()
+        result = call()
         stage = compiling.trees_stage(self.device)
         if stage is None or compiling.skipped_captures() != skipped:
             raise GraphfenceError(
@@ -103,54 +114,35 @@ class Trees(Compiled):
         self.stage = stage
         return result
 
-    def release(self) -> None:
-        super().release()
-        torch.compiler.reset()
-
 
 class Graphs(Eager):
     """Captures the eager kernels directly: a shape's first call warms up, its second records."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.calls_to_settle = 2
+        self.warm_up_calls = 2
         self.forget()
 
-    def run(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
-        if shape not in self._warm:
-            self._warm.add(shape)
+    def forget(self) -> None:
+        # All at once: they share a pool, and cuBLAS's workspace in it.
+        super().forget()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor | None]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+        if not self._calls[shape]:
             self.stage = "warm-up"
-            return step()
+            return call()
         self.stage = "replay" if shape in self._graphs else "record"
         if shape not in self._graphs:
-            if len(self._graphs) == MAX_GRAPHS:
-                self._drop_graphs()
             graph = torch.cuda.CUDAGraph()
             # Thread-local, because NCCL's watchdog thread polls events meanwhile.
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                result = step()
+                result = call()
             self._graphs[shape] = graph, result
         graph, result = self._graphs[shape]
         graph.replay()
         return result
-
-    def forget(self) -> None:
-        self._warm: set[Hashable] = set()
-        self._drop_graphs()
-
-    def _drop_graphs(self) -> None:
-        # All at once: they share a pool, and cuBLAS's workspace in it.
-        self.settled.clear()
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._pool = torch.cuda.graph_pool_handle()
-
-
-def pin_addresses(state: State) -> None:
-    cache = state.cache
-    for tensor in (*cache.keys, *cache.values, cache.rotation, *state.chunks.values()):
-        compiling.mark_static_address(tensor)
-    for tensor in (state.tokens, state.positions, state.settings, state.seed):
-        compiling.mark_static_address(tensor)
 
 
 MODE_CLASSES = {"eager": Eager, "compile": Compiled, "reduce-overhead": Trees, "graph": Graphs}

@@ -1,7 +1,6 @@
 """Puts a rank's decoder together: kernels, collectives and weights."""
 
 import logging
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,14 +8,14 @@ from torch import Tensor
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.load import load_shard
-from graphfence.inference.engine.job import Place
-from graphfence.inference.engine.memory import require_memory
-from graphfence.inference.engine.modes import MODE_CLASSES
-from graphfence.inference.engine.options import Options
-from graphfence.inference.engine.request import MAX_BATCH
-from graphfence.inference.engine.runner import Runner
 from graphfence.inference.kernels import reference
+from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
 from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.job import Place
+from graphfence.inference.runtime.memory import require_memory
+from graphfence.inference.runtime.modes import MODE_CLASSES
+from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.runner import Runner
 from graphfence.parallel.symmetric import symmetric_obstacle, verified_buffer
 
 log = logging.getLogger(__name__)
@@ -32,18 +31,18 @@ def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
     return decoder
 
 
-def make_runner(decoder: Decoder, mode: str) -> Runner:
+def make_runner(decoder: Decoder, mode: str, keeps_logits: bool = False) -> Runner:
     """Several runners may share a decoder. Each has its own cache."""
-    return Runner(decoder, MODE_CLASSES[mode](decoder.device))
+    return Runner(decoder, MODE_CLASSES[mode](decoder.device), keeps_logits)
 
 
-def _ops(options: Options) -> ModuleType:
-    if not options.tuned:
+def _ops(options: Options) -> Ops:
+    if options.device == "cpu":
         return reference
     # Triton comes only with CUDA builds of PyTorch.
     from graphfence.inference.kernels import tuned
 
-    return tuned
+    return tuned if options.tuned else reference.with_attention(tuned.attend)
 
 
 def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | None:
@@ -53,7 +52,7 @@ def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | No
         asked = options.collectives == "symmetric"
         if reason := symmetric_obstacle(place.group, place.device, may_share_gpu=asked):
             raise GraphfenceError(reason)
-        return verified_buffer((MAX_BATCH, 1, width), place.group, place.device)
+        return verified_buffer((SMALL_BATCH, width), place.group, place.device)
     except GraphfenceError as error:
         if options.collectives == "symmetric":
             raise

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from graphfence.inference.engine.options import Options
+from graphfence.inference.runtime.options import Options
 from graphfence.launch.gpus import agree_on_gpu, own_gpu
 from graphfence.launch.peers import meet
 from graphfence.launch.rank import is_rank

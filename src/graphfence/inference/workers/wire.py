@@ -1,19 +1,10 @@
-"""The messages between a `RemoteEngine` and its workers."""
+"""The messages between `Spawned` and its ranks, on a connection that has shown a key."""
 
-import enum
 import pickle
 from multiprocessing.connection import Connection
 from typing import Any
 
 KEY_VARIABLE = "GRAPHFENCE_WORKER_KEY"
-
-
-class Signal(enum.Enum):
-    # To every worker: one more item of the running task, or none.
-    NEXT = enum.auto()
-    CANCEL = enum.auto()
-    # To the parent: the model is loaded, or the task has ended.
-    DONE = enum.auto()
 
 
 def address_key(rank: int) -> str:

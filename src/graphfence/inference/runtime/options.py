@@ -22,6 +22,8 @@ class Options:
     device: str
     dtype: str
     collectives: str
+    # None: the cache grows on demand, or a server takes what there is.
+    cache_tokens: int | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -43,6 +45,7 @@ def resolve_options(
     dtype: str | torch.dtype | None = None,
     collectives: str = "auto",
     stored_dtype: str = "bfloat16",
+    cache_tokens: int | None = None,
 ) -> Options:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,7 +59,11 @@ def resolve_options(
         half = "float16" if stored_dtype == "float16" else "bfloat16"
         dtype = half if device == "cuda" else "float32"
     dtype = _choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
-    options = Options(_choice("mode", mode, MODES), device, dtype, collectives)
+    if cache_tokens is not None and (type(cache_tokens) is not int or cache_tokens < 1):
+        raise InputError(
+            f"cache_tokens is {cache_tokens!r}, but must be a whole number of 1 or more"
+        )
+    options = Options(_choice("mode", mode, MODES), device, dtype, collectives, cache_tokens)
     if mode in CAPTURING_MODES and device != "cuda":
         raise InputError(f"mode {mode} captures CUDA graphs and needs a GPU: use eager or compile")
     if mode in CAPTURING_MODES and collectives == "gloo":
@@ -65,7 +72,7 @@ def resolve_options(
         raise InputError(f"{collectives} collectives need a GPU: use --collectives gloo")
     if collectives == "symmetric" and not options.tuned:
         raise InputError("symmetric collectives need the tuned kernels: use bfloat16 or float16")
-    if device == "cuda" and (options.tuned or mode == "compile") and not find_spec("triton"):
+    if device == "cuda" and not find_spec("triton"):
         raise InputError("the GPU kernels need Triton: install a PyTorch build that comes with it")
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
     if (device, mode) == ("cpu", "compile") and not any(map(shutil.which, compilers)):

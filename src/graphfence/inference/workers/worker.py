@@ -1,15 +1,13 @@
-"""A rank of a `RemoteEngine`. Rank 0 answers for all."""
+"""A rank of `Spawned`, which calls the methods of a `Local`. Rank 0 answers for all."""
 
 import logging
 import os
 import sys
 import uuid
-from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection, Listener
 
-from graphfence.errors import InputError
-from graphfence.inference.engine.wire import KEY_VARIABLE, Signal, address_key, receive, send
+from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive, send
 from graphfence.launch.rank import job_store, lasting_imports, supervised
 
 
@@ -25,7 +23,7 @@ class _Forward(logging.Handler):
 
 def serve() -> None:
     with lasting_imports():
-        from graphfence.inference.engine.local import LocalEngine
+        from graphfence.inference.workers.local import Local
 
     rank = int(os.environ["RANK"])
     parent = _accept_parent(rank)
@@ -33,30 +31,18 @@ def serve() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(_Forward(parent) if rank == 0 else logging.NullHandler())
     log.propagate = False
-    engine = LocalEngine(*receive(parent))
-    send(parent, Signal.DONE)
-    with suppress(EOFError, ConnectionResetError):
-        while True:
-            # Signals for a task that has already ended may still be on their way.
-            if not isinstance(message := receive(parent), Signal):
-                _answer(engine.run(*message), parent, answers=rank == 0)
-    engine.close()
-
-
-def _answer(items: Generator[object, None, None], parent: Connection, answers: bool) -> None:
-    """All ranks get the same signals in the same order, so a cancelled task stops at one step."""
-    ending: object = Signal.DONE
-    try:
-        with closing(items):
-            for item in items:
-                if answers:
-                    send(parent, item)
-                if receive(parent) is Signal.CANCEL:
-                    break
-    except InputError as error:
-        ending = error
-    if answers:
-        send(parent, ending)
+    local = Local.load(*receive(parent))
+    send(parent, None)
+    with suppress(EOFError, ConnectionError):
+        while (message := receive(parent)) is not None:
+            method, arguments, answered = message
+            if rank == 0 or method != "collect":
+                answer = getattr(local, method)(*arguments)
+            if rank != 0:
+                local.forget()
+            elif answered:
+                send(parent, answer)
+    local.close()
 
 
 def _accept_parent(rank: int) -> Connection:

@@ -1,0 +1,90 @@
+"""Times many requests of mixed lengths, from the first prompt to the last token."""
+
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphfence.bench.bandwidth import product_rate, read_bandwidth
+from graphfence.bench.contenders import Setup, in_turn
+from graphfence.errors import InputError
+from graphfence.inference.kernels.ops import SMALL_BATCH
+from graphfence.inference.runtime.job import alone
+
+
+@dataclass(frozen=True, slots=True)
+class MixedLoad:
+    """Prompts and outputs each have a length that is uniform from `shortest` to `longest`."""
+
+    requests: int = 512
+    shortest: int = 100
+    longest: int = 1024
+
+    def draw(self, vocabulary: int, seed: int = 0) -> tuple[list[list[int]], list[int]]:
+        """Prompts of fresh tokens, and how many new tokens each is to get."""
+        draw = random.Random(seed)
+        lengths = [draw.randint(self.shortest, self.longest) for _ in range(2 * self.requests)]
+        return [draw.choices(range(vocabulary), k=n) for n in lengths[::2]], lengths[1::2]
+
+
+@dataclass(frozen=True, slots=True)
+class MixedResult:
+    name: str
+    seconds: float
+    tokens_per_second: float
+    limit_share: float
+
+
+@dataclass(frozen=True, slots=True)
+class MixedComparison:
+    prompt_tokens: int
+    output_tokens: int
+    bytes_per_second: float
+    operations_per_second: float
+    limit_tokens_per_second: float
+    results: list[MixedResult]
+
+
+def compare_mixed(setup: Setup, peers: Sequence[str], load: MixedLoad) -> MixedComparison:
+    spec = setup.checkpoint.spec
+    if 2 * load.longest > spec.context:
+        raise InputError(
+            f"{load.longest} + {load.longest} new tokens, but this model's context is "
+            f"{spec.context}: lower --lengths"
+        )
+    contenders, device = in_turn(setup, peers), alone(setup.options).device
+    prompts, counts = load.draw(spec.vocabulary)
+    rates = read_bandwidth(device), product_rate(device, setup.options.torch_dtype)
+    least = _least_seconds(setup, list(map(len, prompts)), counts, *rates)
+    # A batch that drains meets every kernel, so that none is compiled while the clock runs.
+    few = MixedLoad(min(load.requests, 2 * SMALL_BATCH), load.shortest, load.shortest)
+    draining = [min(1 + index // 2, load.longest) for index in range(few.requests)]
+    results = []
+    for name, generate in contenders:
+        generate(few.draw(spec.vocabulary, seed=1)[0], draining)
+        began = time.perf_counter()
+        generate(prompts, counts)
+        seconds = time.perf_counter() - began
+        del generate
+        results.append(MixedResult(name, seconds, sum(counts) / seconds, least / seconds))
+    totals = sum(map(len, prompts)), sum(counts)
+    return MixedComparison(*totals, *rates, sum(counts) / least, results)
+
+
+def _least_seconds(
+    setup: Setup, prompts: list[int], counts: list[int], bandwidth: float, operations: float
+) -> float:
+    """Reading the cache, multiplying the prompts, and decoding.
+
+    Decoding multiplies each new token, and reads the weights for each step of the longest output.
+    """
+    spec, itemsize = setup.checkpoint.spec, setup.options.torch_dtype.itemsize
+    shard = spec.shards(setup.ranks * setup.shard_of)[0]
+    weights, head = spec.weights_per_step(shard), len(shard.vocabulary) * spec.width
+    cache = sum(
+        (count - 1) * spec.cache_per_step(shard, prompt + count // 2)
+        for prompt, count in zip(prompts, counts, strict=True)
+    )
+    prefill = 2 * (weights - head) * sum(prompts) / operations
+    decode = max(2 * sum(counts) / operations, max(counts) * itemsize / bandwidth) * weights
+    return cache * itemsize / bandwidth + prefill + decode

@@ -1,0 +1,152 @@
+"""Keeps the engines of a job whose ranks all run the same program in step.
+
+Every rank has its own scheduler, and they stay equal if requests join and leave at the same step.
+Threads, the garbage collector and Ctrl-C do not see to that. So at steps fixed in advance the ranks
+tell one another their news: a request joins once all have offered it, and leaves once any has
+dropped it.
+"""
+
+import json
+import threading
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from itertools import count
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from graphfence.errors import GraphfenceError, InputError, RankError
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.scheduling.request import Request
+from graphfence.launch.mail import post, wait_for
+
+# How long a request waits for the other ranks' threads, and a rank for its peers to call at all.
+_OFFER_SECONDS, _PEER_SECONDS = 60, 1800
+_SAME_CALLS = "make the same calls on every rank"
+
+
+class Offer(NamedTuple):
+    digest: str
+    seed: int
+    from_main_thread: bool
+
+
+@dataclass(frozen=True, slots=True)
+class News:
+    joining: list[tuple[Generation, Request]]
+    leaving: list[tuple[Generation, GraphfenceError]]
+
+
+class Agreement:
+    def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
+        self._store, self._rank, self._round = store, rank, 0
+        # Every rank's offers that are still open, by their serial numbers.
+        self._offers: list[dict[int, Offer]] = [{} for _ in range(ranks)]
+        self._own: dict[int, tuple[Generation, float]] = {}
+        self._serials = count()
+        # Those that have joined, by rank 0's serial number, and the other way round.
+        self._joined: dict[int, Generation] = {}
+        self._numbers: dict[Generation, int] = {}
+
+    def exchange(
+        self, submitted: list[tuple[Generation, bool]], cancelled: set[Generation], idle: bool
+    ) -> News:
+        """Each that was `submitted` comes with whether the main thread did that."""
+        news, now, offered = News([], []), time.monotonic(), []
+        for generation, from_main in submitted:
+            self._own[serial := next(self._serials)] = generation, now
+            offered.append((serial, *_offer(generation.request, from_main)))
+        withdrawn = [
+            serial
+            for serial, (generation, since) in self._own.items()
+            if generation in cancelled or now > since + _OFFER_SECONDS
+        ]
+        unmatched = InputError(f"not every rank was given this prompt: {_SAME_CALLS}")
+        news.leaving.extend((self._own.pop(serial)[0], unmatched) for serial in withdrawn)
+        dropped = sorted(self._numbers[each] for each in cancelled if each in self._numbers)
+        on_main = threading.current_thread() is threading.main_thread()
+        everyone = self._gather([offered, withdrawn, dropped, on_main])
+
+        for rank, (offered, withdrawn, dropped, _) in enumerate(everyone):
+            self._offers[rank] |= {serial: Offer(*fields) for serial, *fields in offered}
+            for serial in withdrawn:
+                del self._offers[rank][serial]
+            error = GraphfenceError(f"rank {rank} cancelled this request")
+            news.leaving.extend((self._joined[n], error) for n in dropped if n in self._joined)
+        if all(on_main for *_, on_main in everyone):
+            self._refuse_differences(news, idle)
+        self._match(news)
+        return news
+
+    def ended(self, generation: Generation) -> None:
+        if generation in self._numbers:
+            del self._joined[self._numbers.pop(generation)]
+
+    def close(self) -> None:
+        # Rank 0 may have taken the store with it.
+        with suppress(dist.DistError):
+            post(self._store, f"news/{self._round}/{self._rank}", "null")
+
+    def _gather(self, own: object) -> list[list]:
+        def give_up(since: float) -> None:
+            if time.monotonic() > since + _PEER_SECONDS:
+                raise RankError(f"a rank has not called for {_PEER_SECONDS} s: {_SAME_CALLS}")
+
+        keys = [f"news/{self._round}/{rank}" for rank in range(len(self._offers))]
+        post(self._store, keys[self._rank], json.dumps(own))
+        self._round += 1
+        everyone = list(map(json.loads, wait_for(self._store, keys, give_up)))
+        if None in everyone:
+            raise RankError(f"rank {everyone.index(None)} has closed its LLM: {_SAME_CALLS}")
+        # All have posted this round, so all have read the one before.
+        self._store.delete_key(f"news/{self._round - 2}/{self._rank}")
+        return everyone
+
+    def _refuse_differences(self, news: News, idle: bool) -> None:
+        """Every main thread is waiting here, so none is about to offer what it lacks."""
+        asked = [
+            {serial: offer.digest for serial, offer in offers.items() if offer.from_main_thread}
+            for offers in self._offers
+        ]
+        digests = [list(each.values()) for each in asked]
+        differing = [rank for rank, each in enumerate(digests) if each != digests[0]]
+        # After Ctrl-C, one rank may be a step further than another, and in its next call.
+        if not differing or not (idle or all(asked)):
+            return
+        error = InputError(
+            f"ranks 0 and {differing[0]} were given different prompts or settings: {_SAME_CALLS}"
+        )
+        news.leaving.extend((self._own.pop(serial)[0], error) for serial in asked[self._rank])
+        for offers, serials in zip(self._offers, asked, strict=True):
+            for serial in serials:
+                del offers[serial]
+
+    def _match(self, news: News) -> None:
+        queues: list[dict[str, deque[int]]] = [defaultdict(deque) for _ in self._offers]
+        for queue, offers in zip(queues, self._offers, strict=True):
+            for serial, offer in offers.items():
+                queue[offer.digest].append(serial)
+        for number, offer in list(self._offers[0].items()):
+            if not all(queue[offer.digest] for queue in queues):
+                continue
+            serials = [queue[offer.digest].popleft() for queue in queues]
+            for offers, serial in zip(self._offers, serials, strict=True):
+                del offers[serial]
+            generation, _ = self._own.pop(serials[self._rank])
+            self._joined[number], self._numbers[generation] = generation, number
+            news.joining.append((generation, _with_seed(generation.request, offer.seed)))
+
+
+def _offer(request: Request, from_main_thread: bool) -> Offer:
+    """Rank 0's seed wins. But two threads' requests may differ in nothing else."""
+    told_apart = request.seeded and not from_main_thread
+    compared = request if told_apart else _with_seed(request, 0)
+    digest = blake2b(ascii(compared).encode(), digest_size=16).hexdigest()
+    return Offer(digest, request.sampling.seed, from_main_thread)
+
+
+def _with_seed(request: Request, seed: int) -> Request:
+    return replace(request, sampling=replace(request.sampling, seed=seed))

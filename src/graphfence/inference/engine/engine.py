@@ -1,0 +1,280 @@
+"""Requests in, tokens out. The host stays ahead of a GPU, so reading and stopping never idle it."""
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+from graphfence.errors import GraphfenceError, InputError
+from graphfence.inference.engine.agreement import Agreement, News
+from graphfence.inference.engine.delivery import deliver
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
+from graphfence.inference.runtime.options import Options
+from graphfence.inference.scheduling.scheduler import Scheduler, Step
+from graphfence.inference.workers.protocol import Workers
+from graphfence.launch.interrupts import interrupts_held
+
+log = logging.getLogger(__name__)
+# While they are busy, the ranks of a job exchange their news once in so many steps.
+_STEPS_A_ROUND = 8
+# A cache that grows starts with this many pages, so that short calls never move it.
+_FIRST_PAGES = 256
+
+
+@dataclass(slots=True)
+class Statistics:
+    """The first four are of this moment, and the others count from the start."""
+
+    waiting: int = 0
+    running: int = 0
+    cache_tokens: int = 0
+    used_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    compile_seconds: float = 0.0
+
+
+class Engine:
+    """It has no thread: whoever wants a result steps it, for everybody.
+
+    With no `pages` the cache grows on demand. With an `agreement` this is one of a job's engines.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        options: Options,
+        pages: int | None = None,
+        agreement: Agreement | None = None,
+    ) -> None:
+        self._workers, self._options, self._agreement = workers, options, agreement
+        self._grows = pages is None
+        self._scheduler = self._new_scheduler(pages or 0)
+        self._submitted: deque[tuple[Generation, bool]] = deque()
+        self._cancelled: deque[Generation] = deque()
+        # Those that were taken from the queue and have not ended, with whether they have run.
+        self._open: dict[Generation, bool] = {}
+        self._in_flight: deque[Step[Generation]] = deque()
+        self._counts, self._calls = Statistics(), 0
+        self._turn, self._stepper = threading.Condition(), 0
+        self._process = os.getpid()
+        self._ended: GraphfenceError | None = None
+        self._closed = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open or self._submitted)
+
+    def submit(self, generation: Generation) -> None:
+        """From any thread, with no wait."""
+        self._require_usable()
+        if not generation.done:
+            on_main = threading.current_thread() is threading.main_thread()
+            self._submitted.append((generation, on_main))
+
+    def cancel(self, generation: Generation) -> None:
+        """From any thread or finalizer, with no wait. It takes effect in a later step."""
+        if not generation.done:
+            self._cancelled.append(generation)
+
+    def step(self) -> list[Generation]:
+        """Returns those that changed. After Ctrl-C the engine goes on; an error fails them all."""
+        with self._own_turn(lambda: False):
+            return self._step()
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        """`ready` must come true by the time that all that was submitted has ended."""
+        while True:
+            with self._own_turn(ready) as needed:
+                if not needed:
+                    return
+                self._step()
+
+    def warm_up(self) -> None:
+        with self._own_turn(lambda: False):
+            self._workers.warm_up()
+
+    def check(self) -> None:
+        with self._own_turn(lambda: False):
+            self._require_usable()
+            self._workers.check()
+
+    def statistics(self) -> Statistics:
+        """From any thread, with no wait."""
+        scheduler = self._scheduler
+        return replace(
+            self._counts,
+            waiting=len(scheduler.waiting) + len(self._submitted),
+            running=len(scheduler.running),
+            cache_tokens=scheduler.pages.total * PAGE_TOKENS,
+            used_tokens=(scheduler.pages.total - scheduler.pages.free) * PAGE_TOKENS,
+            preemptions=self._counts.preemptions + scheduler.preemptions,
+        )
+
+    def close(self) -> None:
+        """It may be called again. In a forked child it does nothing."""
+        if os.getpid() != self._process or self._closed:
+            return
+        self._closed, self._ended = True, InputError("this LLM is closed: make a new one")
+        with self._own_turn(lambda: False):
+            self._fail_all(GraphfenceError("this request was ended by close"))
+            if self._agreement is not None:
+                self._agreement.close()
+            self._workers.close()
+
+    @contextmanager
+    def _own_turn(self, ready: Callable[[], bool]) -> Iterator[bool]:
+        """Yields False, with no turn taken, as soon as `ready`: another thread's step may do it."""
+        self._require_own_process()
+        thread = threading.get_ident()
+        try:
+            with self._turn:
+                while not (done := ready()) and self._stepper not in (0, thread):
+                    self._turn.wait()
+                if not done:
+                    self._stepper = thread
+            yield not done
+        finally:
+            if self._stepper == thread:
+                with self._turn:
+                    self._stepper = 0
+                    self._turn.notify_all()
+
+    def _step(self) -> list[Generation]:
+        self._require_usable()
+        # A rank that left a step half done would leave its peers in a collective.
+        with nullcontext() if self._agreement is None else interrupts_held():
+            try:
+                with interrupts_held():
+                    changed = self._take_news()
+                self._launch()
+                result = self._workers.collect() if self._in_flight else None
+                with interrupts_held():
+                    changed |= self._refuse()
+                    if result is not None:
+                        step = self._in_flight.popleft()
+                        self._counts.compile_seconds += result.compile_seconds
+                        self._counts.new_tokens += sum([seat.live for seat in step.choosing])
+                        changed |= deliver(step, result, self._scheduler, self._options.dtype)
+                    self._retire([each for each in changed if each.done])
+                return list(changed)
+            except BaseException as error:
+                self._recover(error)
+                raise
+
+    def _take_news(self) -> dict[Generation, None]:
+        self._calls += 1
+        idle = not self._scheduler.busy
+        if self._agreement is not None and not idle and self._calls % _STEPS_A_ROUND:
+            return {}
+        # In this order, so that none is cancelled that was not yet seen.
+        cancelled = {self._cancelled.popleft() for _ in range(len(self._cancelled))}
+        submitted = [self._submitted.popleft() for _ in range(len(self._submitted))]
+        self._open |= {generation: False for generation, _ in submitted}
+        if self._agreement is not None:
+            news = self._agreement.exchange(submitted, cancelled, idle)
+        else:
+            news = News(
+                [(each, each.request) for each, _ in submitted],
+                [(each, GraphfenceError("this request was cancelled")) for each in cancelled],
+            )
+        for generation, request in news.joining:
+            self._scheduler.add(generation, request)
+        for generation, error in news.leaving:
+            generation.fail(error)
+        left = dict.fromkeys(generation for generation, _ in news.leaving)
+        self._retire(list(left))
+        return left
+
+    def _launch(self) -> None:
+        while len(self._in_flight) < self._depth() and (step := self._scheduler.plan()):
+            if not self._counts.steps:
+                log.info("generating")
+            self._counts.steps += 1
+            for seat in step.admitted:
+                if not self._open[generation := seat.sequence.owner]:
+                    self._open[generation], generation.cached_tokens = True, seat.reused
+                    self._counts.prompt_tokens += len(generation.request.prompt)
+                    self._counts.cached_tokens += seat.reused
+            masks = [
+                (seat.slot, seat.sequence.owner.allowed().hex())
+                for seat in step.choosing
+                if seat.sequence.request.grammar is not None
+            ]
+            self._in_flight.append(step)
+            self._workers.launch(step.plan._replace(masks=tuple(masks)) if masks else step.plan)
+
+    def _depth(self) -> int:
+        """A long step leaves the host time enough, and each one in flight delays a newcomer."""
+        if self._options.device != "cuda" or not self._in_flight:
+            return 1
+        plan = self._in_flight[-1].plan
+        return 2 if plan.chunks or len(plan.decodes) > SMALL_BATCH else 3
+
+    def _refuse(self) -> dict[Generation, None]:
+        refused, self._scheduler.refused = self._scheduler.refused, []
+        held = self._scheduler.pages.total * PAGE_TOKENS
+        remedy = "use more memory or ranks" if self._grows else "raise --cache-tokens"
+        for generation, tokens in refused:
+            generation.fail(
+                InputError(
+                    f"a request needs room for {tokens} tokens, but the whole cache holds {held}: "
+                    f"shorten it, or {remedy}"
+                )
+            )
+        return dict.fromkeys(generation for generation, _ in refused)
+
+    def _retire(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            self._open.pop(generation, None)
+            self._scheduler.remove(generation)
+            if self._agreement is not None:
+                self._agreement.ended(generation)
+
+    def _recover(self, error: BaseException) -> None:
+        """What the ranks did of this step is unknown, so nothing in the cache is trusted."""
+        if isinstance(error, Exception) or self._agreement is not None:
+            self._fail_all(error)
+        if self._agreement is not None:
+            self._ended = GraphfenceError("the ranks of this model are out of step: load it again")
+            return
+        with interrupts_held():
+            self._counts.preemptions += self._scheduler.preemptions
+            self._scheduler = self._new_scheduler(self._scheduler.pages.total)
+            self._in_flight.clear()
+            self._retire([each for each in self._open if each.done])
+            for each in self._open:
+                self._scheduler.add(each, each.request, tuple(each.token_ids))
+            self._workers.forget()
+
+    def _fail_all(self, error: BaseException) -> None:
+        submitted = [self._submitted.popleft()[0] for _ in range(len(self._submitted))]
+        for generation in (*self._open, *submitted):
+            generation.fail(error)
+        self._retire(list(self._open))
+
+    def _new_scheduler(self, pages: int) -> Scheduler[Generation]:
+        def grow(wanted: int) -> int:
+            return workers.grow(max(wanted, _FIRST_PAGES))
+
+        workers = self._workers
+        return Scheduler(PAGE_TOKENS, pages, grow if self._grows else None)
+
+    def _require_usable(self) -> None:
+        self._require_own_process()
+        if self._ended is not None:
+            raise type(self._ended)(*self._ended.args)
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise InputError(
+                "this LLM belongs to the process that made it, and this is a forked child: "
+                "call it from the parent, or make a new one in a spawned process"
+            )

@@ -1,0 +1,168 @@
+"""What the decoder asks of its kernels, and the data that they work on.
+
+`hidden`, the residual stream, is float32 [tokens, width] whatever the weights are.
+`keys` and `values` are one layer's cache, [pages, KV heads, `PAGE_TOKENS`, head width].
+`logits` are float32 [rows, vocabulary], and `slots` says whose each row is.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+PAGE_TOKENS = 16
+# A batch up to this size is multiplied by the mat-vec kernels, and on a GPU holds only decodes.
+SMALL_BATCH = 64
+PIECE_TOKENS = 128
+# The most parts into which attention divides the decodes of a batch.
+MAX_SPLITS = 128
+# The columns of `settings`, float32 [slots, columns]. A top-k of 0 turns all three cuts off.
+TEMPERATURE, TOP_K, TOP_P, MIN_P, ADJUSTS, REPETITION, PRESENCE, FREQUENCY = range(8)
+SETTINGS = 8
+
+
+class Matrix(nn.Module):
+    """A rank's part of a linear layer, as [outputs, inputs]. It starts uninitialized."""
+
+    def __init__(self, outputs: int, inputs: int, bias: bool = False, **like: Any) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty((outputs, inputs), **like), requires_grad=False)
+        self.bias = nn.Parameter(torch.empty(outputs, **like), False) if bias else None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's tokens in a row: the decodes, then the chunks of prompts, then padding.
+
+    All are int32. Padding belongs to slot 0 and writes to page 0, which no sequence has.
+    """
+
+    # [tokens] each. A row of the cache is page * `PAGE_TOKENS` + offset.
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    rows: Tensor
+    # The number of decodes and of pieces, then each piece's first token and its length. A piece is
+    # at most `PIECE_TOKENS` of a chunk.
+    layout: Tensor
+    # [slots, pages of a sequence]
+    page_table: Tensor
+    # [`MAX_SPLITS` * heads] of zeros, on which attention counts its finished splits.
+    arrivals: Tensor
+
+
+class Ops(Protocol):
+    """`reference` defines them, and `tuned` gives the same within rounding."""
+
+    def locate(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        last_tokens: Tensor,
+        last_positions: Tensor,
+        page_table: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A batch's tokens, positions and rows. A position of -1 stands for the slot's last."""
+
+    def embed(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+        """Rows of a table that starts at token `first`, and zeros for tokens that it lacks."""
+
+    def qkv(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor,
+        matrix: Matrix,
+        head_norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+        rotation: Tensor,
+        batch: Batch,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor:
+        """Caches the keys and values, and returns the queries as [tokens, heads, head width].
+
+        A row of `rotation` holds the cosines of one position, then the sines.
+        """
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int,
+        group: int,
+        skipped: int,
+    ) -> Tensor:
+        """Causal attention over the last `window` tokens (0: all), as [tokens, heads * width].
+
+        Query head `h` uses KV head `(h + skipped) // group`: a shard may begin inside a group.
+        The result for padding is undefined.
+        """
+
+    def gate_up(self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float) -> Tensor:
+        """SwiGLU of the matrix's two halves."""
+
+    def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
+        """A float32 partial product. The rank that adds the `residual` also adds the bias."""
+
+    def project_into(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
+    ) -> None:
+        """`project` of a small batch, written to the first rows of `out`."""
+
+    def head(
+        self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float
+    ) -> Tensor:
+        """The logits."""
+
+    def adjust(
+        self,
+        logits: Tensor,
+        first: int,
+        slots: Tensor,
+        settings: Tensor,
+        counts: Tensor,
+        bias: Tensor,
+        allowed: Tensor,
+    ) -> Tensor:
+        """Penalties, bias and a grammar's mask, on logits that start at token `first`.
+
+        By slot, `counts` has twice a token's uses as a new token, plus one if the prompt has it.
+        `allowed` has a bit for each token of the whole vocabulary.
+        """
+
+    def threshold(self, logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
+        """The least logit of each row that top-k, top-p and min-p let through. Ties all pass."""
+
+    def best_token(
+        self,
+        logits: Tensor,
+        first: int,
+        floor: Tensor | None,
+        slots: Tensor,
+        settings: Tensor,
+        noise_keys: Tensor | None,
+        last_positions: Tensor,
+    ) -> Tensor:
+        """float32 [rows, (score, token)]: the winner among logits that start at token `first`.
+
+        With `noise_keys` the scores carry Gumbel noise, so that the winner of all shards is a draw
+        from the softmax of the logits that reach `floor`.
+        """
+
+    def advance(
+        self,
+        candidates: Tensor,
+        slots: Tensor,
+        last_tokens: Tensor,
+        last_positions: Tensor,
+        chosen: Tensor,
+    ) -> None:
+        """Makes the best of [ranks, rows, (score, token)] each slot's last token, and `chosen`.
+
+        The lowest rank wins a tie. Where the scores are not finite the token is -1.
+        """

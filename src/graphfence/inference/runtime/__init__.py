@@ -1,0 +1,1 @@
+"""One rank: its buffers, steps and modes."""

@@ -1,0 +1,57 @@
+"""A rank's pages of keys and values, and the table of which slot has which."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.models.decoder import Cache, Decoder
+from graphfence.inference.models.spec import Rope
+from graphfence.inference.runtime.transfers import upload
+from graphfence.inference.scheduling.plan import SLOTS
+
+
+class PagedCache:
+    """It has `pages` pages besides page 0. Growing moves its tensors, and keeps what they hold."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._spec, self._device = decoder.spec, decoder.device
+        self.pages = 0
+        shape = (0, len(decoder.shard.kv), PAGE_TOKENS, decoder.spec.head_width)
+        empty = [decoder.norm.new_empty(shape)] * len(decoder.layers)
+        self.layers = Cache(list(empty), list(empty), [])
+        self.table = torch.zeros((SLOTS + 1, 0), dtype=torch.int32, device=self._device)
+
+    def grow(self, pages: int) -> None:
+        """One tensor at a time, so that little is held twice. It may be interrupted."""
+        for tensors in (self.layers.keys, self.layers.values):
+            for index in range(len(tensors)):
+                tensors[index] = _extended(tensors[index], 0, pages + 1)
+        # At least 2, because the compiler takes a size of 1 for a constant.
+        longest = max(2, min(pages, -(-self._spec.context // PAGE_TOKENS)))
+        self.table = _extended(self.table, 1, longest)
+        ropes = [layer.rope for layer in self._spec.layers]
+        rotations = {rope: self._rotation(rope, longest * PAGE_TOKENS) for rope in set(ropes)}
+        self.layers.rotations[:] = [rotations[rope] for rope in ropes]
+        self.pages = pages
+
+    def assign(self, entries: Sequence[tuple[int, int, int]]) -> None:
+        slots, indices, pages = upload(entries, np.int32, self._device).T
+        self.table[slots, indices] = pages
+
+    def _rotation(self, rope: Rope, positions: int) -> Tensor:
+        frequencies = torch.tensor(rope.frequencies, dtype=torch.float32, device=self._device)
+        angles = torch.arange(positions, device=self._device)[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
+
+
+def _extended(tensor: Tensor, dimension: int, size: int) -> Tensor:
+    shape = list(tensor.shape)
+    if shape[dimension] >= size:
+        return tensor
+    shape[dimension] = size
+    longer = tensor.new_zeros(shape)
+    longer.narrow(dimension, 0, tensor.shape[dimension]).copy_(tensor)
+    return longer

@@ -1,0 +1,97 @@
+"""What the device keeps of each running sequence, so that a steady step uploads nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphfence.inference.kernels import noise, ops
+from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.transfers import upload
+from graphfence.inference.scheduling.plan import SLOTS, Admission
+
+
+@dataclass(frozen=True, slots=True)
+class Slots:
+    # The last token known or chosen, which a decode takes in, and where it stands.
+    last_tokens: Tensor
+    last_positions: Tensor
+    noise_keys: Tensor
+    settings: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Adjustments:
+    """See `Ops.adjust`. Each has a row of the vocabulary for every slot, so they come on demand."""
+
+    counts: Tensor
+    bias: Tensor
+    allowed: Tensor
+
+
+def new_slots(device: torch.device) -> Slots:
+    return Slots(
+        torch.zeros(SLOTS + 1, dtype=torch.int32, device=device),
+        torch.zeros(SLOTS + 1, dtype=torch.int32, device=device),
+        torch.zeros(SLOTS + 1, dtype=torch.int64, device=device),
+        torch.zeros((SLOTS + 1, ops.SETTINGS), dtype=torch.float32, device=device),
+    )
+
+
+def new_adjustments(decoder: Decoder) -> Adjustments:
+    device, shape = decoder.device, (SLOTS + 1, len(decoder.shard.vocabulary))
+    words = -(-decoder.spec.vocabulary // 32)
+    return Adjustments(
+        torch.empty(shape, dtype=torch.int32, device=device),
+        torch.empty(shape, dtype=torch.float32, device=device),
+        torch.empty((SLOTS + 1, words), dtype=torch.int32, device=device),
+    )
+
+
+def admit(slots: Slots, admissions: Sequence[Admission], vocabulary: int) -> None:
+    device = slots.settings.device
+    numbers = [
+        (each.slot, each.last_position, noise.key_of(each.sampling.seed, each.sampling.index))
+        for each in admissions
+    ]
+    which, positions, keys = upload(numbers, np.int64, device).T
+    slots.last_positions[which] = positions.int()
+    slots.noise_keys[which] = keys
+    settings = [_settings(each, vocabulary) for each in admissions]
+    slots.settings[which] = upload(settings, np.float32, device)
+
+
+def _settings(admission: Admission, vocabulary: int) -> list[float]:
+    sampling, row = admission.sampling, [0.0] * ops.SETTINGS
+    row[ops.TEMPERATURE] = sampling.temperature if sampling.draws else 0
+    row[ops.TOP_K] = min(sampling.top_k or vocabulary, vocabulary) if sampling.cuts else 0
+    row[ops.TOP_P], row[ops.MIN_P] = sampling.top_p, sampling.min_p
+    row[ops.ADJUSTS], row[ops.REPETITION] = admission.adjusts, sampling.repetition_penalty
+    row[ops.PRESENCE], row[ops.FREQUENCY] = sampling.presence_penalty, sampling.frequency_penalty
+    return row
+
+
+def start_adjusting(adjustments: Adjustments, admission: Admission, held: range) -> None:
+    """`held` is this rank's part of the vocabulary."""
+    counts = dict.fromkeys(admission.prompt, 1)
+    for token in admission.new_tokens:
+        counts[token] = counts.get(token, 0) + 2
+    bias = dict(admission.sampling.logit_bias)
+    for table, entries, dtype in (
+        (adjustments.counts, counts, np.int32),
+        (adjustments.bias, bias, np.float32),
+    ):
+        row = table[admission.slot].zero_()
+        if tokens := [token for token in entries if token in held]:
+            columns = upload([token - held.start for token in tokens], np.int64, row.device)
+            row[columns] = upload([entries[token] for token in tokens], dtype, row.device)
+    adjustments.allowed[admission.slot].fill_(-1)
+
+
+def allow(adjustments: Adjustments, masks: Sequence[tuple[int, str]]) -> None:
+    device = adjustments.allowed.device
+    which = upload([slot for slot, _ in masks], np.int64, device)
+    words = [np.frombuffer(bytes.fromhex(mask), "<i4") for _, mask in masks]
+    adjustments.allowed[which] = upload(words, np.int32, device)

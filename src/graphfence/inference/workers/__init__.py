@@ -1,0 +1,1 @@
+"""Carries out plans on one rank or many. Workers decide nothing."""

@@ -1,0 +1,71 @@
+"""The rank in this process: the only one, or one of a job."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self
+
+import torch
+
+from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import Place, alone, joined
+from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_explained
+from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.runner import Result, Runner
+from graphfence.inference.scheduling.plan import Plan
+
+
+class Local:
+    """`leave` takes the rank out of its job, once the runner has let go of its graphs."""
+
+    def __init__(
+        self, runner: Runner, place: Place, leave: Callable[[], None] = lambda: None
+    ) -> None:
+        self.place, self._runner, self._leave = place, runner, leave
+        self._launched: deque[Callable[[], Result]] = deque()
+
+    @classmethod
+    def load(cls, weights: Weights, options: Options, ranks: int) -> Self:
+        with ExitStack() as stack:
+            place = stack.enter_context(joined(options)) if ranks > 1 else alone(options)
+            with out_of_memory_explained(place.group.rank):
+                runner = make_runner(load_decoder(weights, options, place), options.mode)
+            return cls(runner, place, stack.pop_all().close)
+
+    def grow(self, pages: int, least: int = 0) -> int:
+        runner, group, device = self._runner, self.place.group, self.place.device
+        sharers = group.size if device.type == "cpu" or self.place.shares_gpu else 1
+        pages = min(pages, affordable_pages(runner.decoder, runner.cache.pages, sharers))
+        if group.name is not None:
+            # The runner's stream may still be running collectives of this group.
+            runner.synchronize()
+            pages = int(group.stack(torch.tensor([pages], device=device)).min())
+        if pages > runner.cache.pages and pages >= least:
+            with out_of_memory_explained(group.rank):
+                runner.grow(pages)
+        return max(pages, runner.cache.pages)
+
+    def launch(self, plan: Plan) -> None:
+        with out_of_memory_explained(self.place.group.rank):
+            self._launched.append(self._runner.launch(plan))
+
+    def collect(self) -> Result:
+        return self._launched.popleft()()
+
+    def forget(self) -> None:
+        self._launched.clear()
+
+    def warm_up(self) -> None:
+        with out_of_memory_explained(self.place.group.rank):
+            self._runner.warm_up()
+
+    def check(self) -> None:
+        """A peer's death shows in the next collective, and its launcher ends the job."""
+
+    def close(self) -> None:
+        self.forget()
+        try:
+            vars(self).pop("_runner").close()
+        finally:
+            self._leave()
