@@ -45,3 +45,9 @@ def test_a_later_rank_lets_the_first_speak_and_speaks_if_it_is_left_alive(monkey
     with mock.patch("time.sleep"):
         assert run_in_process("generate", "random:absent", "--prompt", "a") == 2
     assert "there is no random:absent" in capsys.readouterr().err
+
+
+def test_a_script_that_is_nested_without_end_gets_one_line(tmp_path, capsys):
+    (tmp_path / "deep.py").write_text("x = " + "-" * 200_000 + "1")
+    assert run_in_process("check", tmp_path / "deep.py") == 2
+    assert "is not a Python program" in capsys.readouterr().err

@@ -200,8 +200,9 @@ def _runnable(program: list[str], module: bool) -> list[str]:
         compile(Path(name).read_bytes(), name, "exec", dont_inherit=True)
     except OSError as error:
         raise InputError(f"cannot read the script {name}: {error.strerror}") from None
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{name} is not a Python program: {error}") from None
+    except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
+        reason = str(error) or "it is nested too deeply"
+        raise InputError(f"{name} is not a Python program: {reason}") from None
     return program
 
 

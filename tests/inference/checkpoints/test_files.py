@@ -171,7 +171,7 @@ def test_offline_a_cache_needs_only_what_transformers_fetched(pinned, hub, monke
     AutoModelForCausalLM.from_pretrained("maker/model")
     assert list(hub.parent.glob("cache/*/trees/*")), "the cache knows which files it lacks"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert_is(peer, "maker/model", revision=commit_of(folder) if pinned else None)
+    assert_is(peer, "maker/model", **({"revision": commit_of(folder)} if pinned else {}))
 
 
 def test_offline_an_adapter_that_was_never_fetched_is_not_passed_over(hub, monkeypatch):
