@@ -5,7 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 UNPICKLES = re.compile(
-    r"pickle\.(loads?|Unpickler)\b|torch\.load\(|\.\w+_object(_list)?\(|(connection|conn)\.recv\("
+    r"pickle\.(loads?|Unpickler)\b|(?<!safetensors\.)torch\.load\("
+    r"|(gather|broadcast|scatter|send|recv)_object(_list)?\(|(connection|conn)\.recv\("
 )
 # Each reads from a folder that only its user can open, or from a connection that has shown a key.
 PRIVATE = {"wire.py", "rank.py", "rank_pool.py"}

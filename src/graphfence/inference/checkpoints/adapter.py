@@ -30,6 +30,12 @@ _APPLIED: dict[str, tuple[tuple[type, ...], object]] = {
     "modules_to_save": ((list, type(None)), None),
     "ensure_weight_tying": ((bool, type(None)), False),
 }
+_WANTED = {
+    "r": "a whole number of 1 or more, with no point and no quotes",
+    "lora_alpha": "a number, with no quotes",
+    "rank_pattern": "regular expressions, each with a whole number",
+    "alpha_pattern": "regular expressions, each with a number",
+}
 _CHOICES = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
@@ -97,7 +103,7 @@ def open_adapter(files: ModelFiles) -> Adapter:
         if not _is_valid(name, value):
             raise InputError(
                 f"{files.folder / ADAPTER_CONFIG} has {name} = {one_line(repr(value))}, "
-                "which is not valid"
+                f"but it must be {_WANTED.get(name, 'as peft writes it')}"
             )
     files.fetch([ADAPTER_WEIGHTS])
     if not os.path.isfile(files.folder / ADAPTER_WEIGHTS):
