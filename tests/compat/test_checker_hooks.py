@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from graphfence.checker.tracing.collectives.c10d_ops import SPECS
+from graphfence.checker.tracing.taps import tapped
+from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import cpython, dispatch, generated, groups
 from graphfence.compat.hooks import MissingHookError, hook, native_flag
 
@@ -115,3 +117,35 @@ def test_a_named_tuples_constructor_can_be_given_imports():
     pair = namedtuple("Pair", "a b")
     cpython.allow_imports_in([pair])
     assert pair.__new__.__builtins__["__import__"] is builtins.__import__
+
+
+def test_this_python_is_a_tested_one_and_only_the_listed_types_are_unsealed():
+    assert cpython.is_tested()
+    with pytest.raises(TypeError, match="immutable"):
+        cpython.assign(int, "bit_length", None)
+
+
+def test_an_untested_python_is_left_alone_and_gets_no_verdict(monkeypatch):
+    monkeypatch.setattr(cpython, "this_python", lambda: "cpython-399")
+    tracer, acquire = Tracer(0, print, print), _thread.LockType.acquire
+    with tapped(tracer):
+        assert _thread.LockType.acquire is acquire
+    (reason,) = tracer.report().incomplete
+    assert "cpython-399" in reason
+
+
+def test_a_tensor_that_only_cpp_holds_is_told_from_one_that_python_holds():
+    owner, shared, alone = torch.ones(1), torch.ones(1), torch.ones(1)
+    owner.grad, shared.grad = torch.zeros(1), alone.view(1)
+    held = dispatch.with_python_owner([owner.grad, shared, alone])
+    assert [*map(id, held)] == [id(shared), id(alone)]
+    assert dispatch.storage_id_of(alone) == dispatch.storage_id(alone.untyped_storage())
+
+
+def test_the_names_by_which_trees_and_kernels_in_python_are_known():
+    assert hook(f"{generated.GRAPH_TREES}:CUDAGraphNode._record")
+    op = torch.library.custom_op(
+        "canary::copy", lambda x: x + 0, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    assert op and dispatch.is_written_in_python("canary::copy")
+    assert not dispatch.is_written_in_python("c10d::check_for_nan")

@@ -3,13 +3,17 @@
 import _thread
 import builtins
 import ctypes
+import faulthandler
 import gc
+import os
+import pickle
 import queue
 import subprocess
 import sys
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 
@@ -126,7 +130,7 @@ def test_it_survives_a_profiler_or_debugger_which_sees_each_call_return(block, w
     events = []
 
     def note(frame, event, _):
-        if frame.f_code.co_name == "__import__":
+        if frame.f_code.co_name == "set_aside":
             events.append(event)
         return note
 
@@ -179,4 +183,28 @@ def test_the_trace_is_off_between_blocks(block, monkeypatch):
             block()
         block()
         assert len(freed) == count and builtins.__import__ is importer
+        assert type(builtins) is ModuleType
+
+
+def test_an_import_has_no_frame_of_ours_and_no_built_in_type_is_changed():
+    with gpu_trace():
         assert not hasattr(ModuleType, "__import__")
+        assert pickle.loads(pickle.dumps(builtins)) is builtins
+        assert __import__("os.path", fromlist=["sep"]).__name__ == "posixpath"
+        with pytest.raises(ModuleNotFoundError) as caught:
+            import no_such_module  # noqa: F401
+    assert len(traceback.extract_tb(caught.tb)) == 1
+
+
+def test_without_it_pytorch_still_loses_the_exception(block, monkeypatch):
+    """Once this fails on every supported PyTorch, unwinding.py can go."""
+    monkeypatch.setattr(cuda_trace, "exceptions_kept", nullcontext)
+    # In a child, because the interpreter may crash.
+    if (child := os.fork()) == 0:
+        faulthandler.disable()
+        try:
+            with gpu_trace():
+                print(block(), fail(ValueError))
+        finally:
+            os._exit(0 if sys.exc_info()[0] is ValueError else 1)
+    assert os.waitpid(child, 0)[1] != 0

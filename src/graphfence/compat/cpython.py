@@ -1,18 +1,43 @@
-"""What the taps need of CPython itself."""
+"""What the taps need of CPython itself.
 
+A few methods of types written in C order threads or streams, on objects that may be older than the
+taps: `acquire` and `release` of locks, `put` and `get` of SimpleQueue, and `query` of torch's Event
+and Stream. A wrapper around their constructors would miss the old objects, and a profiler hook does
+not hear of `with lock`. So these are replaced in their types. No other sealed type is touched.
+"""
+
+import _thread
 import builtins
 import ctypes
 import gc
+import queue
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+
+import torch
+
+# The Pythons on which the canaries of this file and of unwinding.py have passed.
+TESTED = ("cpython-311", "cpython-312", "cpython-313", "cpython-314")
+SEALED = (_thread.LockType, _thread.RLock, queue.SimpleQueue, torch.Event, torch.Stream)
 
 _IMMUTABLE_TYPE = 1 << 8
 _ABSENT = object()
 
 
+def this_python() -> str:
+    """With the flags of a debug or free-threaded build."""
+    version = "".join(map(str, sys.version_info[:2]))
+    return f"{sys.implementation.name}-{version}{sys.abiflags}"
+
+
+def is_tested() -> bool:
+    return this_python() in TESTED
+
+
 def assign(owner: object, name: str, value: object) -> None:
-    """setattr, also for a method of a built-in type: any lock may be older than the taps."""
-    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
+    """setattr, also for the sealed types."""
+    if isinstance(owner, type) and owner in SEALED and owner.__flags__ & _IMMUTABLE_TYPE:
         (namespace,) = gc.get_referents(vars(owner))
         if value is _ABSENT:
             del namespace[name]

@@ -8,21 +8,22 @@ callback's result, gives it back.
 
 import builtins
 import ctypes
-import dis
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.machinery import ModuleSpec
+from itertools import repeat
 from threading import get_ident
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from graphfence.compat.cpython import assign_until
 from graphfence.compat.dispatch import hide_from_dynamo
 
 _TP_FINALIZE = 80
-_IMAGINARY = 1j
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
@@ -30,11 +31,10 @@ def _api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-_restore = _api("PyErr_Restore", None, *[ctypes.py_object] * 3)
-_add_reference = _api("Py_IncRef", None, ctypes.py_object)
+_restore = _api("PyErr_Restore", None, *[ctypes.c_void_p] * 3)
 
 # By thread and by the frame that is interrupted, because a callback may itself free a tensor.
-_set_aside: dict[tuple[int, FrameType | None], BaseException] = {}
+_set_aside: dict[tuple[int, FrameType | None], tuple[int | None, ...]] = {}
 
 
 class _Slot(ctypes.Structure):
@@ -61,53 +61,49 @@ def _called_on_release() -> type:
     return make(ctypes.byref(spec), functools.partial)
 
 
-def _raised_on_release(error: BaseException) -> object:
-    parts = type(error), error, error.__traceback__
-    for part in parts:
-        _add_reference(part)  # for PyErr_Restore, which takes one of each
-    return _called_on_release()(_restore, *parts)
+def _importer(original: Callable[..., Any]) -> object:
+    """Stands for `original`, and takes the exception while Python looks for its `__call__`.
 
-
-def _taking(original: Callable[..., Any]) -> Callable[..., Any]:
-    def __import__(name: str, *args: Any, **kwargs: Any) -> Any:
-        error = None
-        try:
-            # C takes -1 for a possible failure, so this raises an exception that is set. A call
-            # would do so too, after telling a profiler.
-            _ = _IMAGINARY + -1
-        except BaseException as unwinding:
-            error = unwinding
-        pass  # noqa: PIE790 (the place of the entry)
-        if error is not None:
-            _set_aside[get_ident(), sys._getframe().f_back] = error
-            del error
-        return original(name, *args, **kwargs)
-
-    __import__.__code__ = _entered_at_pass(__import__.__code__)
-    hide_from_dynamo(__import__)
-    return __import__
-
-
-def _entered_at_pass(code: CodeType) -> CodeType:
-    """A function's entry runs debuggers, profilers and the collector, which lose an exception.
-
-    What comes before the entry is hidden from all three, and from tracebacks.
+    All is C until the exception is safe, since the entry of a Python function may run a debugger, a
+    profiler, the collector or another thread. No frame of ours is left under an import.
     """
-    ops = sorted(dis.get_instructions(code), key=lambda op: getattr(op.positions, "lineno", 0) or 0)
-    offsets = {op.opname: op.offset for op in ops}
-    entry, last = offsets["RESUME"], offsets["NOP"]
-    raw = bytearray(code.co_code)
-    raw[entry : entry + 2], raw[last : last + 2] = raw[last : last + 2], raw[entry : entry + 2]
-    return code.replace(co_code=bytes(raw))
+
+    def set_aside(parts: tuple[int | None, ...]) -> Callable[..., Any]:
+        if parts[0] is not None:
+            _set_aside[get_ident(), sys._getframe().f_back] = parts
+        return original
+
+    hide_from_dynamo(set_aside)
+    fetched = (ctypes.c_void_p * 3)()
+    places = [ctypes.c_void_p(ctypes.addressof(fetched) + i * _POINTER) for i in range(3)]
+    fetch = _api("PyErr_Fetch", None)
+    # With no types, ctypes calls nothing to convert an argument. A result type may be any function.
+    fetch.argtypes = None
+    fetch.restype = functools.partial(next, map(set_aside, map(tuple, repeat(fetched))))
+
+    # A pointer, so that ctypes takes it as one more argument, which C ignores.
+    class Importer(ctypes.c_void_p):
+        __call__ = property(functools.partial(fetch, *places))
+
+    return functools.update_wrapper(Importer(), original)
+
+
+class _Builtins(ModuleType):
+    """A lookup drops the exception when it goes on to a second class, so the first has these."""
+
+    __spec__ = __import__ = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, ("builtins",)
 
 
 def _giving_back(original: Callable[..., None]) -> Callable[..., object]:
     def fire_callbacks(*args: int) -> object:
         original(*args)
         if _set_aside:
-            error = _set_aside.pop((get_ident(), sys._getframe().f_back), None)
-            if error is not None:
-                return _raised_on_release(error)
+            parts = _set_aside.pop((get_ident(), sys._getframe().f_back), None)
+            if parts is not None:
+                return _called_on_release()(_restore, *parts)
         return None
 
     hide_from_dynamo(fire_callbacks)
@@ -121,13 +117,12 @@ def exceptions_kept(registries: Iterable[Any]) -> Iterator[None]:
         for registry in registries:
             assign_until(undo, registry, "fire_callbacks", _giving_back(registry.fire_callbacks))
         # What Python reads on its way to __import__, from a script or a thread with no frame.
-        # Each class gets a default, as a lookup drops the exception when it tries a second class.
         vars(builtins.__spec__)["_initializing"] = False
         assign_until(undo, ModuleSpec, "_initializing", None)
-        assign_until(undo, ModuleType, "__spec__", None)
-        assign_until(undo, ModuleType, "__import__", None)
+        undo.callback(setattr, builtins, "__class__", type(builtins))
+        builtins.__class__ = _Builtins
         original = builtins.__import__
-        ours = builtins.__import__ = _taking(original)
+        ours = vars(builtins)["__import__"] = _importer(original)
         try:
             yield
         finally:

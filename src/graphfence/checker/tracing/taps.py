@@ -26,6 +26,7 @@ from graphfence.checker.tracing.threads.handoffs import ThreadTap
 from graphfence.checker.tracing.threads.locks import tap_locks
 from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
+from graphfence.compat import cpython
 
 # The checker's own threads, which do nothing that the program could race with.
 OWN_THREADS = "graphfence"
@@ -51,6 +52,15 @@ def tapped(tracer: Tracer, follows_steps: bool = False) -> Iterator[Taps]:
     tracer.local.lane = tracer.new_lane(current.name)
     others = (t.name for t in threading.enumerate() if t is not current)
     tracer.lanes |= {tracer.local.lane, *(n for n in others if not n.startswith(OWN_THREADS))}
+
+    if not cpython.is_tested():
+        # The taps reach into the interpreter, and could crash one that works differently.
+        tracer.blind(
+            f"anything on {cpython.this_python()}, on which it was never tested",
+            f"use one of {', '.join(cpython.TESTED)}, or a newer graphfence",
+        )
+        yield Taps(Stalls(tracer), lambda _: None)
+        return
 
     stalls, threads = Stalls(tracer), ThreadTap(tracer)
     waits = WaitTap(tracer, stalls)
