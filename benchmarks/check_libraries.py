@@ -2,8 +2,10 @@
 
     torchrun --nproc-per-node 2 benchmarks/check_libraries.py [--device cuda] [--steps N] [NAME ...]
 
-Each program runs unchecked and checked in turns. Its first steps, which compile, are not timed.
-The checked runs must be clean. The tests run these programs too.
+Each program runs once, and changes every few steps between unchecked, an empty dispatch mode, which
+is the floor for any tool that sees each op, and checked. Its first steps, which compile, are not
+timed, nor is the step after a change. The checked steps must be clean, and the results those of an
+unchecked run. The tests run these programs too.
 """
 
 import argparse
@@ -11,15 +13,17 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphfence
+from graphfence.compat.dispatch import hide_from_dynamo
 from graphfence.compat.timing import compiled_graphs
 from graphfence.launch.peers import meet
 from graphfence.launch.rank import share_gpus
@@ -200,13 +204,14 @@ def deterministic():
         torch.use_deterministic_algorithms(False)
 
 
-def run(name, width, device, steps):
+def run(name, width, device, steps, after_step=lambda: None):
     """The value that each step ends with, and the moment at which it does."""
     values, moments, graphs = [], [], compiled_graphs()
 
     def tick(value):
         values.append(value.item())
         moments.append(time.perf_counter())
+        after_step()
 
     compiled = name.endswith("-compiled")
     varies = compiled and device == "cuda"
@@ -220,17 +225,50 @@ def run(name, width, device, steps):
     return values, moments
 
 
-def measure(name, width, device, steps):
-    seconds, results = {False: [], True: []}, set()
-    for checked in (False, True) * ROUNDS:
-        with graphfence.checking() if checked else nullcontext():
-            values, moments = run(name, width, device, WARM_UP + steps)
-        seconds[checked] += torch.tensor(moments, dtype=torch.float64).diff()[-steps:].tolist()
-        results.add(tuple(values))
-    plain, slowed = (statistics.median(seconds[checked]) * 1e3 for checked in (False, True))
-    bits = "the same bits" if len(results) == 1 else "DIFFERENT RESULTS"
+class EmptyMode(TorchDispatchMode):
+    """As cheap as a mode can be, and it leaves torch.compile on."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def measure(name, width, device, steps, checked):
+    hide_from_dynamo(EmptyMode.__torch_dispatch__)
+    ways = (nullcontext, EmptyMode, checked)
+    # For each step, the way that it runs in, and whether it is timed.
+    plan = [(checked, False)] * WARM_UP
+    plan += [(way, step > 0) for way in ways * ROUNDS for step in range(1 + steps)]
+    coming = iter(plan[1:])
+    with ExitStack() as stack:
+
+        def after_step():
+            nonlocal current
+            if (way := next(coming, (current,))[0]) is not current:
+                stack.close()
+                stack.enter_context((current := way)())
+
+        stack.enter_context((current := checked)())
+        values, moments = run(name, width, device, len(plan), after_step)
+    taken = list(
+        zip(plan[1:], torch.tensor(moments, dtype=torch.float64).diff().tolist(), strict=True)
+    )
+    plain, floor, slowed = (
+        statistics.median(seconds for step, seconds in taken if step == (way, True)) for way in ways
+    )
+    same = values == run(name, width, device, len(plan))[0]
     return (
-        f"{name}: {plain:.1f} ms a step, {slowed:.1f} checked, {slowed / plain:.2f} times, {bits}"
+        f"{name}: {plain * 1e3:.1f} ms a step, {floor / plain:.2f} times in an empty mode, "
+        f"{slowed / plain:.2f} times checked, {'the same bits' if same else 'DIFFERENT RESULTS'}"
     )
 
 
@@ -240,7 +278,9 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--replicas", action="store_true")
     options = parser.parse_args()
+    checked = partial(graphfence.checking, replicas=options.replicas, strict=True)
     transformers.logging.disable_progress_bar()
     if options.device == "cuda":
         # These libraries take the local rank for the index of a GPU.
@@ -249,7 +289,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     for name in options.names or PROGRAMS:
-        line = measure(name, options.width, options.device, options.steps)
+        line = measure(name, options.width, options.device, options.steps, checked)
         if dist.get_rank() == 0:
             print(line, flush=True)
     dist.destroy_process_group()

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+_ATOMS = frozenset([str, int, float, bool, type(None)])
+
 
 class Codec:
     """Takes named tuples and slotted dataclasses whose sequences are all tuples."""
@@ -29,6 +31,8 @@ class Codec:
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
-    if type(value) is tuple:
-        return [_plain(item) for item in value]
-    return {type(value).__name__: [_plain(getattr(value, name)) for name in value.__match_args__]}
+    is_record = type(value) is not tuple
+    items = [getattr(value, name) for name in value.__match_args__] if is_record else value
+    # Most items are atoms, and a rank writes a record for each launch.
+    plain = [item if type(item) in _ATOMS else _plain(item) for item in items]
+    return {type(value).__name__: plain} if is_record else plain

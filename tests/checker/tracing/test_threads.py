@@ -312,3 +312,17 @@ def test_the_collective_of_a_buffer_hook_runs_until_the_end_of_the_backward_pass
     loss = model(torch.ones(4)).sum()
     layer.seen.sum()  # fault
     loss.backward()
+
+
+@finds("write-in-flight")
+def test_a_worker_that_had_been_idle_races_with_what_follows_its_submit():
+    def late():
+        time.sleep(0.1)
+        dist.all_reduce(x)  # fault
+
+    x = torch.ones(8)
+    with futures.ThreadPoolExecutor(1) as executor:
+        executor.submit(int).result()
+        time.sleep(0.05)
+        executor.submit(late)
+        x.zero_()  # fault

@@ -22,7 +22,7 @@ from graphfence.checker.tracing.ops.host import tap_host_access
 from graphfence.checker.tracing.patching import Patches, hide_taps_from_dynamo
 from graphfence.checker.tracing.replicas import ReplicaTap
 from graphfence.checker.tracing.steps import tap_steps
-from graphfence.checker.tracing.threads.handoffs import ThreadTap
+from graphfence.checker.tracing.threads.handoffs import ThreadTap, may_race
 from graphfence.checker.tracing.threads.locks import tap_locks
 from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Tracer
@@ -50,7 +50,7 @@ def tapped(tracer: Tracer, follows_steps: bool = False) -> Iterator[Taps]:
     hide_taps_from_dynamo()
     current = threading.current_thread()
     tracer.local.lane = tracer.new_lane(current.name)
-    others = (t.name for t in threading.enumerate() if t is not current)
+    others = (t.name for t in threading.enumerate() if t is not current and may_race(t))
     tracer.lanes |= {tracer.local.lane, *(n for n in others if not n.startswith(OWN_THREADS))}
 
     if not cpython.is_tested():

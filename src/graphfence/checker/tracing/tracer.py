@@ -88,7 +88,7 @@ class Tracer:
         self.storages = Storages(self.freed)
         self.copies = Copies(self.storages)
         self.streams = StreamNames()
-        # The lanes of running threads and pending callbacks, and the calls of open captures.
+        # The lanes of running threads, pending callbacks and tasks, and the calls of open captures.
         self.lanes: set[str] = set()
         self.captured: dict[int, list[Call]] = {}
         # Runs before each op while C++ code owes waits that no tap can see.
@@ -192,10 +192,10 @@ class Tracer:
 
     def at_stake(self) -> set[ev.Space] | None:
         """With one thread and no GPU, the few storages whose accesses matter. Else None: all do."""
-        if self._backlog:
-            self.drain()
         if len(self.lanes) != 1 or (self._has_cuda and torch.cuda.is_initialized()):
             return None
+        if self._backlog or self._at_stake is None:
+            self.drain()
         return self._at_stake
 
     def can_skip(self, values: Sequence[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any
 from zlib import crc32
@@ -86,31 +87,49 @@ def misread(spec: Spec, given: Mapping[str, Any]) -> torch.Tensor | None:
 def terms(spec: Spec, given: Mapping[str, Any], members: Sequence[int]) -> dict[str, Any]:
     """The fields of a Call that say what the members have to agree on."""
     tensors = tensors_in([given.get(spec.agreed or spec.reads or spec.writes)])
-    options = {"reduction": _REDUCTIONS[given["reduce_op"].op()]} if "reduce_op" in given else {}
-    if "root_rank" in given:
-        options["root"] = f"root {members[given['root_rank']]}"
-    title = spec.name + (f"({', '.join(options.values())})" if options else "")
-    options["dtype"] = " ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors))
-    options["count"] = str(len(tensors))
-    shapes = dict.fromkeys(describe(tensor.dtype, tensor.shape) for tensor in tensors)
-    several = f"{len(tensors)} tensors, " * (len(tensors) > 1)
-    fields: dict[str, Any] = {
-        "name": spec.name,
-        "shown": f"{title} of {several}{', '.join(list(shapes)[:4])}" if tensors else title,
-        "form": f"{title} {[describe(t.dtype, _squeezed(t.shape)) for t in tensors]}",
-        "layout": "".join(_layout(t) for name in spec.dense[:1] for t in _strided(given[name])),
-    }
+    fields = _worded(
+        spec.name,
+        tuple((tensor.dtype, tensor.shape) for tensor in tensors),
+        _REDUCTIONS[given["reduce_op"].op()] if "reduce_op" in given else "",
+        f"root {members[given['root_rank']]}" if "root_rank" in given else "",
+    ).copy()
+    fields["layout"] = "".join(_layout(t) for name in spec.dense[:1] for t in _strided(given[name]))
     if spec.name in ("send", "recv"):
         peer = given.get("dst", given.get("src"))
         fields["peer"] = None if peer is None else members[peer]
-        fields["form"] = str([describe(tensor.dtype, [tensor.numel()]) for tensor in tensors])
     elif spec.name.startswith("all_to_all"):
-        fields["form"] = f"{title} {tensors[0].dtype}"
         fields["sends"] = _splits(given, spec.reads, len(members))
         fields["recvs"] = _splits(given, spec.writes, len(members))
-    # What is left to differ when all else agrees.
-    options["shape" if "peer" not in fields else "message"] = str(crc32(fields["form"].encode()))
-    return fields | {"terms": tuple(options.items())}
+    return fields
+
+
+@lru_cache(maxsize=4096)
+def _worded(
+    name: str, tensors: tuple[tuple[torch.dtype, torch.Size], ...], reduced: str, root: str
+) -> dict[str, Any]:
+    options = ", ".join(filter(None, (reduced, root)))
+    title = name + (f"({options})" if options else "")
+    shapes = list(dict.fromkeys(describe(*tensor) for tensor in tensors))
+    several = f"{len(tensors)} tensors, " * (len(tensors) > 1)
+    form, size = f"{title} {[describe(t, _squeezed(shape)) for t, shape in tensors]}", "shape"
+    if name in ("send", "recv"):
+        form, size = str([describe(t, [shape.numel()]) for t, shape in tensors]), "message"
+    elif name.startswith("all_to_all"):
+        form = f"{title} {tensors[0][0]}"
+    parts = {
+        "reduction": reduced,
+        "root": root,
+        "dtype": " ".join(dict.fromkeys(str(dtype) for dtype, _ in tensors)),
+        "count": str(len(tensors)),
+        # All that is left to differ when the others agree.
+        size: str(crc32(form.encode())),
+    }
+    return {
+        "name": name,
+        "shown": f"{title} of {several}{', '.join(shapes[:4])}" if tensors else title,
+        "form": form,
+        "terms": tuple(part for part in parts.items() if part[1]),
+    }
 
 
 def reduction(given: Any) -> str:
@@ -139,6 +158,8 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
     expected = 1
     for dim in reversed(_memory_order(tensor)):
         if tensor.size(dim) != 1 and tensor.stride(dim) != expected:

@@ -2,24 +2,49 @@
 
 import functools
 import queue
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import thread as pools
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.tracing.patching import Patches
+from graphfence.checker.tracing.places import frame_of
 from graphfence.checker.tracing.tracer import Token, Tracer, stranger
 
 Call = Callable[..., Any]
 
+# These start threads that only draw progress bars, talk to compile workers or write to pipes.
+_BYSTANDERS = ("tqdm.", "torch._inductor.", "multiprocessing.queues", "tensorboard.")
+
+
+class _Local(threading.local):
+    # What keeps a pool's worker among the running lanes until it asks for its next task.
+    task: str | None = None
+
+
+def may_race(thread: threading.Thread) -> bool:
+    """Not a bystander, nor a pool's worker that waits for a task, which would follow its submit."""
+    target = vars(thread).get("_target") or type(thread)
+    if str(getattr(target, "__module__", "")).startswith(_BYSTANDERS):
+        return False
+    return not _is_worker(frame_of(thread.ident or 0))
+
+
+def _is_worker(frame: FrameType | None) -> bool:
+    code = frame and frame.f_code
+    return code is not None and (code.co_filename, code.co_name) == (pools.__file__, "_worker")
+
 
 class ThreadTap:
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+        self._tracer, self._local = tracer, _Local()
         self._tokens: weakref.WeakKeyDictionary[Any, dict[str, Token]] = weakref.WeakKeyDictionary()
         self._items: weakref.WeakKeyDictionary[Any, dict[int, deque[Token]]]
         self._items = weakref.WeakKeyDictionary()
@@ -81,6 +106,8 @@ class ThreadTap:
 
     def _start(self, original: Call, thread: Any) -> None:
         lane, end, body = self.branch(thread.name), self.token(thread), thread.run
+        if not may_race(thread):
+            self._tracer.lanes.discard(lane)
 
         def run() -> None:
             del thread.run
@@ -105,9 +132,12 @@ class ThreadTap:
     def _submit(self, original: Call, pool: Any, task: Call, /, *args: Any, **kwargs: Any) -> Any:
         """The pool may be older than the tap, with workers and a queue that it has not seen."""
         token = self._tracer.token()
+        lane = self._tracer.new_lane("task")
+        self._tracer.lanes.add(lane)
         self._tracer.edge(ev.Release, token)
 
         def run() -> Any:
+            self._local.task = lane
             self._tracer.edge(ev.Acquire, token)
             with self.watch_ops():
                 return task(*args, **kwargs)
@@ -141,6 +171,8 @@ class ThreadTap:
             self._tracer.edge(ev.Acquire, self.token(channel, "room"))
 
     def _get(self, original: Call, channel: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_worker(sys._getframe(2)):
+            self._tracer.lanes.difference_update((self._tracer.local.lane, self._local.task))
         if getattr(channel, "maxsize", 0) > 0:
             self._tracer.edge(ev.Release, self.token(channel, "room"))
         item = original(channel, *args, **kwargs)
