@@ -88,10 +88,11 @@ def for_nccl(path, folder):
 
 
 # NCCL refuses a strided buffer, and threads that share a stream run in the order of their calls.
+# Its futures are done once the work is enqueued, so a callback orders no stream.
 # The others are about Gloo itself, or have a kernel for the CPU alone.
 NOT_ON_NCCL = (
     *("strided_broadcast_bad", "side_worker_join_bad", "reduce_leftover_bad", "bare_gloo_backend"),
-    *("group_own_list", "custom_op_hidden_write"),
+    *("group_own_list", "custom_op_hidden_write", "asyncio_future"),
 )
 
 

@@ -1,5 +1,8 @@
 """Buffers that overlap, copies that take a result away, and writes that a schema hides."""
 
+import _thread
+import operator
+import queue
 from functools import partial
 
 import torch
@@ -7,6 +10,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from checker.runs.judging import assert_judged, finds, report_of
 from rank_pool import on_ranks
+
+from graphfence.compat import dispatch
 
 OVERLAPS = {
     "a list of one tensor": lambda x, r: dist.all_gather([x[:4]] * 2, torch.ones(4)),
@@ -141,6 +146,24 @@ def test_copies_that_are_inputs_or_written_back_or_stand_for_nothing_are_clean()
     dist.all_reduce(wide := x.double())
     x.sum()
     x.copy_(wide)
+
+
+@finds()
+def test_a_warm_up_on_clones_before_the_real_collective_is_clean():
+    x = torch.ones(4)
+    for _ in range(2):
+        dist.all_reduce(x.clone())
+    dist.all_reduce(x)
+    x.sum()
+
+
+@finds()
+def test_an_op_may_come_from_a_thread_with_no_python_frame_as_autograds_are():
+    done = queue.SimpleQueue()
+    steps = [partial(dispatch.push_mode, *dispatch.modes()), torch.ones(2).clone, dispatch.pop_mode]
+    _thread.start_new_thread(list, (map(done.put, map(operator.call, steps)),))
+    assert [done.get(timeout=30) for _ in steps][1].tolist() == [1, 1]
+    dist.barrier()
 
 
 @finds("reduce-leftover")

@@ -31,6 +31,10 @@ class _Fill:
     stale: Access | None = None
     dropped: bool = False
 
+    @property
+    def line(self) -> int:
+        return self.copied.copy.location.line
+
 
 class Results:
     def __init__(self, publish: Callable[[Record], None]) -> None:
@@ -56,14 +60,22 @@ class Results:
                     self.originals.setdefault(original, {})[path] = fill
 
     def touch(self, access: Access) -> None:
-        if access.use.writes:
-            return
         allocation = access.use.allocation
+        if access.use.writes:
+            if access.flight is not None:
+                # The original gets a collective of its own, as after a warm-up on a clone.
+                self.originals.pop(allocation, None)
+            return
         if allocation in self.copies:
             self._use(self.copies[allocation].path)
-        for fill in self.originals.pop(allocation, {}).values():
-            fill.stale = fill.stale or access
-            self._judge(fill)
+        fills = self.originals.pop(allocation, {})
+        for fill in fills.values():
+            # To copy it again is not yet to use it.
+            if (access.name, access.use.location.line) == (fill.copied.op, fill.line):
+                self.originals.setdefault(allocation, {})[fill.path] = fill
+            else:
+                fill.stale = fill.stale or access
+                self._judge(fill)
 
     def replay(self, footprint: Footprint) -> None:
         for fill in list(self.copies.values()):

@@ -45,7 +45,7 @@ class Copies:
                     sources += earlier.originals
         if not sources:
             return
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None and kind_of(frame.f_code.co_filename) not in ("user", "library"):
             frame = frame.f_back
         if len(self._latest) >= _KEPT:

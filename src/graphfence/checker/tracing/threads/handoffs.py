@@ -171,7 +171,7 @@ class ThreadTap:
             self._tracer.edge(ev.Acquire, self.token(channel, "room"))
 
     def _get(self, original: Call, channel: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_worker(sys._getframe(2)):
+        if _is_worker(sys._getframe(1).f_back):
             self._tracer.lanes.difference_update((self._tracer.local.lane, self._local.task))
         if getattr(channel, "maxsize", 0) > 0:
             self._tracer.edge(ev.Release, self.token(channel, "room"))
