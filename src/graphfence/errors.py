@@ -11,6 +11,8 @@ class InputError(GraphfenceError, ValueError):
     """A mistake of the user's. The message gives the value and the remedy."""
 
     exit_code = 2
+    # If a prompt of a batch failed as it ran: each prompt's output, or None for such a one.
+    outputs: list | None = None
 
 
 class RankError(GraphfenceError):

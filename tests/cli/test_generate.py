@@ -49,12 +49,57 @@ def test_a_batch_is_printed_timed_and_written(tmp_path, capsys):
         (["--dtype", "int8"], "there is no dtype 'int8'"),
         (["--collectives", "nccl"], "need a GPU"),
         (["--temperature", "-1"], "temperature is -1"),
+        (["--system", "Be brief."], "no chat template"),
+        (["--json-schema", "{type: object}"], "--json-schema is not JSON"),
+        (["--json-schema", "absent.json"], "No such file"),
+        (["--json-schema", '{"uniqueItems": true}'], "cannot be enforced"),
+        (["--logit-bias", "[" * 100_000], "nested too deeply"),
+        (["--output", "out.jsonl"], "for --prompt, use --json"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_2_before_loading(arguments, words, capsys):
     assert run_in_process(*GENERATE, "--prompt", "a", "--ranks", "2", *arguments) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and words in line
+
+
+def test_each_setting_has_its_flag(tmp_path):
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 9}
+    (tmp_path / "schema").write_text(json.dumps(schema), "utf-8-sig")
+    settings = {"min_p": 0.1, "seed": 1, "logprobs": 2, "max_new_tokens": 30}
+    settings |= {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.2}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags += ["--json-schema", tmp_path / "schema", "--logit-bias", '{"44": 2}', "--ignore-eos"]
+    flags += ["--stop", "x", "--stop", "0, ", "--json", tmp_path / "out"]
+    assert run_in_process(*GENERATE, "--prompt", "a", *flags) == 0
+    outputs = expected("a", **settings, json_schema=schema, logit_bias={44: 2}, stop=["x", "0, "])
+    assert json.loads((tmp_path / "out").read_text())["outputs"] == json.loads(json.dumps(outputs))
+
+
+def test_a_prompt_that_fails_costs_the_others_nothing(tmp_path, capsys):
+    flags = ["--max-new-tokens=2", "--cache-tokens=256", "--json", tmp_path / "out"]
+    assert run_in_process(*GENERATE, "--prompt", "a" * 999, "--prompt", "b", *flags) == 2
+    out, err = capsys.readouterr()
+    failed, other = json.loads((tmp_path / "out").read_text())["outputs"]
+    assert "cache" in failed["error"] and [other] == expected("b", max_new_tokens=2)
+    assert out == f"[2] {other['text']}\n" and "error: prompt 1 of 2: " in err
+
+
+def test_a_reader_that_leaves_costs_the_file_nothing(tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    flags = ["--prompt", "a", "--max-new-tokens=9", "--json", tmp_path / "out"]
+    with open(writer, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        assert run_in_process(*GENERATE, *flags) == 0
+    assert json.loads((tmp_path / "out").read_text())["outputs"] == expected("a", max_new_tokens=9)
+
+
+def test_a_terminal_shows_a_progress_bar(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    expected("a", "b", "c", max_new_tokens=1)
+    assert "3/3" in capsys.readouterr().err
 
 
 def test_two_hosts_that_share_no_folder(tmp_path):

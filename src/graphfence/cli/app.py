@@ -7,7 +7,7 @@ import time
 
 import typer
 
-from graphfence.cli import bench, check, env, generate, parity
+from graphfence.cli import bench, chat, check, env, generate, parity
 from graphfence.errors import GraphfenceError, InputError
 
 _DEFER_SECONDS = 8
@@ -19,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(parity.parity)
 # What follows the script's name belongs to the script.
 app.command(context_settings={"allow_interspersed_args": False})(check.check)

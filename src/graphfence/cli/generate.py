@@ -1,113 +1,132 @@
 """`graphfence generate`."""
 
+import logging
+import os
 import sys
 import time
 from contextlib import closing
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, deliver, json_text
+from graphfence.cli.groups import with_groups
+from graphfence.cli.model import ModelFlags
+from graphfence.cli.output import JsonOption, deliver, json_text, print_pieces
+from graphfence.cli.settings import SettingFlags
+from graphfence.errors import InputError
 from graphfence.launch.progress import progress
 from graphfence.launch.rank import is_first_rank
 
+if TYPE_CHECKING:
+    from graphfence.inference.engine.model import Call, Model
 
+log = logging.getLogger(__name__)
+
+
+@with_groups
 def generate(
-    model: shared.ModelArgument,
-    prompt: Annotated[list[str], typer.Option(help="Text to continue. Repeat it for a batch.")],
+    *,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="Text to continue. Repeat it for a batch.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template.")] = False,
-    max_new_tokens: Annotated[int | None, typer.Option(help="The most tokens to add.")] = None,
-    temperature: shared.TemperatureOption = None,
-    top_k: shared.TopKOption = None,
-    top_p: shared.TopPOption = None,
-    seed: Annotated[int | None, typer.Option(help="The same seed draws the same tokens.")] = None,
-    ranks: shared.RanksOption = None,
-    mode: shared.ModeOption = None,
-    device: shared.DeviceOption = None,
-    dtype: shared.DtypeOption = None,
-    collectives: shared.CollectivesOption = "auto",
+    logprobs: Annotated[
+        int | None, typer.Option(help="Give log-probabilities, with this many alternatives.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="A file with a JSON object for each prompt.")
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", help="The file for its results. A run resumes it.")
+    ] = None,
+    setting_flags: SettingFlags,
+    model_flags: ModelFlags,
     json: JsonOption = None,
 ) -> None:
     """Generate text on one or more ranks. Settings left out come from the checkpoint."""
-    from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-    from graphfence.inference.checkpoints.tokenizer import open_tokenizer
-    from graphfence.inference.engine.generation import Generation
-    from graphfence.inference.engine.settings import make_request, note_unapplied
-    from graphfence.inference.engine.start import resolve_ranks, start_engine
-    from graphfence.inference.runtime.options import resolve_options
+    if bool(prompt) == (source is not None):
+        raise InputError("give either --prompt or --input")
+    if target is not None and source is None:
+        raise InputError("--output holds the results of --input: for --prompt, use --json")
+    if json is not None and source is not None:
+        raise InputError("--json holds the results of --prompt: for --input, use --output")
+    from graphfence.inference.engine.model import Call
 
     with progress():
         began = time.perf_counter()
-        checkpoint = open_checkpoint(model)
-        options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype)
-        ranks = resolve_ranks(checkpoint, ranks)
-        tokenizer = open_tokenizer(checkpoint)
-        spec = checkpoint.spec
-        settings: dict[str, object] = {
-            "chat": chat,
-            "max_new_tokens": max_new_tokens,
-            "temperature": temperature,
-        }
-        settings |= {"top_k": top_k, "top_p": top_p, "seed": seed}
-        requests = [
-            make_request(checkpoint, tokenizer, p, settings, i) for i, p in enumerate(prompt)
-        ]
-        generations = [Generation(request, tokenizer, spec.vocabulary) for request in requests]
-        note_unapplied(checkpoint)
-        streams, shown = len(prompt) == 1 and is_first_rank(), 0
-        with closing(start_engine(checkpoint, options, ranks)) as engine:
+        settings = setting_flags.settings() | ({"chat": True} if chat else {})
+        settings |= {} if logprobs is None else {"logprobs": logprobs}
+        call = Call(model_flags.open(), settings, setting_flags.system)
+        if source is not None:
+            _from_file(call, _at_home(source), target and _at_home(target))
+        elif prompt:
+            _from_prompts(call, prompt, json, began)
 
-            def clock() -> float:
-                return time.perf_counter() - engine.statistics().compile_seconds
 
-            loaded = prefilled = clock()
-            for generation in generations:
-                engine.submit(generation)
-            try:
-                while engine.busy:
-                    prefilling = not all(each.token_ids for each in generations)
-                    engine.step()
-                    prefilled = clock() if prefilling else prefilled
-                    if streams:
-                        print(generations[0].text[shown:], end="", flush=True)
-                        shown = len(generations[0].text)
-            finally:
-                # Also before an error, which would else join the text's last line.
-                if streams and generations[0].token_ids:
-                    print(flush=True)
-            decode_seconds = clock() - prefilled
+def _from_prompts(call: "Call", prompts: list[str], json: Path | None, began: float) -> None:
+    from graphfence.inference.engine.progress_bar import progress_bar
+    from graphfence.inference.engine.running import first_failure, pieces
+    from graphfence.inference.engine.timings import Stopwatch
 
-    for generation in generations:
-        if generation.error is not None:
-            raise generation.error
-    outputs = [generation.output() for generation in generations]
-    decoded = [len(output.token_ids) - 1 for output in outputs]
-    elements = sum(
-        max(decoded) * spec.weights_per_step(shard)
-        + sum(
-            count * spec.cache_per_step(shard, len(output.prompt_ids) + count // 2)
-            for output, count in zip(outputs, decoded, strict=True)
-        )
-        for shard in spec.shards(ranks)
-    )
-    gigabytes = elements * options.torch_dtype.itemsize / 1e9
-    timings = {
-        "load_seconds": loaded - began,
-        "compile_seconds": engine.statistics().compile_seconds,
-        "prefill_seconds": prefilled - loaded,
-        "decode_seconds": decode_seconds,
-        "tokens_per_second": sum(decoded) / decode_seconds if any(decoded) else None,
-        "gigabytes_per_second": gigabytes / decode_seconds if any(decoded) else None,
-    }
-    fields = {"outputs": [asdict(output) for output in outputs], "timings": timings}
-    texts = (f"[{index}] {output.text}" for index, output in enumerate(outputs, start=1))
-    deliver("" if streams else "\n".join(texts), (json, lambda: json_text(fields)))
+    model = call.model
+    generations = [model.begin(request) for request in call.requests(prompts)]
+    if "logprobs" in call.settings and json is None:
+        log.warning("log-probabilities are written only with --json")
+    streams = len(prompts) == 1 and is_first_rank()
+    with closing(model.start()) as engine, progress_bar(len(prompts)) as advance:
+        watch = Stopwatch(engine, began)
+        for generation in generations:
+            engine.submit(generation)
+        engine.run_until(lambda: all(each.token_ids or each.done for each in generations))
+        watch.prefilled(generations)
+        if streams:
+            # Somebody else needs the rest: the file, or the other ranks.
+            print_pieces(pieces(engine, generations[0]), to_the_end=bool(json) or model.in_job)
+        while engine.busy and not streams:
+            advance(sum(each.done for each in engine.step()))
+        timings = watch.timings(model, generations)
+
+    outputs = [
+        asdict(each.output()) if each.error is None else {"error": str(each.error)}
+        for each in generations
+    ]
+    texts = [f"[{n}] {each['text']}" for n, each in enumerate(outputs, start=1) if "text" in each]
+    if texts:
+        fields = {"outputs": outputs, "timings": timings}
+        deliver("" if streams else "\n".join(texts), (json, lambda: json_text(fields)))
+    if (error := first_failure(generations)) is not None:
+        raise error
     if is_first_rank():
-        kernels = "tuned" if options.tuned else "reference"
-        where = f"{ranks} x {options.device}, {options.dtype}, {options.mode}, {kernels} kernels"
-        print(f"{where}\n{_summary(timings)}", file=sys.stderr)
+        print(f"{_where(model)}\n{_summary(timings)}", file=sys.stderr)
+
+
+def _from_file(call: "Call", source: Path, target: Path | None) -> None:
+    from graphfence.inference.jsonl.run import run_file
+
+    if not is_first_rank():
+        return call.model.follow()
+    rows, tokens, seconds = run_file(call, source, target)
+    if tokens:
+        rate = f"{tokens:,} new tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s"
+        print(f"{_where(call.model)}\n{rate}", file=sys.stderr)
+    if rows.errors:
+        raise InputError(
+            f"{rows.errors:,} of {rows.count:,} lines have an error in {rows.name}, "
+            f"such as {rows.first_error}"
+        )
+    print(f"all {rows.count:,} lines have their output in {rows.name}", file=sys.stderr)
+
+
+def _at_home(path: Path) -> Path:
+    return Path(os.path.expanduser(path))
+
+
+def _where(model: "Model") -> str:
+    options = model.options
+    kernels = "tuned" if options.tuned else "reference"
+    return f"{model.ranks} x {options.device}, {options.dtype}, {options.mode}, {kernels} kernels"
 
 
 def _summary(timings: dict[str, float | None]) -> str:

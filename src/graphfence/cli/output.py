@@ -7,7 +7,7 @@ import secrets
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,6 +74,26 @@ def deliver(text: str, *files: tuple[Path | None, Callable[[], str]]) -> None:
         raise GraphfenceError("; ".join(failures))
 
 
+def print_pieces(pieces: Iterable[str], to_the_end: bool = False) -> None:
+    """A line, as it comes. When its reader has left, the command ends, unless `to_the_end`."""
+    ending = ""
+    try:
+        for piece in pieces:
+            ending = "\n"
+            try:
+                _print(piece, end="")
+            except BrokenPipeError:
+                if not to_the_end:
+                    raise typer.Exit from None
+            except OSError as error:
+                raise GraphfenceError(_cannot_write("standard output", error)) from None
+        ending = "\n"
+    finally:
+        # Also before an error, which would else join the text.
+        with suppress(OSError):
+            _print(ending, end="")
+
+
 def write_whole(path: Path, text: str) -> None:
     """A file gets all of `text`, or stays as it was. A pipe or a device gets what it takes."""
     data = text.encode(errors="backslashreplace")
@@ -89,12 +109,12 @@ def write_whole(path: Path, text: str) -> None:
         raise GraphfenceError(_cannot_write(path, error)) from None
 
 
-def _print(text: str) -> None:
+def _print(text: str, end: str = "\n") -> None:
     if not text or sys.stdout is None:
         return
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
     except OSError:
         # Or Python would flush the rest at exit, fail again, and change the exit code.
         with open(os.devnull, "wb") as nowhere:

@@ -14,10 +14,17 @@ class _Formatter(logging.Formatter):
         return f"{message} ..." if record.levelno <= logging.INFO else f"note: {message}"
 
 
+class _Handler(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A progress bar replaces the stream, to print lines above itself.
+        self.stream = sys.stderr
+        super().emit(record)
+
+
 @contextmanager
 def progress(of: str = "graphfence") -> Iterator[None]:
     """Notes come from everywhere, and progress from the package `of`."""
-    handler = logging.StreamHandler(sys.stderr) if is_first_rank() else logging.NullHandler()
+    handler = _Handler() if is_first_rank() else logging.NullHandler()
     handler.setFormatter(_Formatter())
     log, talking = logging.getLogger("graphfence"), logging.getLogger(of)
     level = talking.level

@@ -31,7 +31,7 @@ class Tokenizer(Hashable, Protocol):
     # Those that `decode` leaves out, by their text.
     special_tokens: Mapping[str, int]
 
-    def encode(self, text: str, chat: bool = False) -> list[int]: ...
+    def encode(self, text: str) -> list[int]: ...
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """A conversation in the chat template, up to where the answer begins."""
@@ -69,8 +69,8 @@ class _Bytes:
     pretrained = None
     special_tokens: Mapping[str, int] = {}
 
-    def encode(self, text: str, chat: bool = False) -> list[int]:
-        return self.encode_messages([], {}) if chat else list(text.encode())
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         raise InputError(f"a random: model has no chat template: {_PLAIN_TEXT}")
@@ -110,9 +110,7 @@ class _Pretrained:
         arguments = inspect.signature(self.pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "messages", "conversations"} - _TEMPLATE_ARGUMENTS
 
-    def encode(self, text: str, chat: bool = False) -> list[int]:
-        if chat:
-            return self.encode_messages([{"role": "user", "content": text}], {})
+    def encode(self, text: str) -> list[int]:
         return self.pretrained.encode(text, verbose=False)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

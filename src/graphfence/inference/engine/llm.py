@@ -2,25 +2,20 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Self, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.engine.generation import Generation, Output
-from graphfence.inference.engine.settings import (
-    Prompt,
-    Settings,
-    encode_prompt,
-    make_request,
-    note_unapplied,
-)
-from graphfence.inference.engine.start import resolve_ranks, start_engine
-from graphfence.inference.runtime.options import resolve_options
+from graphfence.inference.engine.model import Call, open_model
+from graphfence.inference.engine.progress_bar import progress_bar
+from graphfence.inference.engine.prompts import Prompt, encode_prompt, is_conversation
+from graphfence.inference.engine.running import as_they_end, first_failure, pieces
+from graphfence.inference.engine.settings import Settings
 from graphfence.inference.scheduling.request import Request
 
 
@@ -28,7 +23,7 @@ class LLM:
     """A model on one or more ranks.
 
     From a plain script, `ranks` above 1 starts worker processes. Under torchrun every rank makes
-    its own `LLM` and the same calls on it.
+    its own `LLM` and the same calls on it. Calls and streams run side by side, from any threads.
     """
 
     def __init__(
@@ -44,41 +39,57 @@ class LLM:
         revision: str | None = None,
         cache_tokens: int | None = None,
     ) -> None:
-        self._checkpoint = checkpoint = open_checkpoint(
-            os.fspath(model), adapter=adapter, revision=revision
+        self._model = open_model(
+            model,
+            ranks,
+            mode=mode,
+            device=device,
+            dtype=dtype,
+            collectives=collectives,
+            adapter=adapter,
+            revision=revision,
+            cache_tokens=cache_tokens,
         )
-        options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens)
-        ranks = resolve_ranks(checkpoint, ranks)
-        self._tokenizer = open_tokenizer(checkpoint)
-        note_unapplied(checkpoint)
-        self._engine = start_engine(checkpoint, options, ranks)
+        self._engine = self._model.start()
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @overload
-    def generate(self, prompts: Prompt, **settings: Unpack[Settings]) -> Output: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, **common: Unpack[Settings]) -> Output: ...  # type: ignore[overload-overlap]
 
     @overload
-    def generate(self, prompts: Sequence[Prompt], **settings: Unpack[Settings]) -> list[Output]: ...
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        settings: Sequence[Settings] | None = None,
+        **common: Unpack[Settings],
+    ) -> list[Output]: ...
 
-    def generate(self, prompts: Any, **settings: Unpack[Settings]) -> Output | list[Output]:
-        """Continues a prompt, which is text or token ids, or a list of prompts as one batch."""
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        settings: Sequence[Settings] | None = None,
+        **common: Unpack[Settings],
+    ) -> Output | list[Output]:
+        """Continues a prompt, which is text, messages or token ids, or each of a list of them.
+
+        `settings` has a dict for each prompt, which overrides the `common` ones. If a prompt fails
+        as it runs, the others end first, and the error's `outputs` has theirs.
+        """
         batch, single = _as_batch(prompts)
-        requests = [
-            make_request(self._checkpoint, self._tokenizer, prompt, settings, index)
-            for index, prompt in enumerate(batch)
-        ]
-        results = [generation.output() for generation in self._run(requests)]
-        return results[0] if single else results
+        generations = self._run(Call(self._model, common).requests(batch, settings))
+        outputs = [each.output() for each in generations]
+        return outputs[0] if single else outputs
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Iterator[str]:
         """The text of `generate(prompt)` piece by piece, with no character cut in two."""
         batch, single = _as_batch(prompt)
         if not single:
             raise InputError("stream takes one prompt: use generate for a batch")
-        if self._tokenizer is None:
+        if self._model.tokenizer is None:
             raise InputError("this checkpoint has no tokenizer, so there is no text to stream")
-        request = make_request(self._checkpoint, self._tokenizer, batch[0], settings)
-        return self._pieces(self._begin(request))
+        return self._pieces(self._model.begin(Call(self._model, settings).request(batch[0])))
 
     @overload
     def logits(self, prompts: Prompt, *, chat: bool = False) -> Tensor: ...  # type: ignore[overload-overlap]
@@ -89,9 +100,12 @@ class LLM:
     def logits(self, prompts: Any, *, chat: bool = False) -> Tensor | list[Tensor]:
         """float32 [tokens, vocabulary] on the CPU: the logits after each token of a prompt."""
         batch, single = _as_batch(prompts)
-        encoded = [encode_prompt(self._checkpoint, self._tokenizer, p, chat=chat) for p in batch]
-        requests = [Request(prompt, 0, keeps_logits=True) for prompt in encoded]
-        results = [torch.cat(generation.logits) for generation in self._run(requests)]
+        checkpoint, tokenizer = self._model.checkpoint, self._model.tokenizer
+        encoded = [encode_prompt(checkpoint, tokenizer, prompt, chat=chat) for prompt in batch]
+        results = []
+        for generation in self._run([Request(tokens, 0, keeps_logits=True) for tokens in encoded]):
+            results.append(torch.cat(generation.logits))
+            generation.logits.clear()
         return results[0] if single else results
 
     def close(self) -> None:
@@ -104,50 +118,42 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _begin(self, request: Request) -> Generation:
-        return Generation(request, self._tokenizer, self._checkpoint.spec.vocabulary)
+    def _run(self, requests: Sequence[Request]) -> list[Generation]:
+        generations: list[Generation] = []
 
-    def _run(self, requests: list[Request]) -> list[Generation]:
-        generations = list(map(self._begin, requests))
-        try:
-            for generation in generations:
-                self._engine.submit(generation)
-            self._engine.run_until(lambda: all(each.done for each in generations))
-        finally:
-            for generation in generations:
-                self._engine.cancel(generation)
-        for generation in generations:
-            if generation.error is not None:
-                raise generation.error
+        def begun() -> Iterator[Generation]:
+            for request in requests:
+                generations.append(self._model.begin(request))
+                yield generations[-1]
+
+        with (
+            progress_bar(len(requests)) as advance,
+            closing(as_they_end(self._engine, begun())) as ended,
+        ):
+            for generation in ended:
+                if not isinstance(generation.error, InputError | None):
+                    raise generation.error
+                advance(1)
+        if (error := first_failure(generations)) is not None:
+            raise error
         return generations
 
     def _pieces(self, generation: Generation) -> Iterator[str]:
-        shown = 0
-
-        def ready() -> bool:
-            return generation.done or len(generation.text) > shown
-
-        try:
-            self._engine.submit(generation)
-            while not generation.done or len(generation.text) > shown:
-                self._engine.run_until(ready)
-                if piece := generation.text[shown:]:
-                    shown += len(piece)
-                    yield piece
-        finally:
-            self._engine.cancel(generation)
-        if generation.error is not None:
-            raise generation.error
+        # A method, so that the stream keeps its LLM open. One that is never read runs nothing.
+        self._engine.submit(generation)
+        yield from pieces(self._engine, generation)
 
 
 def _as_batch(prompts: Any) -> tuple[Sequence[Any], bool]:
     """The prompts, and whether a single one was given."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
-    if isinstance(prompts, str):
+    if isinstance(prompts, str | Mapping) or is_conversation(prompts):
         return [prompts], True
     if not isinstance(prompts, list | tuple | range):
-        raise InputError(f"a prompt is text or a list of token ids, not {type(prompts).__name__}")
+        raise InputError(
+            f"a prompt is text or a list of token ids or of messages, not {type(prompts).__name__}"
+        )
     # A tensor with no dimension is a token, though it has `__len__`.
     if prompts and hasattr(prompts[0], "__len__") and getattr(prompts[0], "ndim", None) != 0:
         return prompts, False

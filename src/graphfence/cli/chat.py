@@ -1,0 +1,98 @@
+"""`graphfence chat`."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from graphfence.cli.groups import with_groups
+from graphfence.cli.model import ModelFlags
+from graphfence.cli.output import print_pieces
+from graphfence.cli.settings import SettingFlags
+from graphfence.errors import InputError
+from graphfence.launch.progress import progress
+from graphfence.launch.rank import is_first_rank
+
+if TYPE_CHECKING:
+    from graphfence.inference.checkpoints.tokenizer import Message
+    from graphfence.inference.engine.engine import Engine
+    from graphfence.inference.engine.model import Call
+
+log = logging.getLogger(__name__)
+_NEW_TOKENS = 1024
+_HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends."
+
+
+@with_groups
+def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
+    """Hold a conversation with a model in the terminal."""
+    from graphfence.inference.engine.model import Call
+
+    with progress():
+        settings, model = setting_flags.settings(), model_flags.open()
+        if not is_first_rank():
+            return model.follow()
+        if "max_new_tokens" not in model.checkpoint.generation:
+            settings.setdefault("max_new_tokens", _NEW_TOKENS)
+        call = Call(model, settings, setting_flags.system)
+        # A template that is missing or fails is found before the weights load.
+        call.request([{"role": "user", "content": "a"}])
+        engine = model.start(leads=True)
+    # Progress would land in the middle of the conversation, so from here on only notes show.
+    with closing(engine), progress(__name__):
+        _converse(engine, call, typed=sys.stdin.isatty())
+
+
+def _converse(engine: "Engine", call: "Call", typed: bool) -> None:
+    messages: list[Message] = []
+    for turn in _turns(typed):
+        if turn.strip() == "/clear":
+            messages = []
+            continue
+        asked = [*messages, {"role": "user", "content": turn}]
+        try:
+            answer = _answer(engine, call, asked, typed)
+        except InputError as error:
+            if not typed:
+                raise
+            print(f"error: {error}\nThat turn is left out; /clear starts anew.", file=sys.stderr)
+        else:
+            messages = [*asked, {"role": "assistant", "content": answer}] if answer else messages
+
+
+def _turns(typed: bool) -> Iterator[str]:
+    if typed:
+        # Importing it gives `input` line editing and a history.
+        with suppress(ImportError):
+            import readline  # noqa: F401
+        print(_HELP, file=sys.stderr)
+    while True:
+        try:
+            turn = input("> " if typed else "").removeprefix("\ufeff").removesuffix("\r")
+        except EOFError:
+            print(end="\n" if typed else "")
+            return
+        except UnicodeDecodeError as error:
+            raise InputError(f"standard input is not {error.encoding}") from None
+        if turn.strip() == "/exit":
+            return
+        if turn.strip():
+            yield turn
+
+
+def _answer(engine: "Engine", call: "Call", messages: list["Message"], typed: bool) -> str:
+    """After Ctrl-C, as much as there is."""
+    from graphfence.inference.engine.running import pieces
+
+    generation = call.model.begin(call.request(messages))
+    try:
+        engine.submit(generation)
+        print_pieces(pieces(engine, generation))
+    except KeyboardInterrupt:
+        if not typed:
+            raise
+        engine.cancel(generation)
+    if generation.finish_reason == "length":
+        log.warning("the answer was cut at %d tokens", len(generation.token_ids))
+    return generation.text

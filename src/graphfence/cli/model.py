@@ -1,0 +1,27 @@
+"""The options that say which model runs, and how."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from graphfence.cli import options as shared
+
+if TYPE_CHECKING:
+    from graphfence.inference.engine.model import Model
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFlags:
+    model: shared.ModelArgument
+    adapter: shared.AdapterOption = None
+    revision: shared.RevisionOption = None
+    ranks: shared.RanksOption = None
+    mode: shared.ModeOption = None
+    device: shared.DeviceOption = None
+    dtype: shared.DtypeOption = None
+    collectives: shared.CollectivesOption = "auto"
+    cache_tokens: shared.CacheTokensOption = None
+
+    def open(self) -> "Model":
+        from graphfence.inference.engine.model import open_model
+
+        return open_model(**asdict(self))

@@ -1,0 +1,110 @@
+"""A model that is opened and not yet loaded, so that mistakes are found before the wait."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphfence.errors import InputError
+from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from graphfence.inference.checkpoints.tokenizer import Tokenizer, open_tokenizer
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.generation_config import note_unapplied
+from graphfence.inference.engine.prompts import Prompt, is_conversation, with_system
+from graphfence.inference.engine.settings import check_settings, make_request
+from graphfence.inference.engine.start import follow, resolve_ranks, start_engine
+from graphfence.inference.runtime.job import job_size
+from graphfence.inference.runtime.options import Options, resolve_options
+from graphfence.inference.scheduling.request import Request
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    options: Options
+    ranks: int
+
+    @property
+    def in_job(self) -> bool:
+        """Whether its ranks are this process and its peers, as under torchrun."""
+        return self.ranks > 1 and self.ranks == job_size()
+
+    def start(self, leads: bool = False) -> Engine:
+        """In a job, rank 0 `leads` when it alone knows the prompts, and the others `follow`."""
+        note_unapplied(self.checkpoint)
+        return start_engine(self.checkpoint, self.options, self.ranks, leads and self.in_job)
+
+    def follow(self) -> None:
+        if self.in_job:
+            follow(self.checkpoint, self.options)
+
+    def begin(self, request: Request) -> Generation:
+        return Generation(request, self.tokenizer, self.checkpoint.spec.vocabulary)
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    ranks: int | None,
+    *,
+    mode: str | None,
+    device: str | None,
+    dtype: str | torch.dtype | None,
+    collectives: str,
+    adapter: str | os.PathLike[str] | None,
+    revision: str | None,
+    cache_tokens: int | None,
+) -> Model:
+    checkpoint = open_checkpoint(os.fspath(model), adapter=adapter, revision=revision)
+    options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens)
+    ranks = resolve_ranks(checkpoint, ranks)
+    return Model(checkpoint, open_tokenizer(checkpoint), options, ranks)
+
+
+@dataclass(slots=True)
+class Call:
+    """Makes the requests of prompts that share settings. A prompt's own override them."""
+
+    model: Model
+    settings: Mapping[str, Any]
+    system: str | None = None
+    _noted: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        check_settings(self.model.checkpoint, self.model.tokenizer, self.settings)
+
+    def request(self, prompt: Prompt, own: Any = None, index: int = 0) -> Request:
+        if own is not None and not isinstance(own, Mapping):
+            raise InputError(f"its settings are a {type(own).__name__}, but must be a dict")
+        given = {name: value for name, value in (own or {}).items() if value is not None}
+        settings = {**(own or {}), **self.settings, **given}
+        if self.system is not None and (settings.get("chat") or is_conversation(prompt)):
+            prompt = with_system(self.system, prompt)
+        model = self.model
+        return make_request(model.checkpoint, model.tokenizer, prompt, settings, index, self._note)
+
+    def requests(self, prompts: Sequence[Prompt], own: Any = None) -> list[Request]:
+        if own is None:
+            own = [None] * len(prompts)
+        if not isinstance(own, list | tuple) or len(own) != len(prompts):
+            raise InputError(f"settings must be a list of {len(prompts)}: a dict for each prompt")
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(self.request(prompt, own[index], index))
+            except InputError as error:
+                if len(prompts) == 1:
+                    raise
+                raise InputError(f"prompt {index + 1} of {len(prompts)}: {error}") from None
+        return requests
+
+    def _note(self, message: str) -> None:
+        if not self._noted:
+            log.warning("%s", message)
+        self._noted = True

@@ -1,0 +1,49 @@
+"""Where the time of one batch went."""
+
+import time
+from collections.abc import Sequence
+
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.model import Model
+
+
+class Stopwatch:
+    """Made when the engine has loaded, which `began` earlier. Compiling is a phase of its own."""
+
+    def __init__(self, engine: Engine, began: float) -> None:
+        self._engine = engine
+        self._load_seconds = time.perf_counter() - began
+        self._loaded = self._prefilled = self._now()
+        self._tokens_then: list[int] = []
+
+    def prefilled(self, generations: Sequence[Generation]) -> None:
+        self._prefilled = self._now()
+        self._tokens_then = [len(each.token_ids) for each in generations]
+
+    def timings(self, model: Model, generations: Sequence[Generation]) -> dict[str, float | None]:
+        """The rates are of what came after `prefilled`, over all sequences and ranks."""
+        seconds, spec = self._now() - self._prefilled, model.checkpoint.spec
+        decoded = {
+            each: len(each.token_ids) - then
+            for each, then in zip(generations, self._tokens_then, strict=True)
+        }
+        elements = 0
+        for shard in spec.shards(model.ranks):
+            elements += spec.weights_per_step(shard) * max(decoded.values())
+            for each, count in decoded.items():
+                midway = len(each.request.prompt) + len(each.token_ids) - count // 2
+                elements += spec.cache_per_step(shard, midway) * count
+        tokens = sum(decoded.values())
+        gigabytes = elements * model.options.torch_dtype.itemsize / 1e9
+        return {
+            "load_seconds": self._load_seconds,
+            "compile_seconds": self._engine.statistics().compile_seconds,
+            "prefill_seconds": self._prefilled - self._loaded,
+            "decode_seconds": seconds if tokens else 0.0,
+            "tokens_per_second": tokens / seconds if tokens else None,
+            "gigabytes_per_second": gigabytes / seconds if tokens else None,
+        }
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._engine.statistics().compile_seconds

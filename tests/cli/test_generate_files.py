@@ -1,0 +1,211 @@
+"""`graphfence generate --input --output`."""
+
+import codecs
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from checkpoints import write_checkpoint
+from commands import run_in_process
+
+from graphfence import LLM
+
+FLAGS = ["--device", "cpu", "--max-new-tokens", "4", "--temperature", "1", "--seed", "3"]
+FILES = ["--input", "in.jsonl", "--output", "out.jsonl"]
+LINES = [
+    {"id": "first", "prompt": "é\u2028"},
+    {"id": 7, "prompt": [5, 6], "max_new_tokens": 2, "logprobs": 1},
+    {"id": "last", "prompt": "b", "temperature": 0},
+]
+TEXT = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+IN, OUT = Path("in.jsonl"), Path("out.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    IN.write_text(TEXT, "utf-8")
+
+
+def run(*arguments, model="random:micro"):
+    return run_in_process("generate", model, *FLAGS, *FILES, *arguments)
+
+
+def rows(text=None):
+    lines = (OUT.read_text() if text is None else text).splitlines()
+    return sorted(map(json.loads, lines), key=lambda row: row["index"])
+
+
+def outputs(found):
+    return [{k: v for k, v in row.items() if k not in ("id", "index", "stamp")} for row in found]
+
+
+def from_python(lines):
+    own = [{k: v for k, v in line.items() if k not in ("id", "prompt")} for line in lines]
+    with LLM("random:micro", device="cpu") as llm:
+        prompts = [line["prompt"] for line in lines]
+        results = llm.generate(prompts, settings=own, max_new_tokens=4, temperature=1, seed=3)
+    return json.loads(json.dumps([asdict(output) for output in results]))
+
+
+def tokens(found):
+    return [row["token_ids"] for row in found]
+
+
+def test_rows_are_what_python_returns():
+    assert run() == 0
+    assert [row["id"] for row in rows()] == ["first", 7, "last"]
+    assert outputs(rows()) == from_python(LINES)
+
+
+def test_a_file_as_people_save_it_gives_the_same_rows(capfd):
+    assert run() == 0
+    expected, gappy = rows(), "\n \n" + TEXT.replace("\n", "\n\n").rstrip("\n")
+    for data in (
+        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\n\ufeff").encode(),
+        TEXT.encode("utf-16"),
+        gappy.encode(),
+    ):
+        IN.write_bytes(data)
+        OUT.unlink()
+        assert run() == 0 and rows() == expected
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=(TEXT, "utf-8"), daemon=True).start()
+    capfd.readouterr()
+    assert run_in_process("generate", "random:micro", *FLAGS, "--input", "pipe") == 0
+    assert rows(capfd.readouterr().out) == expected
+
+
+def test_a_bad_line_gets_an_error_row_and_the_rest_go_on(capsys, monkeypatch):
+    monkeypatch.setattr("graphfence.inference.jsonl.lines.MAX_LINE_CHARACTERS", 500_000)
+    bad = {
+        b'{"prompt": "a"': "not JSON at character 15",
+        b'"a"': "not a JSON object",
+        b'{"prompt": "\xe9"}': "not UTF-8",
+        b'{"prompt": ' + b"[" * 200_000 + b"]" * 200_000 + b"}": "nested too deeply",
+        b'{"prompt": "' + b"a" * 1_200_000 + b'"}': "at most 500,000 characters",
+        b'{"text": "a"}': 'either "prompt" or "messages"',
+        b'{"messages": "a"}': "must be a list",
+        b'{"prompt": "a", "id": [1]}': "the id is [1]",
+        b'{"prompt": "a", "max_tokens": 1}': "did you mean max_new_tokens?",
+        b'{"prompt": "' + b"a" * 1000 + b'"}': "cache",
+    }
+    good = b'{"prompt": "a", "id": null, "stop": null, "max_new_tokens": 2.0}'
+    IN.write_bytes(b"\n".join([b"", *bad, good]))
+    for _ in range(2):
+        assert run("--cache-tokens", "256") == 2
+        *failed, last = rows()
+        for number, (row, words) in enumerate(zip(failed, bad.values(), strict=True), start=2):
+            assert row["id"] == number and words in row["error"] and "text" not in row
+        assert last["id"] == 12 and len(last["token_ids"]) == 2
+        assert "error: 10 of 11 lines have an error" in capsys.readouterr().err
+
+
+def test_ids_that_repeat_all_run_and_resume(capsys):
+    IN.write_text('{"prompt": "a", "id": 2}\n{"prompt": "b"}\n')
+    assert run() == 0 and "repeats ids, such as 2" in capsys.readouterr().err
+    expected = rows()
+    OUT.write_text(json.dumps(expected[1]) + "\n")
+    assert run() == 0 and rows() == expected and [row["id"] for row in expected] == [2, 2]
+
+
+def test_it_resumes_from_wherever_a_write_was_cut():
+    assert run() == 0
+    expected, whole = rows(), OUT.read_bytes()
+    end = whole.index(b"\n")
+    cuts = [whole[:at] for at in (3, end - 1, end, end + 1, end + 30, len(whole))]
+    resaved = codecs.BOM_UTF8 + whole[:end] + b"\r\n\r\n"
+    for data in (*cuts, whole[: end + 1] + b"\0" * 9, resaved):
+        OUT.write_bytes(data)
+        assert run() == 0
+        found = rows("\n".join(filter(None, OUT.read_text("utf-8-sig").splitlines())))
+        assert tokens(found) == tokens(expected)
+
+
+def test_a_row_of_version_1_is_kept_and_only_the_rest_run(capsys):
+    kept = '{"id": "first", "index": 0, "text": "kept", "stamp": "1-2ac09aaf-bf366c1a-d5094710"}\n'
+    OUT.write_text(kept)
+    assert run() == 0 and OUT.read_text().startswith(kept) and len(rows()) == 3
+    IN.write_text(TEXT + '{"prompt": "added"}\n', "utf-8")
+    assert run() == 0 and [row["id"] for row in rows()] == ["first", 7, "last", 4]
+    capsys.readouterr()
+    assert run() == 0 and "loading" not in capsys.readouterr().err
+
+
+def test_what_is_not_this_runs_is_refused_and_left_as_it_was(capsys):
+    assert run() == 0
+    ours = OUT.read_text()
+    for given, there, arguments, words in [
+        (TEXT.replace('"b"', '"c"'), ours + '{"id', [], "another input (its id is 'last')"),
+        (TEXT.split("\n")[0], ours, [], "answers another input"),
+        (TEXT, ours, ["--seed", "4"], "other settings"),
+        (TEXT, ours, ["--dtype", "bfloat16"], "another model, adapter or dtype"),
+        (TEXT, ours.replace('"stamp": "1', '"stamp": "2'), [], "another version"),
+        (TEXT, "my notes", [], "not a row that graphfence wrote"),
+        (TEXT, '{"id": 1, "text": "a"}', [], "not a row that graphfence wrote"),
+        (TEXT, ours[:20] + "\n" + ours, [], "line 1 of out.jsonl is not a row"),
+        (TEXT, ours, ["--input", "out.jsonl"], "the same file"),
+        (TEXT, ours, ["--input", "absent"], "could not read absent"),
+        (TEXT, ours, ["--prompt", "a"], "either --prompt or --input"),
+        (TEXT, ours, ["--top-p", "2"], "top_p is 2"),
+        (json.dumps(LINES, indent=1), "", [], "one JSON document"),
+    ]:
+        IN.write_text(given, "utf-8")
+        OUT.write_text(there)
+        capsys.readouterr()
+        assert run(*arguments) == 2
+        [line] = capsys.readouterr().err.splitlines()
+        assert words in line and OUT.read_text() == there
+
+
+def test_a_folder_counts_by_its_weights_and_not_by_its_name(capsys):
+    peer = write_checkpoint("model", "llama")
+    IN.write_text('{"prompt": [1]}')
+    assert run(model="model") == 0
+    shutil.move("model", "moved")
+    assert run(model="moved") == 0 and len(rows()) == 1
+    peer.model.layers[1].mlp.up_proj.weight.data *= 2
+    peer.save_pretrained("moved")
+    assert run(model="moved") == 2 and "another model" in capsys.readouterr().err
+
+
+def test_a_second_run_at_once_is_refused(capsys):
+    with open(OUT, "w") as first:
+        fcntl.flock(first, fcntl.LOCK_EX)
+        assert run() == 2 and "another run is writing" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_line(capsys):
+    assert run("--output", "/dev/full") == 3
+    assert capsys.readouterr().err.endswith("could not write /dev/full: No space left on device\n")
+
+
+def test_after_ctrl_c_and_a_kill_nothing_is_lost_or_done_twice():
+    lines = [
+        {"prompt": f"line {number}", "max_new_tokens": 1 + number % 5} for number in range(1500)
+    ]
+    IN.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    OUT.touch()
+    command = [sys.executable, "-m", "graphfence", "generate", "random:micro", *FLAGS, *FILES]
+    for number, code in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):
+        before = OUT.read_text()
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        while process.poll() is None and OUT.stat().st_size < len(before) + 2000:
+            time.sleep(0.02)
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate()[1] and process.returncode == code
+        assert OUT.read_text().startswith(before)
+    assert run() == 0
+    assert [row["id"] for row in rows()] == list(range(1, 1501))
+    assert tokens(rows()[:300]) == tokens(from_python(lines[:300]))
