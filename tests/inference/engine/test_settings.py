@@ -32,6 +32,16 @@ def nested(depth):
     return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth), {})
 
 
+def chained(count):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, str(count): {}}}
+
+
+def test_a_definition_may_be_used_any_number_of_times():
+    properties = {str(n): {"$ref": "#/$defs/0"} for n in range(1000)}
+    assert request(json_schema={"properties": properties, "$defs": chained(200)["$defs"]}).grammar
+
+
 def test_a_conversation_has_transformers_ids():
     turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "One, two")]
     messages = [{"role": role, "content": content} for role, content in turns]
@@ -107,6 +117,8 @@ def test_a_config_that_changes_nothing_gets_no_note(caplog):
         ("a", {"json_schema": {"enum": [{1}]}}, "is not JSON"),
         ("a", {"json_schema": nested(64)}, "more than 64 deep"),
         ("a", {"json_schema": nested(5000)}, "more than 64 deep"),
+        ("a", {"json_schema": chained(3000)}, "may lead more than 1,000 deep"),
+        ("a", {"json_schema": {"required": list(map(str, range(1001)))}}, "1,001 properties"),
         ("a", {"json_schema": {"const": "a" * 200_000}}, "more than 200,000 characters"),
         ("a", {"json_schema": {"uniqueItems": True}}, "cannot be enforced: .*uniqueItems"),
         ("a", {"json_schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "enforced"),

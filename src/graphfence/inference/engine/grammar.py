@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from reprlib import repr as brief
 from typing import Any
 
@@ -12,6 +12,11 @@ from graphfence.inference.checkpoints.tokenizer import Tokenizer
 MAX_SCHEMA_CHARACTERS = 200_000
 # Of objects and lists in the schema's own JSON.
 MAX_SCHEMA_DEPTH = 64
+# llguidance follows references by recursion, and at about twice this the process dies of it.
+MAX_REFERENCE_DEPTH = 1000
+# Of one object. The time to compile grows with their square.
+MAX_PROPERTIES = 1000
+_NESTED = (Mapping, list, tuple)
 # Free whitespace lets a model that has lost its way fill its whole limit with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -40,21 +45,29 @@ class Matcher:
         self, grammar: str, tokenizer: Tokenizer, vocabulary: int, end_tokens: tuple[int, ...]
     ) -> None:
         llguidance = _llguidance()
-        table = _token_table(tokenizer, vocabulary, end_tokens)
-        # Those that the mask allows where the text may end. Never none, unlike a request's.
-        self.end_tokens = frozenset(table.eos_tokens)
+        table = _token_table(tokenizer, vocabulary)
+        # A number has no closing bracket, so even with `ignore_eos` some token must end it.
+        self.end_tokens = frozenset(end_tokens or table.eos_tokens)
+        self._marked = [t for t in {*self.end_tokens, *table.eos_tokens} if t < vocabulary]
         self._bytes = (vocabulary + 31) // 32 * 4
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = llguidance.LLMatcher(table, grammar, log_level=0, limits=limits)
         self._check()
 
     def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        mask = bytearray(self._matcher.compute_bitmask()[: self._bytes].ljust(self._bytes, b"\0"))
         self._check()
-        return mask[: self._bytes].ljust(self._bytes, b"\0")
+        # The table takes long to make, so all requests share it, whatever their end tokens.
+        may_end = self._matcher.is_accepting()
+        for token in self._marked:
+            mask[token // 8] &= ~(1 << token % 8)
+            mask[token // 8] |= (may_end and token in self.end_tokens) << token % 8
+        return bytes(mask)
 
     def add(self, token: int) -> bool:
         """Whether nothing can follow."""
+        if token in self.end_tokens and self._matcher.is_accepting():
+            return True
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
@@ -65,20 +78,39 @@ class Matcher:
 
 
 def _refuse_large(schema: Any) -> None:
+    references: list[tuple[str, int]] = []
+    rebased = False
+    for depth, node in _objects(schema):
+        for name in ("properties", "required"):
+            if isinstance(names := node.get(name), _NESTED) and len(names) > MAX_PROPERTIES:
+                raise InputError(
+                    f"json_schema has an object of {len(names):,} properties, "
+                    f"but the limit is {MAX_PROPERTIES:,}"
+                )
+        if isinstance(node.get("$ref"), str):
+            references.append((node["$ref"], depth))
+        rebased |= depth > 1 and any(isinstance(node.get(name), str) for name in ("$id", "id"))
+    # A path meets each target once. Below an `$id`, the same words may name another target.
+    deepest = references if rebased else dict(references).items()
+    if sum(depth for _, depth in deepest) > MAX_REFERENCE_DEPTH:
+        raise InputError(
+            f"json_schema's $refs may lead more than {MAX_REFERENCE_DEPTH:,} deep: "
+            "use fewer definitions"
+        )
+
+
+def _objects(schema: Any) -> Iterator[tuple[int, Mapping[Any, Any]]]:
+    """Each with its depth, the shallow ones first."""
     level, count = [schema], 0
-    for _ in range(MAX_SCHEMA_DEPTH + 1):
-        nested = [node for node in level if isinstance(node, Mapping | list | tuple)]
-        if not nested:
-            return
-        count += sum(map(len, nested))
+    for depth in range(1, MAX_SCHEMA_DEPTH + 1):
+        count += sum(map(len, level))
         if count > MAX_SCHEMA_CHARACTERS:
             raise _too_large()
-        level = [
-            item
-            for node in nested
-            for item in (node.values() if isinstance(node, Mapping) else node)
-        ]
-    raise InputError(f"json_schema is nested more than {MAX_SCHEMA_DEPTH} deep: flatten it")
+        yield from ((depth, node) for node in level if isinstance(node, Mapping))
+        inside = (node.values() if isinstance(node, Mapping) else node for node in level)
+        level = [item for items in inside for item in items if isinstance(item, _NESTED)]
+    if level:
+        raise InputError(f"json_schema is nested more than {MAX_SCHEMA_DEPTH} deep: flatten it")
 
 
 @functools.lru_cache(maxsize=32)
@@ -96,7 +128,7 @@ def _compile(schema: str) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _token_table(tokenizer: Tokenizer, vocabulary: int, end_tokens: tuple[int, ...]) -> Any:
+def _token_table(tokenizer: Tokenizer, vocabulary: int) -> Any:
     llguidance = _llguidance()
     if tokenizer.pretrained is None:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_ByteTable()))
@@ -104,7 +136,7 @@ def _token_table(tokenizer: Tokenizer, vocabulary: int, end_tokens: tuple[int, .
 
     size = max(vocabulary, len(tokenizer.pretrained))
     try:
-        return from_tokenizer(tokenizer.pretrained, size, list(end_tokens) or None)
+        return from_tokenizer(tokenizer.pretrained, size)
     except ValueError as error:
         raise InputError(f"llguidance cannot read this tokenizer: {one_line(error)}") from error
 
@@ -134,6 +166,8 @@ def _too_large() -> InputError:
 
 
 def _unenforceable(reason: object) -> InputError:
+    if "NoExtension" in str(reason):
+        reason = "no text can complete it"
     if "coerce_one_of" in str(reason):
         reason = "the choices of a oneOf may overlap: write anyOf"
     return InputError(f"json_schema cannot be enforced: {one_line(reason)}")

@@ -75,9 +75,12 @@ class Call:
     settings: Mapping[str, Any]
     system: str | None = None
     _noted: bool = field(default=False, init=False)
+    _tried: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
-        check_settings(self.model.checkpoint, self.model.tokenizer, self.settings)
+        self._try_grammar(
+            check_settings(self.model.checkpoint, self.model.tokenizer, self.settings)
+        )
 
     def request(self, prompt: Prompt, own: Any = None, index: int = 0) -> Request:
         if own is not None and not isinstance(own, Mapping):
@@ -98,11 +101,18 @@ class Call:
         for index, prompt in enumerate(prompts):
             try:
                 requests.append(self.request(prompt, own[index], index))
+                self._try_grammar(requests[-1])
             except InputError as error:
                 if len(prompts) == 1:
                     raise
                 raise InputError(f"prompt {index + 1} of {len(prompts)}: {error}") from None
         return requests
+
+    def _try_grammar(self, request: Request) -> None:
+        """Some are found wanting only against the model's tokens."""
+        if request.grammar is not None and request.grammar not in self._tried:
+            self._tried.add(request.grammar)
+            self.model.begin(request)
 
     def _note(self, message: str) -> None:
         if not self._noted:
