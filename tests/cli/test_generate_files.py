@@ -75,6 +75,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(capfd):
         TEXT.replace("\n", "\n\ufeff").encode(),
         TEXT.encode("utf-16"),
         gappy.encode(),
+        "\n".join(json.dumps(dict(reversed(line.items()))) for line in LINES).encode(),
     ):
         IN.write_bytes(data)
         OUT.unlink()
@@ -133,7 +134,7 @@ def test_it_resumes_from_wherever_a_write_was_cut():
 
 
 def test_a_row_of_version_1_is_kept_and_only_the_rest_run(capsys):
-    kept = '{"id": "first", "index": 0, "text": "kept", "stamp": "1-2ac09aaf-bf366c1a-d5094710"}\n'
+    kept = '{"id": "first", "index": 0, "text": "kept", "stamp": "1-2ac09aaf-bf366c1a-e8b163a9"}\n'
     OUT.write_text(kept)
     assert run() == 0 and OUT.read_text().startswith(kept) and len(rows()) == 3
     IN.write_text(TEXT + '{"prompt": "added"}\n', "utf-8")
@@ -209,3 +210,15 @@ def test_after_ctrl_c_and_a_kill_nothing_is_lost_or_done_twice():
     assert run() == 0
     assert [row["id"] for row in rows()] == list(range(1, 1501))
     assert tokens(rows()[:300]) == tokens(from_python(lines[:300]))
+
+
+@pytest.mark.slow
+def test_under_torchrun_the_first_rank_resumes_for_all():
+    assert run() == 0
+    expected = rows()
+    OUT.write_text(json.dumps(expected[0]) + "\n")
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", "-m", "graphfence", "generate", "random:micro"]
+    for _ in range(2):
+        subprocess.run([*command, *FLAGS, *FILES], check=True)
+        assert tokens(rows()) == tokens(expected)

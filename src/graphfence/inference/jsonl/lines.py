@@ -24,6 +24,7 @@ class Line:
 
     number: int
     index: int
+    # Its fields in one spelling, so that saving the file anew leaves its digest.
     text: str
     id: str | int
     fields: dict[str, Any] = field(default_factory=dict)
@@ -103,8 +104,12 @@ def _starts_a_document(text: str) -> bool:
 def _parse(number: int, index: int, text: str) -> Line:
     try:
         fields = _fields(text)
+        text = json.dumps(sorted(fields.items()))
     except InputError as error:
         return Line(number, index, text, number, mistake=str(error))
+    except (ValueError, RecursionError):
+        mistake = "the JSON is nested too deeply, or a number is too long"
+        return Line(number, index, text, number, mistake=mistake)
     name = fields.get("id", number)
     if type(name) not in (str, int):
         mistake = f"the id is {brief(name)}, but must be text or a whole number"
@@ -122,8 +127,6 @@ def _fields(text: str) -> dict[str, Any]:
         raise InputError(f"character {error.start + 1} is not UTF-8: save it as UTF-8") from None
     except json.JSONDecodeError as error:
         raise InputError(f"not JSON at character {error.pos + 1}: {error.msg}") from None
-    except (ValueError, RecursionError):
-        raise InputError("the JSON is nested too deeply, or a number is too long") from None
     if not isinstance(fields, dict):
         raise InputError('not a JSON object: write {"prompt": ...}')
     # A table writes null for a gap, and whole numbers in such a column as 5.0.
