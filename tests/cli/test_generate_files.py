@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from checkpoints import write_checkpoint
+from checkpoints import greedy_of, write_checkpoint
 from commands import run_in_process
 
 from graphfence import LLM
@@ -178,6 +178,20 @@ def test_a_folder_counts_by_its_weights_and_not_by_its_name(capsys):
     peer.model.layers[1].mlp.up_proj.weight.data *= 2
     peer.save_pretrained("moved")
     assert run(model="moved") == 2 and "another model" in capsys.readouterr().err
+
+
+def test_an_adapter_is_merged_and_makes_another_model(capsys):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(target_modules=["up_proj"], lora_alpha=64, init_lora_weights=False)
+    peer = write_checkpoint("model", "llama")
+    plain = greedy_of(peer, [1], 4)
+    adapted = get_peft_model(peer, config)
+    adapted.save_pretrained("lora")
+    IN.write_text('{"prompt": [1], "temperature": 0}')
+    assert run("--adapter", "lora", model="model") == 0
+    assert rows()[0]["token_ids"] == greedy_of(peer, [1], 4) != plain
+    assert run(model="model") == 2 and "another model" in capsys.readouterr().err
 
 
 def test_a_second_run_at_once_is_refused(capsys):

@@ -44,14 +44,12 @@ class Matcher:
     def __init__(
         self, grammar: str, tokenizer: Tokenizer, vocabulary: int, end_tokens: tuple[int, ...]
     ) -> None:
-        llguidance = _llguidance()
-        table = _token_table(tokenizer, vocabulary)
+        table = token_table(tokenizer, vocabulary)
         # A number has no closing bracket, so even with `ignore_eos` some token must end it.
         self.end_tokens = frozenset(end_tokens or table.eos_tokens)
         self._marked = [t for t in {*self.end_tokens, *table.eos_tokens} if t < vocabulary]
         self._bytes = (vocabulary + 31) // 32 * 4
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(table, grammar, log_level=0, limits=limits)
+        self._matcher = _at_start(table, grammar).deep_copy()
         self._check()
 
     def allowed(self) -> bytes:
@@ -127,8 +125,16 @@ def _compile(schema: str) -> str:
     return grammar
 
 
+@functools.lru_cache(maxsize=8)
+def _at_start(table: Any, grammar: str) -> Any:
+    """Kept to be copied, since a large grammar takes a second to compile."""
+    llguidance = _llguidance()
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    return llguidance.LLMatcher(table, grammar, log_level=0, limits=limits)
+
+
 @functools.lru_cache(maxsize=4)
-def _token_table(tokenizer: Tokenizer, vocabulary: int) -> Any:
+def token_table(tokenizer: Tokenizer, vocabulary: int) -> Any:
     llguidance = _llguidance()
     if tokenizer.pretrained is None:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_ByteTable()))
