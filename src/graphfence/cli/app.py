@@ -7,7 +7,7 @@ import time
 
 import typer
 
-from graphfence.cli import bench, chat, check, env, generate, parity
+from graphfence.cli import bench, chat, check, env, generate, parity, serve
 from graphfence.errors import GraphfenceError, InputError
 
 _DEFER_SECONDS = 8
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(parity.parity)
 # What follows the script's name belongs to the script.
 app.command(context_settings={"allow_interspersed_args": False})(check.check)

@@ -1,0 +1,1 @@
+"""The OpenAI protocol over the engine. It translates, and schedules nothing."""

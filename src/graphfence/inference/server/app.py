@@ -1,0 +1,171 @@
+"""The routes."""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import Callable
+from dataclasses import dataclass
+from reprlib import repr as brief
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from graphfence.inference.server.answers import Answer, off_loop
+from graphfence.inference.server.choices import Choice
+from graphfence.inference.server.errors import ApiError
+from graphfence.inference.server.protocol import (
+    MAX_BODY_BYTES,
+    Body,
+    ChatBody,
+    CompletionBody,
+    read_body,
+)
+from graphfence.inference.server.relay import Relay, Ticket
+from graphfence.inference.server.served import ServedModel
+from graphfence.inference.server.translate import chat_choices, completion_choices
+
+BODY_SECONDS = 120
+_CLIENT_LEFT = 499
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def make_app(model: ServedModel, relay: Relay, api_key: str | None) -> FastAPI:
+    # The pages of documentation would load scripts from another host.
+    app = FastAPI(openapi_url=None)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+
+    async def authorize(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if api_key is not None and not (scheme.lower() == "bearer" and _same(given, api_key)):
+            message = "the API key is missing or wrong: send it as Authorization: Bearer KEY"
+            raise ApiError(401, message, code="invalid_api_key")
+
+    guarded = [Depends(authorize)]
+
+    @app.post("/v1/chat/completions", dependencies=guarded)
+    async def chat() -> Response:
+        return _Exchange(model, relay, ChatBody, chat_choices)
+
+    @app.post("/v1/completions", dependencies=guarded)
+    async def complete() -> Response:
+        return _Exchange(model, relay, CompletionBody, completion_choices)
+
+    @app.get("/v1/models", dependencies=guarded)
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [_card(model, relay)]})
+
+    @app.get("/v1/models/{name:path}", dependencies=guarded)
+    async def one_model(name: str) -> Response:
+        _check_name(model, name)
+        return JSONResponse(_card(model, relay))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        relay.ready_engine()
+        if relay.draining:
+            raise ApiError(503, "the server is shutting down")
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(relay.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+@dataclass
+class _Exchange(Response):
+    """A request from its body to its last token, which all the while holds a place in the queue."""
+
+    model: ServedModel
+    relay: Relay
+    kind: type[Body]
+    translate: Callable[[ServedModel, Any, int], list[Choice]]
+    background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ticket, status = Ticket(), _CLIENT_LEFT
+        try:
+            self.relay.ready_engine()
+            self.relay.hold(ticket, 1)
+            data = await _body_bytes(Request(scope, receive))
+            answering = asyncio.create_task(self._answer(ticket, data, send))
+            # After the body, the only message is that the client has left or has been answered.
+            leaving = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                leaving.cancel()
+                answering.cancel()
+            if answering.done():
+                status = answering.result()
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            status = error.status if isinstance(error, ApiError) else 500
+            raise
+        finally:
+            self.relay.release(ticket)
+            self.relay.metrics.requests.labels(status).inc()
+
+    async def _answer(self, ticket: Ticket, data: bytes, send: Send) -> int:
+        model, relay = self.model, self.relay
+        body = await off_loop(read_body, self.kind, data)
+        _check_name(model, body.model)
+        relay.hold(ticket, body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1))
+        choices = await off_loop(self.translate, model, body, _context(model, relay))
+        relay.submit(ticket, [choice.generation for choice in choices], body.stream)
+        return await Answer(relay, ticket, body, choices, model.name).send(send)
+
+
+async def _body_bytes(request: Request) -> bytes:
+    too_large = f"the body has more than {MAX_BODY_BYTES:,} bytes: shorten or split the request"
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise ApiError(413, too_large)
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise ApiError(413, too_large)
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive in {BODY_SECONDS} seconds") from None
+    return bytes(data)
+
+
+def _context(model: ServedModel, relay: Relay) -> int:
+    return min(model.checkpoint.spec.context, relay.ready_engine().statistics().cache_tokens)
+
+
+def _card(model: ServedModel, relay: Relay) -> dict[str, Any]:
+    card = {"id": model.name, "object": "model", "created": model.created}
+    return {**card, "owned_by": "graphfence", "max_model_len": _context(model, relay)}
+
+
+def _check_name(model: ServedModel, name: str | None) -> None:
+    if name and name != model.name:
+        message = f"the model {brief(name)} does not exist: this server has {model.name}"
+        raise ApiError(404, message, "model", "model_not_found")
+
+
+def _same(header: str, key: str) -> bool:
+    # Digests, so that the time does not tell the key's length either.
+    given, wanted = (hashlib.sha256(text.strip().encode()).digest() for text in (header, key))
+    return hmac.compare_digest(given, wanted)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    headers = None
+    if isinstance(error, HTTPException):
+        headers = error.headers
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, f"the server failed with {type(error).__name__}: see its log")
+    return JSONResponse(error.body(), error.status, headers or _HEADERS.get(error.status))

@@ -1,0 +1,149 @@
+"""Between the engine's thread and the event loop.
+
+A generation holds its own tokens, so only the news that it changed crosses over, once a step.
+Nothing queues up behind a slow reader: it gets all that is new whenever it is ready.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.server.errors import ApiError
+from graphfence.inference.server.metrics import Metrics
+
+_IDLE_SECONDS = 0.25
+
+
+class Ticket:
+    """One HTTP request's places in the queue, and its news. Only for the event loop."""
+
+    def __init__(self) -> None:
+        self.arrived = time.perf_counter()
+        self.places = 0
+        self.generations: Sequence[Generation] = ()
+        self.streams = False
+        # Indices into `generations`.
+        self.changed: set[int] = set()
+        self.woken = asyncio.Event()
+
+
+@dataclass(slots=True)
+class _Watch:
+    ticket: Ticket
+    index: int
+    last_token_at: float
+    tokens: int = 0
+
+
+class Relay:
+    def __init__(self, max_queue: int) -> None:
+        self.max_queue = max_queue
+        self.metrics = Metrics(lambda: self.engine and self.engine.statistics())
+        # Set once it is warm.
+        self.engine: Engine | None = None
+        self.draining = False
+        # Why every open request fails.
+        self.failure: str | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._work = threading.Event()
+        self._places = 0
+        self._watches: dict[Generation, _Watch] = {}
+
+    # On the engine's thread.
+
+    def turn(self) -> bool:
+        """Runs a step, or waits a moment for work. Says whether it ran one."""
+        assert self.engine is not None
+        self._work.clear()
+        if not self.engine.busy:
+            self.engine.check()
+            self._work.wait(_IDLE_SECONDS)
+            return False
+        if changed := self.engine.step():
+            self._on_loop(self._deliver, changed)
+        return True
+
+    def fail(self, reason: str) -> None:
+        self.failure = reason
+        self._on_loop(self._wake_all)
+
+    def _on_loop(self, function: Callable[..., None], *arguments: Any) -> None:
+        if self._loop is not None:
+            # The loop may have closed, with no request left to tell.
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(function, *arguments)
+
+    # On the event loop.
+
+    def ready_engine(self) -> Engine:
+        if self.failure is not None:
+            raise ApiError(503, self.failure)
+        if self.engine is None:
+            raise ApiError(503, "the model is still loading: wait for /health")
+        return self.engine
+
+    def hold(self, ticket: Ticket, places: int) -> None:
+        if places > self.max_queue:
+            reason = f"n and the prompts make {places} choices, but the queue holds"
+            raise ApiError(400, f"{reason} {self.max_queue}: split the request", "n")
+        if self._places - ticket.places + places > self.max_queue:
+            reason = f"the queue of {self.max_queue} sequences is full: try again later"
+            raise ApiError(429, reason, code="rate_limit_exceeded")
+        self._places += places - ticket.places
+        ticket.places = places
+
+    def submit(self, ticket: Ticket, generations: Sequence[Generation], streams: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        engine = self.ready_engine()
+        ticket.generations, ticket.streams = generations, streams
+        for index, generation in enumerate(generations):
+            if generation.done:
+                ticket.changed.add(index)
+                ticket.woken.set()
+            else:
+                self._watches[generation] = _Watch(ticket, index, ticket.arrived)
+                engine.submit(generation)
+        self._work.set()
+
+    def release(self, ticket: Ticket) -> None:
+        """Gives back its places, and cancels what has not ended."""
+        self._places -= ticket.places
+        for generation in ticket.generations:
+            if self.engine is not None and not generation.done:
+                self._watches.pop(generation, None)
+                self.engine.cancel(generation)
+                self._work.set()
+
+    def _deliver(self, changed: Sequence[Generation]) -> None:
+        now = time.perf_counter()
+        for generation in changed:
+            if (watch := self._watches.get(generation)) is None:
+                continue
+            done = generation.done
+            if new := len(generation.token_ids) - watch.tokens:
+                self._time(watch, new, now)
+            if done:
+                del self._watches[generation]
+            if done or watch.ticket.streams:
+                watch.ticket.changed.add(watch.index)
+                watch.ticket.woken.set()
+
+    def _time(self, watch: _Watch, new: int, now: float) -> None:
+        seconds = now - watch.last_token_at
+        if watch.tokens == 0:
+            self.metrics.first_token.observe(seconds)
+            new, watch.tokens = 0, new
+        for _ in range(new):
+            self.metrics.between_tokens.observe(seconds / new)
+        watch.tokens += new
+        watch.last_token_at = now
+
+    def _wake_all(self) -> None:
+        for watch in self._watches.values():
+            watch.ticket.woken.set()

@@ -1,0 +1,137 @@
+"""The life of a server: listen, load, serve, drain.
+
+The engine has the main thread, where a signal can interrupt loading. uvicorn has another.
+"""
+
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import uvicorn
+
+from graphfence.errors import GraphfenceError, InputError, one_line
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.server.app import make_app
+from graphfence.inference.server.relay import Relay
+from graphfence.inference.server.served import ServedModel
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# While draining, how long clients have to read what has been generated.
+_READ_SECONDS = 10
+# How long clients have to hear of a failure.
+_FAILURE_SECONDS = 2
+# Longer than clients and proxies keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+# Python's 5 ms is a whole step, which the engine would spend waiting for the interpreter.
+_SWITCH_SECONDS = 0.0005
+
+
+def listen(host: str, port: int, has_key: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        # Clients of `localhost` try IPv4 if they try nothing else.
+        family, *_, address = min(found, key=lambda each: each[0])
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (")[0]
+        raise InputError(
+            f"cannot listen on {host} port {port}: {reason}. Choose another --port or --host"
+        ) from error
+    # Connections inherit it. Without it a token waits for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+        log.warning("anyone who can reach %s can use this server: set --api-key", host)
+    return listener
+
+
+class Server:
+    """Answers on `listener` from the start, with 503 until `run` has a warm engine."""
+
+    def __init__(
+        self, model: ServedModel, listener: socket.socket, api_key: str | None, max_queue: int
+    ) -> None:
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.relay = Relay(max_queue)
+        config = uvicorn.Config(
+            make_app(model, self.relay, api_key),
+            # It lets go of the interpreter at every write, which gives the engine its turn.
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            backlog=max(max_queue, 2048),
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        self._http = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._http.run, args=([listener],), daemon=True)
+        self._aborted = False
+        self._thread.start()
+
+    def stop(self) -> None:
+        """The first call lets open requests finish, and the second fails them."""
+        self._aborted = self.relay.draining
+        self.relay.draining = self._http.should_exit = True
+
+    def run(self, engine: Engine) -> None:
+        """Steps the engine until the server has drained, or raises what the engine raised."""
+        self.relay.engine = engine
+        reason = "the server was stopped"
+        try:
+            active_at = time.monotonic()
+            while self._thread.is_alive() and not self._aborted:
+                if self.relay.turn() or not self.relay.draining:
+                    active_at = time.monotonic()
+                elif time.monotonic() - active_at > _READ_SECONDS:
+                    break
+            if not self.relay.draining:
+                raise GraphfenceError("the HTTP server has stopped")
+        except Exception as error:
+            reason = f"the engine was lost: {one_line(error)}"
+            raise
+        finally:
+            self.relay.fail(reason)
+            self._http.should_exit = True
+            self._thread.join(_FAILURE_SECONDS)
+
+
+def serve(server: Server, start: Callable[[], Engine], ready: Callable[[], None]) -> None:
+    """For a process that does nothing else."""
+    # A connection is an open file, and the usual soft limit is below the queue's.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with closing(start()) as engine:
+        engine.warm_up()
+        # A full collection would walk all of PyTorch's objects, and every stream would wait.
+        gc.collect()
+        gc.freeze()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        with _on_signals(server.stop):
+            server.relay.engine = engine
+            ready()
+            # From here on only notes: the engine's progress is for those who wait for it.
+            logging.getLogger("graphfence").setLevel(logging.WARNING)
+            server.run(engine)
+
+
+@contextmanager
+def _on_signals(action: Callable[[], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda *_: action()) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

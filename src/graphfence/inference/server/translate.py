@@ -1,0 +1,234 @@
+"""From a request's body to generations. It tokenizes and compiles, so not on the event loop."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graphfence.errors import InputError
+from graphfence.inference.checkpoints.tokenizer import Message as Turn
+from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.grammar import schema_grammar
+from graphfence.inference.engine.settings import Prompt, check_settings, encode_prompt
+from graphfence.inference.scheduling.request import Request
+from graphfence.inference.server.choices import ChatChoice, Choice, TextChoice
+from graphfence.inference.server.dialects import HERMES, Dialect, spell_out
+from graphfence.inference.server.errors import ApiError, blaming, refusal
+from graphfence.inference.server.parsing import MarkupParser, Parser, TemplateParser
+from graphfence.inference.server.protocol import Body, ChatBody, CompletionBody, Function, Message
+from graphfence.inference.server.served import ServedModel
+from graphfence.inference.server.tool_grammar import tool_grammar
+
+# Over all choices of a request. Each log-probability counts as one more.
+MAX_REQUEST_TOKENS = 2**24
+_AS_GIVEN = {
+    "frequency_penalty",
+    "ignore_eos",
+    "logit_bias",
+    "min_p",
+    "presence_penalty",
+    "repetition_penalty",
+    "stop",
+    "temperature",
+    "top_p",
+}
+_PROMPT_END_TOKENS = 64
+_TOO_LONG = "context_length_exceeded"
+
+
+def completion_choices(model: ServedModel, body: CompletionBody, context: int) -> list[Choice]:
+    shared = _settings(model, body, body.logprobs)
+    shared = replace(shared, scores_prompt=body.echo and body.logprobs is not None)
+    choices: list[Choice] = []
+    size = 0
+    for prompt in body.prompt:
+        tokens = _tokens(model, "prompt", prompt, {})
+        limit = _limit("prompt", tokens, "max_tokens", body.max_tokens, context)
+        request = replace(shared, prompt=tokens, limit=limit)
+        size = _checked_size(size, request, body.n)
+        echo = None
+        if body.echo:
+            echo = prompt if isinstance(prompt, str) else model.tokenizer.decode(tokens, True)
+        for index in range(len(choices), len(choices) + body.n):
+            generation = _generation(model, request, index, "response_format")
+            choices.append(TextChoice(model, generation, index, echo))
+    return choices
+
+
+def chat_choices(model: ServedModel, body: ChatBody, context: int) -> list[Choice]:
+    if (dialect := model.dialect) is None:
+        raise refusal("messages", "this model has no chat template: use /v1/completions")
+    if body.top_logprobs and not body.logprobs:
+        raise refusal("top_logprobs", "needs logprobs to be true")
+    request = _settings(model, body, body.top_logprobs if body.logprobs else None)
+    functions = _callable(body)
+    tokens = _tokens(model, "messages", *_conversation(dialect, body))
+    field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+    limit = _limit("messages", tokens, field, getattr(body, field), context)
+    if getattr(body, field) is None and "max_new_tokens" in model.checkpoint.generation:
+        limit = min(limit, request.limit)
+
+    forced = bool(functions) and body.tool_choice != "auto"
+    form = (dialect.calls or (HERMES if forced else None)) if functions else None
+    # A grammar leaves no room for reasoning before the answer.
+    constrained = forced or request.grammar is not None
+    thought = None if constrained else dialect.thought
+    grammar, culprit = request.grammar, "response_format"
+    if functions and (constrained or any(function.strict for function in functions)):
+        if form is None:
+            raise refusal(
+                "tools",
+                "this model's own format of calls cannot be held to strict or response_format: "
+                'leave them out, or make tool_choice "required"',
+            )
+        with blaming(culprit := "tools"):
+            grammar = tool_grammar(
+                form,
+                functions,
+                model.added_tokens,
+                several=body.parallel_tool_calls and isinstance(body.tool_choice, str),
+                forced=forced,
+                answer=grammar,
+                thought=thought or (),
+            )
+
+    # A template may have opened the reasoning itself.
+    text = model.tokenizer.decode(tokens[-_PROMPT_END_TOKENS:], True)
+
+    def parser() -> Parser | None:
+        if dialect.response_template is not None and not constrained:
+            tools = body.tools or None
+            own = model.tokenizer.pretrained.get_response_parser(prefix=text, tools=tools)
+            return TemplateParser(own)
+        if form is None and thought is None:
+            return None
+        return MarkupParser(form, {function.name for function in functions}, thought, text)
+
+    parsers = [parser() for _ in range(body.n)]
+    keeps = parsers[0] is not None
+    request = replace(
+        request, prompt=tokens, limit=limit, grammar=grammar, keeps_special_tokens=keeps
+    )
+    _checked_size(0, request, body.n)
+    several = body.parallel_tool_calls
+    return [
+        ChatChoice(model, _generation(model, request, index, culprit), index, each, several)
+        for index, each in enumerate(parsers)
+    ]
+
+
+def _settings(model: ServedModel, body: Body, logprobs: int | None) -> Request:
+    settings = {name: getattr(body, name) for name in _AS_GIVEN}
+    settings["logprobs"] = logprobs
+    settings["seed"] = None if body.seed is None else body.seed % 2**63
+    settings["top_k"] = None if body.top_k is None else max(body.top_k, 0)
+    # The protocol has checked all else.
+    with blaming("logit_bias"):
+        request = check_settings(model.checkpoint, model.tokenizer, settings)
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return request
+    schema = wanted.json_schema.value if wanted.json_schema else {"type": "object"}
+    with blaming("response_format"):
+        return replace(request, grammar=schema_grammar(schema))
+
+
+def _tokens(
+    model: ServedModel, field: str, prompt: Prompt, variables: Mapping[str, Any]
+) -> tuple[int, ...]:
+    try:
+        return encode_prompt(
+            model.checkpoint, model.tokenizer, prompt, chat_template_kwargs=variables
+        )
+    except InputError as error:
+        reason = str(error)
+        field = "chat_template_kwargs" if reason.startswith("chat_template_kwargs") else field
+        # Clients look for this code, and then drop old messages.
+        raise refusal(field, reason, _TOO_LONG if "model's context" in reason else None) from error
+
+
+def _limit(field: str, tokens: Sequence[int], name: str, wanted: int | None, context: int) -> int:
+    room = context - len(tokens)
+    if (1 if wanted is None else wanted) > room:
+        reason = (
+            f"the maximum context length is {context} tokens, and {field} takes {len(tokens)}: "
+            + (f"lower {name} to {room}" if room > 0 else "shorten it")
+        )
+        raise refusal(name if room > 0 else field, reason, _TOO_LONG)
+    return room if wanted is None else wanted
+
+
+def _checked_size(earlier: int, request: Request, n: int) -> int:
+    scores = (request.logprobs or 0) + 1 if request.scores_prompt else 0
+    size = earlier + n * len(request.prompt) * (1 + scores)
+    if size > MAX_REQUEST_TOKENS:
+        reason = f"the choices hold more than {MAX_REQUEST_TOKENS:,} prompt tokens and scores"
+        raise ApiError(400, f"{reason}: split the request", "n" if n > 1 else "prompt")
+    return size
+
+
+def _generation(model: ServedModel, request: Request, index: int, culprit: str) -> Generation:
+    request = replace(request, sampling=replace(request.sampling, index=index))
+    with blaming(culprit):
+        return Generation(request, model.tokenizer, model.checkpoint.spec.vocabulary)
+
+
+def _callable(body: ChatBody) -> list[Function]:
+    """The functions that the answer may call."""
+    functions = [Function.model_validate(tool["function"]) for tool in body.tools]
+    choice = body.tool_choice
+    if len({function.name for function in functions}) < len(functions):
+        raise refusal("tools", "two functions have the same name")
+    if choice == "required" and not functions:
+        raise refusal("tool_choice", "a call is required, but there are no tools")
+    if isinstance(choice, str):
+        return [] if choice == "none" else functions
+    if named := [function for function in functions if function.name == choice.function.name]:
+        return named
+    raise refusal("tool_choice", f"{choice.function.name} is not among the tools")
+
+
+def _conversation(dialect: Dialect, body: ChatBody) -> tuple[list[Turn], dict[str, Any]]:
+    """The messages, and the template's other variables."""
+    variables = dict(body.chat_template_kwargs)
+    if "tools" in variables:
+        raise refusal("chat_template_kwargs", "cannot set tools: use the field tools")
+    if body.reasoning_effort is not None:
+        if "reasoning_effort" not in dialect.template:
+            reason = "this model's chat template does not read it: leave it out"
+            raise refusal("reasoning_effort", reason, "unsupported_parameter")
+        variables["reasoning_effort"] = body.reasoning_effort
+    # A model that sees tools calls them, and nothing would parse the call.
+    tools = [] if body.tool_choice == "none" else body.tools
+    if tools and dialect.shows_tools:
+        variables["tools"] = tools
+    turns = [_turn(dialect, message) for message in body.messages]
+    return spell_out(dialect, turns, tools), variables
+
+
+def _turn(dialect: Dialect, message: Message) -> Turn:
+    turn = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
+    turn["content"] = "".join(part.text for part in message.content or ())
+    if message.role == "developer" and "developer" not in dialect.template:
+        turn["role"] = "system"
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.function.name,
+                    "arguments": _values(call.function.arguments),
+                },
+            }
+            for call in message.tool_calls
+        ]
+    return turn
+
+
+def _values(arguments: str | dict[str, Any]) -> Any:
+    """Templates take an object. A call that was cut short comes back as the text that it is."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments

@@ -1,0 +1,112 @@
+"""Servers for the tests: the real command, or the HTTP layer over an engine that reads a script."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+from urllib.request import urlopen
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from graphfence.inference.server.run import Server, listen
+
+KEY = "sk-not-a-secret"
+
+
+def client_of(url, key=KEY):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+def metrics_of(url):
+    with urlopen(f"{url}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    samples = (sample for family in families for sample in family.samples)
+    return {"".join([each.name, *each.labels.values()]): each.value for each in samples}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def served(*arguments, launcher=()):
+    """The process, with its `url` and what it `said` until it was ready."""
+    command = [sys.executable, *launcher, "-m", "graphfence", "serve", "--port", "0", *arguments]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        try:
+            process.said = ""
+            while not (ready := re.search(r"serving \S+ at (\S+)/v1", process.said)):
+                line = process.stderr.readline()
+                assert line, process.said
+                process.said += line
+            process.url = ready[1]
+            yield process
+        finally:
+            process.kill()
+
+
+class ScriptedEngine:
+    """Every generation gets `script` a token a step, and then waits. An exception fails it."""
+
+    def __init__(self):
+        self.script, self.open, self.seen, self.lost = [], [], [], None
+
+    def submit(self, generation):
+        self.seen.append(generation)
+        self.open.append(generation)
+
+    def cancel(self, generation):
+        generation.fail(RuntimeError("cancelled"))
+
+    @property
+    def busy(self):
+        return bool(self._movable())
+
+    def _movable(self):
+        return [each for each in self.open if each.done or len(each.token_ids) < len(self.script)]
+
+    def step(self):
+        changed = self._movable()
+        for generation in changed:
+            if generation.done:
+                self.open.remove(generation)
+            elif isinstance(token := self.script[len(generation.token_ids)], Exception):
+                generation.fail(token)
+            else:
+                generation.add(token, -0.5, [(token, -0.5)] * 20)
+        return changed
+
+    def check(self):
+        if self.lost is not None:
+            raise self.lost
+
+    def statistics(self):
+        counts = "waiting used_tokens prompt_tokens cached_tokens new_tokens preemptions steps"
+        return SimpleNamespace(
+            running=len(self.open), cache_tokens=2**20, **dict.fromkeys(counts.split(), 0)
+        )
+
+
+@contextmanager
+def scripted(model, max_queue=64):
+    """The server, with its `engine` and a `client`."""
+    server = Server(model, listen("127.0.0.1", 0, has_key=True), KEY, max_queue)
+    server.engine = server.relay.engine = ScriptedEngine()
+    server.client = client_of(server.url)
+    stepping = threading.Thread(target=server.run, args=(server.engine,))
+    stepping.start()
+    try:
+        yield server
+    finally:
+        server.stop()
+        server.stop()
+        stepping.join()
