@@ -232,7 +232,7 @@ def test_a_baseline_holds_the_findings_of_a_script_and_its_child_in_another_fold
             x.sum(), work.wait()
             os._exit(0)
         dist.init_process_group("gloo")
-        dist.all_reduce(x.int() if dist.get_rank() else x)
+        dist.all_reduce(torch.ones(8, dtype=torch.int32) if dist.get_rank() else x)
         if "more" in sys.argv:
             work = dist.all_reduce(x, async_op=True)
             x.zero_(), x.mean(), work.wait()

@@ -68,7 +68,8 @@ def test_alone(tmp_path):
 def test_stuck(tmp_path):
     side_by_side(tmp_path, receives_first, correct, skips_backward)
 
-def test_spawned(tmp_path):
+def test_spawned(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ".")
     torch.multiprocessing.spawn(as_rank, (tmp_path / "store", reads_early), nprocs=2)
 
 def test_with_an_older_peer_and_its_own_environment(tmp_path):

@@ -87,6 +87,8 @@ def test_a_comment_silences_a_librarys_fault_for_its_own_line_only():
 def reads_a_gradient_early():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 3))
     model(torch.ones(4)).sum().backward()
+    model.lazy = torch.nn.LazyLinear(2)
+    torch.vmap(lambda row: setattr(model, "leaked", row) or row)(torch.ones(2, 2))
     work = library["start"](model[1].weight.grad)
     model[1].weight.grad.norm()
     library["finish"](work)
@@ -97,7 +99,7 @@ def test_a_tensor_is_named_by_its_parameter_and_the_user_is_not_told_to_move_a_l
     assert finding["message"].endswith("owns Sequential.1.weight.grad (float32[3, 4])")
     assert finding["help"].startswith("somelib waits for this collective in the call at")
     assert finding["help"].endswith(
-        f":{line_in(reads_a_gradient_early, 5)}: move your read after that call"
+        f":{line_in(reads_a_gradient_early, 7)}: move your read after that call"
     )
 
 

@@ -36,7 +36,7 @@ class Process:
     def __init__(self, folder: str, outbox: Outbox, settings: Settings, is_rank: bool) -> None:
         self.error = ""
         self._folder, self._outbox, self._settings = folder, outbox, settings
-        self._is_rank = self._has_job = is_rank
+        self._is_rank, self._has_job = is_rank, False
         self._is_forked = False
         self._tests, self._test = LoggedTests(), ""
         Patches(on_missing=sys.exit).around(*groups.MAKE_GROUP, self._make_group)
@@ -85,6 +85,7 @@ class Process:
 
     def _make_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         size, rank, members, backend, store = args[:5]
+        self._has_job = True
         if members or self._is_rank:
             return original(*args, **kwargs)
         if self._is_forked:
@@ -93,7 +94,7 @@ class Process:
             self._observe()
             # Once more, through the new taps.
             return getattr(*groups.MAKE_GROUP)(*args, **kwargs)
-        self.error, self._has_job, self._test = "", True, ""
+        self.error = self._test = ""
         self._outbox.publish(Joined(self._job(size, rank, str(backend), store), rank, size))
         self._tell_test(time.time())
         return original(*args, **kwargs)
@@ -131,8 +132,10 @@ def follow(folder: str, own: str) -> None:
         process.end()
 
     def note_exit(code: Any = None, /) -> NoReturn:
-        # multiprocessing catches a child's exception, and ends it in this way.
-        process.error = f"exit code {code}" if code else ""
+        # multiprocessing ends a child that raised in this way. A library's exit may be caught.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller == "__main__" or "multiprocessing" in caller:
+            process.error = f"exit code {code}" if code else ""
         leave(code)
 
     sys.exit = note_exit

@@ -4,6 +4,7 @@ The program runs as `__main__`, as Python would run it. The taps go in when it i
 that what it sets in the environment before then has its usual effect.
 """
 
+import multiprocessing.util
 import os
 import runpy
 import subprocess
@@ -79,7 +80,8 @@ def _pass_on(folder: str) -> None:
     for name in (PYTEST_VARIABLE, boot.TESTS_VARIABLE, boot.FOLDER_VARIABLE):
         os.environ.pop(name, None)
     os.environ.update(boot.inherited(os.environ, folder))
-    boot.pass_on(subprocess, folder)
+    for starter in (subprocess, multiprocessing.util):
+        boot.pass_on(starter, folder)
 
 
 def main() -> dict[str, object]:

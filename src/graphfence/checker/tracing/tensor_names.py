@@ -71,7 +71,11 @@ def _lies_in(tensor: torch.Tensor, buffer: Buffer) -> bool:
         return any(isinstance(each, torch.Tensor) and _lies_in(each, buffer) for each in inner)
     if nn.parameter.is_lazy(tensor) or not has_bytes(tensor):
         return False
-    storage = tensor.untyped_storage()
-    space, base = (CUDA, storage.data_ptr()) if tensor.is_cuda else (storage_id(storage), 0)
+    try:
+        storage = tensor.untyped_storage()
+        space, base = (CUDA, storage.data_ptr()) if tensor.is_cuda else (storage_id(storage), 0)
+    except RuntimeError:
+        # Left on a module by vmap, or by a CUDA graph tree that has since taken its memory back.
+        return False
     start = base + int(tensor.storage_offset()) * tensor.itemsize
     return space == buffer.space and start < buffer.end and buffer.start < start + tensor.nbytes

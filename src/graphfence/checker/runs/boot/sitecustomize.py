@@ -27,17 +27,28 @@ def inherited(env: "Mapping[Any, Any]", folder: str) -> "dict[str, str]":
     return {**ours, FOLDER_VARIABLE: folder, **given, "PYTHONPATH": path}
 
 
-def pass_on(subprocess: "Any", folder: str) -> None:
-    """Tests often give a child an environment of their own making."""
-    original = subprocess.Popen.__init__
+def pass_on(module: "Any", folder: str) -> None:
+    """Tests often give a child an environment of their own making, or set PYTHONPATH anew.
 
-    def start(self: object, *args: "Any", env: "Any" = None, **kwargs: "Any") -> None:
+    `module` is `subprocess` or `multiprocessing.util`.
+    """
+
+    def popen(self: object, *args: "Any", env: "Any" = None, **kwargs: "Any") -> None:
         if len(args) <= 10:  # or env is among them
-            kwargs["env"] = inherited(os.environ if env is None else env, folder)
+            needed = inherited(os.environ if env is None else env, folder)
+            # None also passes on what native code has put in the environment.
+            kwargs["env"] = None if env is None and needed == os.environ else needed
         original(self, *args, **kwargs)
 
-    start.__wrapped__ = original  # type: ignore[attr-defined]
-    subprocess.Popen.__init__ = start
+    def spawn(*args: "Any") -> "Any":
+        os.environ.update(inherited(os.environ, folder))
+        return original(*args)
+
+    if module.__name__ == "subprocess":
+        original, module.Popen.__init__ = module.Popen.__init__, popen
+        popen.__wrapped__ = original  # type: ignore[attr-defined]
+    else:
+        original, module.spawnv_passfds = module.spawnv_passfds, spawn
 
 
 def announce(folder: str, kind: str) -> str:
@@ -73,7 +84,7 @@ class Finder:
 
 
 def _follow(folder: str) -> None:
-    def around_subprocess(load: "Any", module: object) -> None:
+    def around_starter(load: "Any", module: object) -> None:
         load(module)
         pass_on(module, folder)
 
@@ -96,7 +107,8 @@ def _follow(folder: str) -> None:
                 with open(os.path.join(own, "failed"), "w", encoding="utf-8") as file:
                     file.write(f"{type(error).__name__}: {error}")
 
-    around: dict[str, Any] = {"subprocess": around_subprocess, "torch": around_torch}
+    around: dict[str, Any] = {"torch": around_torch}
+    around["subprocess"] = around["multiprocessing.util"] = around_starter
     for name in [name for name in around if name in sys.modules]:
         around.pop(name)(lambda _: None, sys.modules[name])
     sys.meta_path.insert(0, Finder(around))
