@@ -1,13 +1,11 @@
 """The running numbers of autograd's nodes."""
 
-from types import CodeType
 from typing import Any
 
 from graphfence.compat.hooks import hook
 
 # The number that the next node of this thread will get.
 next_node_number = hook("torch._C._autograd:_get_sequence_nr")
-APPLY: CodeType = hook("torch.autograd:Function.apply").__code__
 
 
 def number_of(node: Any) -> int:

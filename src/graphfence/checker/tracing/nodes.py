@@ -14,7 +14,7 @@ import torch
 from graphfence.checker.analysis.findings import Frame
 from graphfence.checker.tracing.frames import PROGRAM, frame_at, kind_of
 from graphfence.compat.dispatch import autograd_node
-from graphfence.compat.nodes import APPLY, next_node_number, number_of
+from graphfence.compat.nodes import next_node_number, number_of
 
 _NODES = 1 << 15
 _THREADS = 64
@@ -46,15 +46,22 @@ def note_forward() -> None:
     made.count = count
     frame: FrameType | None = sys._getframe(1)
     if not torch.is_grad_enabled():
-        # Inside a custom Function, whose node was made by the line that applied it.
-        while frame is not None and frame.f_code is not APPLY:
-            frame = frame.f_back
+        frame = _applier(frame) or frame
     while frame is not None:
         code = frame.f_code
         if kind_of(code.co_filename) in _OUTSIDE and PROGRAM not in frame.f_globals:
             made.nodes[(count - 1) % _NODES] = count - 1, code, frame.f_lasti
             return
         frame = frame.f_back
+
+
+def _applier(frame: FrameType | None) -> FrameType | None:
+    """The caller of the custom Function that is running. Its `forward` is a static method."""
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
+            return frame.f_back
+        frame = frame.f_back
+    return None
 
 
 def running_node() -> tuple[str, Frame | None]:
