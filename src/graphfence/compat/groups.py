@@ -54,6 +54,11 @@ LAUNCH_METHODS = [
     "recv_anysource",
     "barrier",
 ]
+# The handle of symmetric memory, and its methods that make a tensor of another rank's.
+SymmetricMemory: Any = hook("torch._C._distributed_c10d:_SymmetricMemory")
+PEERS_MEMORY = [
+    name for name in ("get_buffer", "get_remote_tensor") if hasattr(SymmetricMemory, name)
+]
 # A call inside a coalesced block, with its `op`, `tensor` and `redop`.
 DeferredCall: Any = hook("torch.distributed.distributed_c10d:_CollOp")
 

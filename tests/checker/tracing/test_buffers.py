@@ -20,6 +20,7 @@ OVERLAPS = {
     "always the first part": lambda x, r: dist.reduce_scatter_tensor(x[:4], x),
     "the other rank's item": lambda x, r: dist.all_gather([*x.chunk(2)], x.chunk(2)[1 - r]),
     "an exchange in place": lambda x, r: dist.all_to_all_single(x, x),
+    "an expanded output": lambda x, r: dist.all_gather_into_tensor(x[0].expand(2), x[1:2]),
     "the root's list": lambda x, r: dist.gather(torch.ones(8), None if r else [x, x]),
 }
 

@@ -9,6 +9,7 @@ from rank_pool import on_ranks
 from graphfence.checker.tracing.collectives.c10d_ops import SPECS
 from graphfence.checker.tracing.collectives.namespaces import KINDS, kind_of_op
 from graphfence.checker.tracing.ops.schemas import roles
+from graphfence.compat import groups
 
 
 def every_op():
@@ -70,7 +71,20 @@ def backend_of_a_group():
     dist.group.WORLD._get_backend(torch.device("cpu")).allreduce([torch.ones(2)]).wait()
 
 
+def sparse_in_flight():
+    dist.all_reduce(torch.ones(2).to_sparse(), async_op=True).wait()
+
+
+def without_a_gpu(call):
+    """The tap speaks before the call, which can only fail here."""
+    with pytest.raises((TypeError, AttributeError, RuntimeError)):
+        call()
+
+
 BYPASSES = {
+    "sparse": sparse_in_flight,
+    "nccl.all_reduce": lambda: without_a_gpu(lambda: torch.cuda.nccl.all_reduce(0, comms=[0])),
+    "symmetric memory": lambda: without_a_gpu(lambda: groups.SymmetricMemory.get_buffer()),
     "_c10d_functional::gossip": unknown_op,
     "Lonely.allreduce": group_in_python,
     "did not make": group_by_hand,

@@ -66,6 +66,22 @@ def test_a_replicated_dtensor_with_a_gradient_of_its_own_drifts():
     torch.optim.SGD([gain], lr=0.1).step()  # fault
 
 
+@compared("replica-drift")
+def test_a_constant_whose_gradient_is_reduced_is_a_replica():
+    gain = nn.Parameter(torch.zeros(4))
+    gain.grad = torch.ones(4)
+    dist.all_reduce(gain.grad)
+    torch.optim.SGD([gain], lr=0.1 + dist.get_rank()).step()  # fault
+
+
+@compared()
+def test_one_with_nothing_to_show_may_be_a_shard():
+    columns = nn.Parameter(torch.zeros(4))
+    columns.grad = torch.ones(4) * dist.get_rank()
+    dist.all_reduce(torch.ones(1))
+    torch.optim.SGD([columns], lr=0.1).step()
+
+
 def split_model():
     """Column-parallel: weights of its own on each rank, and a bias that starts at zero."""
     torch.manual_seed(dist.get_rank())

@@ -34,6 +34,12 @@ def overlap_in_batch(launches: Sequence[Launch], site: Site) -> Finding | None:
     return None
 
 
+def expanded(label: str, site: Site) -> Finding:
+    message = f"the output {label} of {site.op} is expanded, so its elements share memory"
+    remedy = "make the output with torch.empty or repeat, not with expand"
+    return Finding("overlapping-buffers", (site.rank,), (1,), message, (site,), remedy)
+
+
 def hidden_write(launch: Launch, op: str, argument: str, given: Use, site: Site) -> Finding | None:
     """`given` is an argument of the custom op around the launch, and read-only by its schema."""
     if not any(use.writes and _share(use, given) for use in launch.uses):

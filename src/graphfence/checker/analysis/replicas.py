@@ -22,7 +22,8 @@ class Parameter(NamedTuple):
     """A parameter before its first step. `digest` stands for its type, shape and values.
 
     `declared` names the ranks that DDP or a DTensor replicates it on, and `broadcast` the launch
-    that gave it its values. `is_split` if the program says or shows that it is a shard.
+    that gave it its values, or `reduced` the one that summed its gradient. `is_split` if the
+    program says or shows that it is a shard.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Parameter(NamedTuple):
     is_expert: bool = False
     declared: str = ""
     broadcast: str = ""
+    reduced: str = ""
 
 
 def claims(parameters: Sequence[Parameter], launched: Collection[str]) -> list[tuple[str, ...]]:
@@ -40,14 +42,15 @@ def claims(parameters: Sequence[Parameter], launched: Collection[str]) -> list[t
     staged = "send" in launched or "recv" in launched
     routed = any(name.startswith("all_to_all") for name in launched)
     hides_experts = routed and not any(each.is_expert for each in parameters)
-    sequence_parallel = any(name.startswith("reduce_scatter") for name in launched)
+    # Tensor parallelism splits a model's matrices, and not its layer norms.
+    cooperates = any(name.startswith(("all_", "reduce")) for name in launched)
     varied = [each.digest for each in parameters if not (each.is_constant or each.is_expert)]
     whole_model = crc32(repr(varied).encode())
     made = []
     for index, each in enumerate(parameters):
-        grounds = [each.declared, "" if each.is_expert else each.broadcast]
+        grounds = [each.declared, each.reduced, "" if each.is_expert else each.broadcast]
         if not (staged or hides_experts or each.is_split or each.is_expert):
-            if not each.is_constant or (each.in_norm and sequence_parallel):
+            if not each.is_constant or (each.in_norm and (cooperates or not varied)):
                 grounds.append(f"{index} {each.name}")
             elif varied:
                 # A constant is taken for a replica where all else in the model is one.

@@ -27,6 +27,8 @@ from graphfence.compat.groups import default_store
 
 # For a rank that raised to be joined by the others, and for one that is stuck to leave by itself.
 _GRACE_SECONDS = 1.5
+# Between looks at the store while the program runs, each of which takes time from it.
+_BUSY_SECONDS = 0.15
 SILENCE_SECONDS = 30.0
 
 
@@ -42,7 +44,7 @@ class Block:
         self._own = Report(1)
         self._verdict: Report | None = None
         self._lost = ""
-        self._leaving = self._closed = False
+        self._leaving, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._serve, name=OWN_THREADS, daemon=True)
 
     def __enter__(self) -> Self:
@@ -51,7 +53,8 @@ class Block:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._leaving = self._closed = True
+        self._closed = True
+        self._leaving.set()
         self._thread.join()
 
     def publish(self, record: Record) -> None:
@@ -65,7 +68,7 @@ class Block:
 
     def verdict(self) -> Report:
         """The report of all ranks, for which this one waits as long as they show signs of life."""
-        self._leaving = True
+        self._leaving.set()
         if self._store is not None:
             self._guarded(self._await_verdict, self._store)
         if self._verdict is not None:
@@ -129,7 +132,8 @@ class Block:
                 if fatal or watcher.all_ended or time.monotonic() > deadline:
                     store.set("verdict", CODEC.dumps(_conclusion(watcher, inbox)))
                     break
-            time.sleep(POLL_SECONDS)
+            if self._leaving.wait(_BUSY_SECONDS):
+                time.sleep(POLL_SECONDS)
         stop, report = CODEC.loads(store.get("verdict"))
         store.add("read", 1)
         # Rank 0 may be the store's server, and must not leave before all have read it.
@@ -139,7 +143,7 @@ class Block:
             inbox.clear()
             store.delete_key("verdict")
         self._verdict = report = self._settings.judge(report)
-        if stop and not within(_GRACE_SECONDS, lambda: self._leaving):
+        if stop and not within(_GRACE_SECONDS, self._leaving.is_set):
             self._abandon(report, self._rank == 0)
             # The launcher stops all ranks when one exits, so rank 0 gets time to print.
             time.sleep(0.3)

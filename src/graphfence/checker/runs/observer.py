@@ -1,5 +1,6 @@
 """A rank's side of a check: the taps, and a thread that tells the watcher how the rank is doing."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from graphfence.checker.tracing.tensor_names import name_of
 from graphfence.checker.tracing.tracer import Tracer
 
 _SAMPLE_SECONDS = 0.25
+_SHARE_SECONDS = 0.7
 _STUCK_SECONDS = 1.25
 
 
@@ -83,13 +85,14 @@ class Observer:
     def _watch(self) -> None:
         shared: object = None
         told = seen = Stuck(())
-        since = time.monotonic()
+        since, shared_at = time.monotonic(), -math.inf
         self.tracer.local.lane = OWN_THREADS
         while not self._ended.wait(_SAMPLE_SECONDS):
             if self._taps is None:
                 continue
-            if (counts := self.tracer.counts.copy()) != shared:
-                shared = counts
+            counts = self.tracer.counts.copy()
+            if counts != shared and time.monotonic() - shared_at >= _SHARE_SECONDS:
+                shared, shared_at = counts, time.monotonic()
                 self._share()
             self._on_tick()
             if (now := Stuck(self._taps.stalls.sample())) != seen:

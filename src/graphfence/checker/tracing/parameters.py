@@ -43,7 +43,7 @@ class Origins:
             self._search(variables)
             for index, tensor in enumerate(tensors):
                 name = variables.get(id(tensor), f"parameter {index} of {optimizer}")
-                self._known.setdefault(tensor, Parameter(name, 0))
+                self._known.setdefault(tensor, Parameter(name, 0, in_norm="norm" in name))
         return [_marked(tensor, self._known[tensor], i) for i, tensor in enumerate(tensors)]
 
     def _search(self, variables: dict[int, str]) -> None:
@@ -56,7 +56,10 @@ class Origins:
                 kind = type(module).__name__
                 for name, tensor in module.named_parameters(path, recurse=False):
                     self._known[tensor] = Parameter(
-                        name, 0, in_norm="Norm" in kind, is_expert="Expert" in kind
+                        name,
+                        0,
+                        in_norm=kind.endswith(("LayerNorm", "RMSNorm")),
+                        is_expert="Expert" in kind,
                     )
         for module in modules:
             if isinstance(module, nn.parallel.DistributedDataParallel):

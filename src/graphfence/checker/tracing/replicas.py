@@ -23,6 +23,7 @@ from graphfence.checker.tracing.tensors import describe, has_bytes
 from graphfence.checker.tracing.tracer import Tracer
 
 _VIEWS = 1024
+_TELLING = ("broadcast", "all_reduce", "all_gather")
 
 
 @dataclass(slots=True)
@@ -43,11 +44,10 @@ class ReplicaTap:
         self._numbers = count()
         self._origins = Origins()
         self._launched: set[str] = set()
-        self._broadcasts: Counter[tuple[int, ...]] = Counter()
-        # For views that went through a collective: a broadcast's name and line, or None for a
-        # gather's input.
+        self._counts: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        # For each view that went through a collective of these, the latest one's name and line.
         self._shared: weakref.WeakKeyDictionary[
-            torch.UntypedStorage, dict[Region, tuple[str, Location] | None]
+            torch.UntypedStorage, dict[tuple[str, Region], tuple[str, Location]]
         ] = weakref.WeakKeyDictionary()
         tracer.before_step.append(lambda optimizer: tracer.muted(self._before, optimizer))
         tracer.after_step.insert(0, lambda *step: tracer.muted(self._after, *step))
@@ -59,17 +59,13 @@ class ReplicaTap:
         if len(members) < 2:
             return
         self._launched.add(name)
-        if name == "broadcast":
-            self._broadcasts[members] += 1
-        elif not name.startswith("all_gather"):
+        if (kind := name.removesuffix("_into_tensor")) not in _TELLING:
             return
+        self._counts[kind, members] += 1
         for tensor in filter(has_bytes, given):
-            views, region = self._shared.setdefault(tensor.untyped_storage(), {}), self._at(tensor)
-            if name == "broadcast":
-                views.pop(region, None)
-                views[region] = f"broadcast {self._broadcasts[members]} among {members}", at
-            else:
-                views.setdefault(region, None)
+            views = self._shared.setdefault(tensor.untyped_storage(), {})
+            views.pop(key := (kind, self._at(tensor)), None)
+            views[key] = f"{kind} {self._counts[kind, members]} among {members}", at
             if len(views) > _VIEWS:
                 del views[next(iter(views))]
 
@@ -126,7 +122,7 @@ class ReplicaTap:
         if not all(made):
             self._tracer.trusted(
                 "that a parameter is no replica if it may be a shard, an expert or a stage's own, "
-                "unless DDP, a DTensor or a broadcast says so"
+                "unless DDP, a DTensor, a broadcast or a reduced gradient says so"
             )
         names = tuple(each.name for each in parameters)
         self._tracer.publish(Replicas(watched.number, names, tuple(made), lines, time.time()))
@@ -136,15 +132,24 @@ class ReplicaTap:
     ) -> tuple[Parameter, Location | None]:
         if (local := local_part(tensor)) is None:
             return Parameter(known.name, 0, is_split=True), None
-        flat, region = local.reshape(-1), self._at(local)
-        known = known._replace(digest=_digest(tensor), is_constant=bool((flat == flat[:1]).all()))
-        for view, broadcast in reversed(self._shared.get(local.untyped_storage(), {}).items()):
-            if view.start <= region.start and region.end <= view.end:
-                if broadcast is None:
-                    return known._replace(is_split=True), None
-                name, line = broadcast
-                return known._replace(broadcast=f"{name} at {region.start - view.start}"), line
-        return known, None
+        flat = local.reshape(-1)
+        broadcast, line = self._latest("broadcast", local)
+        gradient = local_part(tensor.grad) if tensor.is_leaf and tensor.grad is not None else None
+        return known._replace(
+            digest=_digest(tensor),
+            is_constant=bool((flat == flat[:1]).all()),
+            is_split=known.is_split or bool(self._latest("all_gather", local)[0]),
+            broadcast=broadcast,
+            reduced="" if gradient is None else self._latest("all_reduce", gradient)[0],
+        ), line
+
+    def _latest(self, wanted: str, tensor: torch.Tensor) -> tuple[str, Location | None]:
+        """A name for the tensor's place in the latest such collective that held all of it."""
+        region, views = self._at(tensor), self._shared.get(tensor.untyped_storage(), {})
+        for (kind, view), (name, line) in reversed(views.items()):
+            if kind == wanted and view.start <= region.start and region.end <= view.end:
+                return f"{name} at {region.start - view.start}", line
+        return "", None
 
     def _at(self, tensor: torch.Tensor) -> Region:
         use = self._tracer.storages.use(tensor, False, UNKNOWN)

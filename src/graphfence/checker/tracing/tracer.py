@@ -190,17 +190,16 @@ class Tracer:
         """With one thread, whatever starts later is ordered after it: no history is needed."""
         return len(self.lanes) == 1
 
-    def at_stake(self) -> set[ev.Space] | None:
-        """With one thread and no GPU, the few storages whose accesses matter. Else None: all do."""
+    def can_skip(self, values: Sequence[Any]) -> bool:
+        """Whether an op on the tensors among these values can be party to no finding.
+
+        With one thread and no GPU, only a few storages are at stake at any time.
+        """
         if len(self.lanes) != 1 or (self._has_cuda and torch.cuda.is_initialized()):
-            return None
+            return self.idle
         if self._backlog or self._at_stake is None:
             self.drain()
-        return self._at_stake
-
-    def can_skip(self, values: Sequence[Any]) -> bool:
-        """Whether an op on the tensors among these values can be party to no finding."""
-        at_stake = self.at_stake()
+        at_stake = self._at_stake
         return self.idle or (at_stake is not None and not (at_stake and lies_in(values, at_stake)))
 
     def touch(

@@ -52,6 +52,9 @@ class Buffers:
         if (view := c10d_ops.misread(spec, given)) is not None:
             label = f"{describe(view.dtype, view.shape)} with strides {list(view.stride())}"
             self._tracer.found(verdicts.strided(spec.name, label, self._site(spec.name, location)))
+        elif (view := c10d_ops.expanded(spec, given)) is not None:
+            label = describe(view.dtype, view.shape)
+            self._tracer.found(buffers.expanded(label, self._site(spec.name, location)))
 
     def check(self, launch: ev.Launch, position: int, size: int) -> None:
         tracer = self._tracer

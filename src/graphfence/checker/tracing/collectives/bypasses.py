@@ -1,11 +1,15 @@
 """The tap on collectives that pass by c10d's ops. Their use leaves a run with no verdict."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch.cuda import nccl
 
 from graphfence.checker.analysis.phrases import place
+from graphfence.checker.tracing.frames import kind_of
 from graphfence.checker.tracing.patching import Patches, hidden
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import groups
@@ -32,6 +36,22 @@ def tap_bypasses(tracer: Tracer, patches: Patches) -> None:
             )
         return result
 
+    def raw_nccl(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # With no communicator it stays among the devices of this process.
+        if inspect.signature(original).bind(*args, **kwargs).arguments.get("comms") is not None:
+            what = f"torch.cuda.nccl.{original.__name__} at {place(tracer.locate())}"
+            tracer.blind(f"{what}, with no process group", "call torch.distributed's functions")
+        return original(*args, **kwargs)
+
+    def peers_memory(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_back
+        if caller is not None and kind_of(caller.f_code.co_filename) != "base":
+            tracer.blind(
+                f"what is done with the symmetric memory taken at {place(tracer.locate())}",
+                "check the program with torch.distributed's own collectives in its place",
+            )
+        return original(*args, **kwargs)
+
     def tap(cls: type) -> None:
         for name in groups.LAUNCH_METHODS:
             if callable(vars(cls).get(name)):
@@ -43,6 +63,10 @@ def tap_bypasses(tracer: Tracer, patches: Patches) -> None:
 
     for cls in {groups.Backend, *_subclasses(groups.Backend), *_subclasses(dist.ProcessGroup)}:
         tap(cls)
+    for name in ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"):
+        patches.around(nccl, name, raw_nccl)
+    for name in groups.PEERS_MEMORY:
+        patches.around(groups.SymmetricMemory, name, peers_memory)
     patches.set(dist.ProcessGroup, "__init_subclass__", classmethod(hidden(tap_subclass)))
 
 

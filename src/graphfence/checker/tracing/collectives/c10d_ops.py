@@ -84,6 +84,14 @@ def misread(spec: Spec, given: Mapping[str, Any]) -> torch.Tensor | None:
     return next(iter(wrong), None)
 
 
+def expanded(spec: Spec, given: Mapping[str, Any]) -> torch.Tensor | None:
+    """An output with several elements at one address."""
+    for tensor in _strided(given.get(spec.writes) if spec.reads else None):
+        if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+            return tensor if tensor.numel() else None
+    return None
+
+
 def terms(spec: Spec, given: Mapping[str, Any], members: Sequence[int]) -> dict[str, Any]:
     """The fields of a Call that say what the members have to agree on."""
     tensors = tensors_in([given.get(spec.agreed or spec.reads or spec.writes)])

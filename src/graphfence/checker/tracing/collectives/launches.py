@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from graphfence.checker.analysis import events as ev
+from graphfence.checker.analysis.phrases import place
 from graphfence.checker.tracing.collectives import c10d_ops
 from graphfence.checker.tracing.collectives.announcing import Announcer, members_of
 from graphfence.checker.tracing.collectives.buffers import Buffers
@@ -159,6 +160,12 @@ class CollectiveTap:
         position, size = group.rank(), group.size()
         reads, writes = c10d_ops.buffers(spec, given, position, backend)
         uses = self._buffers.uses((reads, writes), given.get("async_op", True), location)
+        from_python = self._local.claimed is not None
+        if from_python and given.get("async_op", True) and len(uses) < len(reads) + len(writes):
+            tracer.blind(
+                f"the sparse buffers of the {spec.name} at {place(location)}",
+                "launch it without async_op",
+            )
         spoils = spec.name == "reduce" and bool(writes) and given["root_rank"] != position
         # Messages are paired by peer and tag.
         peer = given.get("dst", given.get("src"))
@@ -183,7 +190,7 @@ class CollectiveTap:
         if self._replicas is not None:
             self._replicas.launch(spec.name, members, reads or writes, location)
         # What C++ copies for a collective, it may also read with no op.
-        if self._local.claimed is not None and size > 1 and not (spoils or tracer.idle):
+        if from_python and size > 1 and not (spoils or tracer.idle):
             for copied in tracer.copies.among(writes, location):
                 tracer.post(copied)
         return _Begun(event, pending)
