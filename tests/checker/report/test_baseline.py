@@ -70,6 +70,20 @@ def test_a_copy_of_a_known_fault_is_new():
     assert [finding.sites[0].location.line for finding in judged.findings] == [50]
 
 
+def test_a_known_fault_behind_a_librarys_wrapper_hides_no_other_behind_it():
+    def forgotten(line, source):
+        wrapper = Frame(
+            FILE, 3, "all_reduce", "library", "return dist.all_reduce(x, async_op=flag)"
+        )
+        stack = wrapper, Frame("train.py", line, "step", "user", source)
+        site = Site("launch", Location("train.py", line, source, stack=stack), 0, "main", 0.0)
+        return Finding("never-waited", (0,), (1,), "", (site,), "keep the handle")
+
+    old, new = forgotten(5, "lib.all_reduce(a, True)"), forgotten(9, "lib.all_reduce(b, True)")
+    (finding,) = json_fields(Settings(known=(mark(old),)).judge(report(old, new)))["findings"]
+    assert (finding["sites"][0]["line"], finding["help"]) == (9, "keep the handle")
+
+
 def test_a_baseline_does_not_make_a_crashed_run_clean():
     crashed = replace(report(race()), incomplete=("rank 1 died",))
     assert Settings(known=(mark(race()),)).judge(crashed).exit_code == 3

@@ -1,21 +1,22 @@
 """Whose code has to change, and a finding's help put to that party."""
 
-from graphfence.checker.analysis.findings import Finding, Location
+from graphfence.checker.analysis.findings import Finding, Site
 from graphfence.checker.analysis.phrases import installed_as, place
 
 # Through these a program launches and waits for itself. Other parts of PyTorch do so unasked.
 _PLAIN_CALLS = ("distributed_c10d.py", "_functional_collectives.py", "c10d_logger.py")
 _ABOUT_A_WAIT = ("use-before-wait", "write-in-flight", "free-in-flight")
+_ABOUT_ORDER = (*_ABOUT_A_WAIT, "never-waited", "stream-race", "crosses-capture")
 _MEANWHILE = "Report it there with these frames; until it is mended, a --baseline can hold it"
 
 
 def help_for(finding: Finding) -> str:
-    if finding.rule in ("rank-mismatch", "deadlock", "replica-drift"):
-        # A library's collectives disagree when the program calls it differently on each rank.
+    if finding.rule not in _ABOUT_ORDER:
+        # The others may come from what the program passes to a library, or from when it calls it.
         return finding.help
     if any(site.location.scratch for site in finding.sites):
         return finding.help
-    owners = {site.role: _library(site.location) for site in finding.sites}
+    owners = {site.role: _library(site) for site in finding.sites}
     names = " and ".join(dict.fromkeys(filter(None, owners.values())))
     if owners and all(owners.values()):
         return f"every line of this is inside {names}, where the code has to change. {_MEANWHILE}"
@@ -31,12 +32,12 @@ def help_for(finding: Finding) -> str:
     return finding.help
 
 
-def _library(location: Location) -> str:
+def _library(site: Site) -> str:
     """The package that does this of its own accord. Nothing, where the user's line does."""
-    origin = location.origin
+    origin = site.origin
     if origin.kind == "library":
         return (installed_as(origin.file) or "graphfence").split("/")[0].removesuffix(".py")
-    for frame in location.stack:
+    for frame in site.location.stack:
         if frame.kind != "base":
             break
         inside = "/torch/distributed/" in frame.file or "/torch/nn/parallel/" in frame.file

@@ -83,6 +83,22 @@ class Site:
     detail: str = ""
     op: str = ""
 
+    @property
+    def origin(self) -> Frame:
+        """The location's. But a library that just returns a launch's handle acts for its caller.
+
+        DeepSpeed, for one, sends every launch through the same wrapper.
+        """
+        origin = self.location.origin
+        if self.role != "launch" or not _passes_on(origin):
+            return origin
+        outside = (frame for frame in self.location.stack if frame.kind != "base")
+        return next((frame for frame in outside if not _passes_on(frame)), origin)
+
+
+def _passes_on(frame: Frame) -> bool:
+    return frame.kind == "library" and frame.source.startswith("return ")
+
 
 class Buffer(NamedTuple):
     """The bytes that a finding is about. Its message calls them `label`."""
@@ -130,7 +146,7 @@ class Finding:
 
         A comment on one caller's line does not silence a library's fault for its other callers.
         """
-        origins = frozenset(site.location.origin[:2] for site in self.parties)
+        origins = frozenset(site.origin[:2] for site in self.parties)
         return self.rule, origins, self.silenced
 
     @property

@@ -38,13 +38,13 @@ def statements(finding: Finding) -> list[str]:
 
 
 def _statement(site: Site) -> str:
-    origin = site.location.origin
+    origin = site.origin
     code = " ".join(_COMMENT.sub("", origin.source).split())
     return f"{_portable(origin.file)} in {origin.function}: {code or site.op}"
 
 
 def _lines(finding: Finding) -> list[int]:
-    return sorted(site.location.origin.line for site in finding.parties)
+    return sorted(site.origin.line for site in finding.parties)
 
 
 @lru_cache(maxsize=1024)

@@ -45,7 +45,7 @@ def _result(finding: Finding, root: Path, strict: bool) -> dict[str, Any]:
     # A host shows one place: that of the access, if the repository has a line of it.
     frames = [frame for site in reversed(finding.parties) for frame in _frames(site)]
     main = next((frame for frame in frames if _is_inside(frame, root)), frames[0])
-    sites = [f"{site.role}: {place(site.location.origin)}" for site in finding.sites]
+    sites = [f"{site.role}: {place(site.origin)}" for site in finding.sites]
     tests = [f"test: {test}" for test in finding.tests]
     words = [headline(finding), *sites, *tests, f"help: {help_for(finding)}"]
     return {
@@ -54,7 +54,7 @@ def _result(finding: Finding, root: Path, strict: bool) -> dict[str, Any]:
         "message": _text("\n".join(words)),
         "locations": [_location(main, root)],
         "relatedLocations": [
-            {"id": number, **_location(site.location.origin, root), "message": _text(site.role)}
+            {"id": number, **_location(site.origin, root), "message": _text(site.role)}
             for number, site in enumerate(finding.sites, 1)
         ],
         "stacks": [

@@ -15,6 +15,7 @@ class Descendants:
 
     def __init__(self) -> None:
         self.known: set[psutil.Process] = set()
+        self._pids: set[int] = set()
 
     def adopt(self, roots: Collection[int]) -> None:
         for pid in roots:
@@ -23,7 +24,9 @@ class Descendants:
 
     def refresh(self) -> None:
         children = defaultdict(list)
-        for pid in psutil.pids():
+        # A host may have thousands of processes, so each is looked at once.
+        before, self._pids = self._pids, set(psutil.pids())
+        for pid in self._pids - before:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 children[process.ppid()].append(process)
