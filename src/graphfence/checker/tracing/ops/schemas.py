@@ -112,7 +112,7 @@ def _read_schema(op: Any) -> Roles:
         return Roles(op.name(), "closed", op)
     schema = dispatch.schema(op)
     namespace, _, name = schema.name.partition("::")
-    run = dispatch.direct_call(op) if namespace == "aten" else op
+    run = dispatch.direct_call(op) if namespace in ("aten", "c10d", "_c10d_functional") else op
     collective = kind_of_op(schema.name)
     if collective == "unseen":
         return Roles(schema.name, "unseen", run)
