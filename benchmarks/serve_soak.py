@@ -20,6 +20,8 @@ from graphfence import LLM
 
 MODEL = "random:micro"
 CASES = 2000
+# The new tokens that a client asks for when it is going to leave.
+LONG = 600
 # Of the server and its ranks, from the first quarter's end to the last request.
 GROWTH_MB = 20
 BAD = [
@@ -59,7 +61,7 @@ async def one_request(http, rng: random.Random, body: dict, expected: str) -> st
     if kind == "leave early":
         try:
             async with asyncio.timeout(rng.uniform(0, 0.1)):
-                await http.post("/v1/completions", json={**body, "max_tokens": 1500})
+                await http.post("/v1/completions", json={**body, "max_tokens": LONG})
         except TimeoutError:
             return kind
         return "WRONG early end"
@@ -67,7 +69,7 @@ async def one_request(http, rng: random.Random, body: dict, expected: str) -> st
         async with http.post("/v1/completions", json=body) as response:
             text = (await response.json())["choices"][0]["text"]
         return kind if text == expected else "WRONG text"
-    longer = {"max_tokens": 1500} if kind == "leave" else {}
+    longer = {"max_tokens": LONG} if kind == "leave" else {}
     text, wanted = "", rng.randint(1, 4)
     async with http.post("/v1/completions", json={**body, **longer, "stream": True}) as response:
         async for event in events(response):
@@ -109,8 +111,8 @@ def main() -> int:
     parser.add_argument("--ranks", default="2")
     given = parser.parse_args()
     cases = make_cases(random.Random(0), min(CASES, given.requests // 10))
-    # Too small for all clients at once, so that some are preempted.
-    options = ["--device", "cpu", "--ranks", given.ranks, "--cache-tokens", "2048"]
+    # Too small for all clients at once, so that requests wait and pages change hands.
+    options = ["--device", "cpu", "--ranks", given.ranks, "--cache-tokens", "768"]
     with serving("-m", "graphfence", "serve", MODEL, *options) as (url, server):
         began = time.perf_counter()
         endings, megabytes = asyncio.run(
