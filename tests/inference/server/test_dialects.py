@@ -121,3 +121,11 @@ def test_a_call_may_stand_for_an_answer_with_a_schema(tokenizer):
     assert taken == [True, True, False, False]
     with pytest.raises(InputError, match="response_format"):
         tool_grammar(LLAMA_3, FUNCTIONS, added, several=False, forced=False, answer=answer)
+
+
+def test_arguments_may_escape_what_is_not_ascii(tokenizer):
+    function = Function(name="get", parameters={"properties": {"city": {"type": "string"}}})
+    grammar = tool_grammar(LLAMA_3, [function], {}, several=False, forced=True)
+    for escapes in (True, False):
+        call = {"name": "get", "parameters": {"city": "Tromsø 🦊"}}
+        assert takes(tokenizer, grammar, tokenizer.encode(json.dumps(call, ensure_ascii=escapes)))

@@ -19,6 +19,8 @@ MAX_PROPERTIES = 1000
 _NESTED = (Mapping, list, tuple)
 # Free whitespace lets a model that has lost its way fill its whole limit with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Else only control characters may be escaped, and a model that has begun \u00f8 must write one.
+_ESCAPES = {"json_allow_general_unicode_escapes": True}
 
 
 def schema_grammar(schema: Any) -> str:
@@ -115,7 +117,7 @@ def _objects(schema: Any) -> Iterator[tuple[int, Mapping[Any, Any]]]:
 def _compile(schema: str) -> str:
     matcher = _llguidance().LLMatcher
     try:
-        grammar = matcher.grammar_from_json_schema(schema, overrides=_LAYOUT)
+        grammar = matcher.grammar_from_json_schema(schema, overrides=_LAYOUT | _ESCAPES)
     except ValueError as error:
         raise _unenforceable(error) from error
     # A warning tells of a keyword that would be enforced only in part.
