@@ -27,11 +27,14 @@ class ServedModel:
     added_tokens: Mapping[str, int]
     special_tokens: frozenset[int]
     special_text: re.Pattern[str]
-    table: Any
+    # llguidance's, which knows the bytes of a token that is part of a character.
+    table: Any | None
 
     def token_bytes(self, token: int) -> bytes:
         if self.tokenizer.pretrained is None:
             return bytes([token % 256])
+        if self.table is None:
+            return self.tokenizer.decode([token], True).encode()
         return self.table.decode_bytes([token])
 
 
@@ -40,8 +43,12 @@ def served_model(checkpoint: Checkpoint, tokenizer: Tokenizer | None, name: str)
         raise InputError(f"{checkpoint.name} has no tokenizer, and answers are text: add its files")
     # A fault in the generation config would else be laid on every request.
     check_settings(checkpoint, tokenizer, {})
-    # It takes a second, in which no other thread runs, so no request should be the first to ask.
-    table = token_table(tokenizer, checkpoint.spec.vocabulary)
+    try:
+        # It takes a second, in which no other thread runs, so no request should be first to ask.
+        table = token_table(tokenizer, checkpoint.spec.vocabulary)
+    except InputError as error:
+        table = None
+        log.warning("requests with a response_format or a forced call will be refused: %s", error)
     added = {} if tokenizer.pretrained is None else tokenizer.pretrained.get_added_vocab()
     dialect = find_dialect(tokenizer)
     if note := _shortcoming(dialect):
