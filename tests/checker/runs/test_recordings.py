@@ -32,7 +32,7 @@ def gpu_tests():
     return {name: test for file in files for name, test in runpy.run_path(str(file)).items()}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("test_")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith(("_ok", "_bad"))])
 def test_a_recorded_case_is_judged_right(name, monkeypatch):
     monkeypatch.chdir(CASES.parents[1])
     (path,) = Path("tests/cases").glob(f"*/{name}.py")
@@ -54,3 +54,13 @@ def test_the_founding_defect_is_the_loss_of_one_edge():
     (finding,) = analysed(event for event in events if event is not edges[-1]).findings
     assert finding.rule == "stream-race"
     assert "logits * 2" in finding.sites[-1].location.source
+
+
+def test_our_runtime_is_clean_and_would_not_be_if_it_dropped_what_its_graph_reads():
+    """The recording is cut to begin at the capture, after the weights were loaded."""
+    events = load(RECORDED / "runtime_graph_nccl.jsonl")
+    assert_judged(analysed(events), ())
+    read = next(event for event in events if isinstance(event, ev.Op)).uses[0]
+    replay = max(index for index, event in enumerate(events) if isinstance(event, ev.Replay))
+    events.insert(replay, ev.Deallocate(*read.allocation))
+    assert_judged(analysed(events), ("stale-graph",))

@@ -1,8 +1,11 @@
 """Every way to touch a buffer in flight, and the things that leave its bytes alone."""
 
 import copy
+import gc
 import io
 import pickle
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -191,3 +194,22 @@ def test_a_raw_pointer_and_a_shared_array_are_listed_as_not_seen():
     pointer, array = report.coverage.unseen
     assert "raw pointer" in pointer and "test_touches.py" in pointer
     assert "NumPy" in array
+
+
+@finds()
+def test_the_checker_keeps_no_tensor_alive_until_a_collection():
+    def step():
+        x = torch.ones(8, requires_grad=True)
+        x.square().sum().backward()
+        dist.all_reduce(copy := x.grad.double())
+        # Long enough for the monitor to look at this frame.
+        time.sleep(0.6)
+        return [weakref.ref(each.untyped_storage()) for each in (x, x.grad, copy)]
+
+    gc.disable()
+    try:
+        storages = step()
+        time.sleep(0.1)
+        assert [each() for each in storages] == [None] * 3
+    finally:
+        gc.enable()

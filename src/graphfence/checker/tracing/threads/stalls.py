@@ -57,6 +57,9 @@ class Stalls:
         Daemon threads that have never launched are taken for the helpers of libraries.
         """
         frames = sys._current_frames()
+        # With our own they would form a cycle, and keep the program's tensors until it is
+        # collected. Graph trees notice such a tensor, and then synchronize or fail.
+        del frames[threading.get_ident()]
         awaited = {thread: self._awaited(thread, frame) for thread, frame in frames.items()}
         in_autograd = any(awaited[thread] for thread in frames.keys() - _python_threads().keys())
         for ident, thread in _python_threads().items():
