@@ -5,19 +5,19 @@ python benchmarks/families.py [FAMILY ...]
 
 import statistics
 import sys
+import time
 
 import torch
-from graphfence.inference.engine.request import Request
 
 from graphfence.bench.bandwidth import read_bandwidth
 from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.seeded import SeededWeights
-from graphfence.inference.engine import loop
-from graphfence.inference.runtime.build import load_decoder, make_runner
-from graphfence.inference.runtime.job import alone
+from graphfence.inference.engine.engine import Engine
+from graphfence.inference.engine.generation import Generation
 from graphfence.inference.runtime.options import resolve_options
-from graphfence.inference.runtime.runner import Runner
+from graphfence.inference.scheduling.request import Request
+from graphfence.inference.workers.local import Local
 
 FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),
@@ -30,22 +30,25 @@ SHAPES = {
     "qwen3": (36, 4096, 12_288, 32, 8, 151_936),
     "granite": (40, 4096, 12_800, 32, 8, 49_155),
 }
-REQUEST = Request(((1,) * 128,), (128,))
 
 
-def step_seconds(runner: Runner) -> float:
-    *_, last = loop.generate(runner, REQUEST)
-    return last.decode_seconds / 127
+def step_seconds(engine: Engine) -> float:
+    generation = Generation(Request((1,) * 128, 128), None, 0)
+    engine.submit(generation)
+    engine.run_until(lambda: bool(generation.token_ids))
+    began = time.perf_counter()
+    engine.run_until(lambda: generation.done)
+    return (time.perf_counter() - began) / 127
 
 
 def main(family: str) -> None:
     _, spec = read_config({"model_type": family, **dict(zip(FIELDS, SHAPES[family], strict=True))})
     options, shard = resolve_options("graph", "cuda", "bfloat16"), spec.shards(1)[0]
-    place = alone(options)
+    local = Local.load(Weights(spec, SeededWeights()), options, 1)
     elements = spec.weights_per_step(shard) + spec.cache_per_step(shard, 192)
-    limit = 2 * elements / read_bandwidth(place.device)
-    runner = make_runner(load_decoder(Weights(spec, SeededWeights()), options, place), options.mode)
-    step = statistics.median(step_seconds(runner) for _ in range(3))
+    limit = 2 * elements / read_bandwidth(local.place.device)
+    engine = Engine(local, options)
+    step = statistics.median(step_seconds(engine) for _ in range(3))
     print(f"{family}: {step * 1e3:.3f} ms a step, {limit / step:.0%} of the limit")
 
 

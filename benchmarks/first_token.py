@@ -11,7 +11,6 @@ import sys
 import time
 
 import torch
-from graphfence.inference.engine.state import capacity_for
 
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
@@ -30,7 +29,7 @@ def main(model: str, long_prompt: int = 0) -> None:
             llm.generate([1] * tokens, max_new_tokens=128, ignore_eos=True)
             held = 2 * (spec.weights_held(shard) + spec.cache_per_step(shard, tokens + 128))
             print(
-                f"a prompt of {tokens} tokens, in a cache of {capacity_for(tokens + 128)}: "
+                f"a prompt of {tokens} tokens: "
                 f"the allocator's peak is {(torch.cuda.max_memory_reserved() - held) / 1e9:.2f} GB "
                 f"over {held / 1e9:.2f} GB of weights and live cache"
             )

@@ -39,13 +39,13 @@ def requests(ranks: str) -> None:
     draw = random.Random(0)
     with LLM("random:micro", int(ranks), device="cpu") as llm:
         processes = [psutil.Process(), *psutil.Process().children()]
-        for count in range(1, 1201):
-            prompts = ["a" * draw.randint(1, 100) for _ in range(draw.randint(1, 4))]
+        for count in range(1, 20_001):
+            prompts = [draw.randbytes(draw.randint(1, 50)).hex() for _ in range(draw.randint(1, 4))]
             if count % 3:
                 llm.generate(prompts, max_new_tokens=3, temperature=1)
             else:
                 next(llm.stream(prompts[0]))
-            if count % 200 == 0:
+            if count % 2000 == 0:
                 resident = sum(process.memory_info().rss for process in processes)
                 print(f"{count:5} requests: {resident / 1e6:.1f} MB")
 

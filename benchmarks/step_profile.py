@@ -1,32 +1,31 @@
-"""Where the time of a decode step goes, in `graph` mode at a context of about 200.
+"""Where the time of a step goes, in `graph` mode.
 
 Dependent launches overlap, so a kernel is charged the time from the last one's end to its own.
+A case is BATCH,CONTEXT, and then the lengths of any prompts that the step also takes in.
 
-    python benchmarks/step_profile.py random:1b 1 8
+    python benchmarks/step_profile.py random:8b 1,192 8,192 384,900 256,900,896,896
 """
 
 import sys
 from collections import Counter
 
 import torch
+from steady import random_runner, seat, spread
 from torch.autograd import DeviceType
 
-from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
-from graphfence.inference.runtime.build import load_decoder, make_runner
-from graphfence.inference.runtime.job import alone
-from graphfence.inference.runtime.options import resolve_options
 from graphfence.inference.runtime.runner import Runner
+from graphfence.inference.scheduling.plan import Plan
 
-STEPS = 20
+STEPS = 10
 # One kernel does three jobs, and what ran before it tells them apart.
 PROJECTIONS = {"_gate_up": "down", "_qkv": "output", "down": "head"}
 
 
-def profile(runner: Runner) -> Counter[str]:
+def profile(runner: Runner, plan: Plan) -> Counter[str]:
     """Microseconds a step, by kernel."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(STEPS):
-            runner.decode()
+            runner.launch(plan)
         torch.cuda.synchronize()
     kernels = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     kernels.sort(key=lambda event: event.time_range.end)
@@ -41,22 +40,18 @@ def profile(runner: Runner) -> Counter[str]:
     return charged
 
 
-def main(model: str, batches: list[int]) -> None:
-    options = resolve_options("graph", "cuda", "bfloat16")
-    decoder = load_decoder(find_weights(open_checkpoint(model)), options, alone(options))
-    runner = make_runner(decoder, options.mode)
-    for batch in batches:
-        prompts = [[1] * 192] * batch
-        runner.begin(prompts, 64)
-        runner.settle()
-        runner.prefill(prompts)
-        torch.cuda.synchronize()
-        charged = profile(runner)
-        print(f"{model}, batch {batch}: {sum(charged.values()):.0f} µs a step")
-        for name, microseconds in charged.most_common():
-            print(f"{microseconds:9.1f}  {name.lstrip('_')}")
+def main(model: str, cases: list[str]) -> None:
+    runner = random_runner(model)
+    for case in cases:
+        batch, context, *prompts = map(int, case.split(","))
+        plan = seat(runner, spread(batch, context), [(0, length) for length in prompts])
+        for _ in range(3):
+            runner.launch(plan)()
+        charged = profile(runner, plan._replace(admissions=(), pages=()))
+        print(f"{model}, {case}: {sum(charged.values()):.0f} µs a step")
+        for name, microseconds in charged.most_common(12):
+            print(f"{microseconds:9.1f}  {name.lstrip('_')[:60]}")
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main(sys.argv[1], list(map(int, sys.argv[2:])))
+    main(sys.argv[1], sys.argv[2:])

@@ -1,9 +1,12 @@
 """Searches tile sizes for `kernels/tuned/tiles.py` on this GPU.
 
-    python tune_tiles.py OUT.json [MODEL,SHARDS,BATCH,CAPACITY ...]
+    python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
-Dependent launches overlap, so a kernel timed alone misleads. Each candidate is timed inside a
-captured decode step of a few layers, one kernel at a time, starting from the current table.
+KIND is products, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT its
+position. A candidate is judged by its mean loss against the best, over the contexts.
+
+Dependent launches overlap, so a kernel timed alone misleads. For a small batch each candidate is
+timed inside a captured step of a few layers, one kernel at a time, starting from the current table.
 """
 
 import itertools
@@ -12,33 +15,24 @@ import math
 import multiprocessing
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
-from graphfence.inference.engine.state import States
+from steady import random_runner, seat, spread
 
-from graphfence.inference.checkpoints.seeded import seeded_spec
-from graphfence.inference.engine import steps
 from graphfence.inference.kernels import tuned
+from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned import tiles
-from graphfence.inference.models.decoder import Decoder
-from graphfence.parallel.group import Group
+from graphfence.inference.runtime.modes import Eager
+from graphfence.inference.runtime.runner import Runner
 
-LAYERS = 4
-# model, shards, batch, cache capacity. Past 256, only attention is searched.
+LAYERS = 6
 SETUPS = [
-    *[("1b", 1, batch, 256) for batch in (1, 8, 32)],
-    *[("8b", 1, batch, 256) for batch in (1, 8, 32)],
-    ("8b", 8, 1, 256),
-    ("1b", 1, 1, 512),
-    ("8b", 1, 1, 1024),
-    ("8b", 1, 1, 8192),
+    (kind, f"random:{model}", *map(int, sizes))
+    for kind, model, *sizes in (setup.split(",") for setup in sys.argv[2:])
 ]
-if sys.argv[2:]:
-    SETUPS = [(model, *map(int, rest)) for model, *rest in (s.split(",") for s in sys.argv[2:])]
-SETUPS = [(f"random:{model}", *rest) for model, *rest in SETUPS]
 # rows, columns, warps
 VECTOR = [
     *[(4, 512, 1), (8, 512, 2), (16, 512, 4), (4, 1024, 2), (4, 1024, 4), (8, 1024, 4)],
@@ -54,17 +48,27 @@ BATCH = [
     *[(16, 512, 8, 8, 4), (16, 1024, 8, 8, 2), (16, 1024, 8, 8, 4), (16, 2048, 8, 8, 1)],
 ]
 # grouped, tokens, warps, stages
-ATTENTION = [
-    *[(0, 256, 8, 1), (0, 256, 16, 1), (0, 128, 4, 1), (0, 128, 8, 1), (0, 64, 4, 1)],
-    *[(1, 256, 8, 1), (1, 256, 4, 1), (1, 128, 4, 2), (1, 128, 8, 2), (1, 64, 4, 3), (1, 32, 2, 3)],
+FEW_DECODES = [
+    *[(0, 256, 8, 1), (0, 256, 16, 1), (0, 128, 4, 1), (0, 128, 8, 1), (1, 256, 8, 1)],
+    *[(1, 256, 4, 1), (1, 128, 4, 1), (1, 128, 4, 2), (1, 128, 8, 2), (1, 64, 4, 3)],
+]
+MANY_DECODES = [
+    *[(1, 128, 4, 2), (1, 128, 4, 3), (1, 128, 8, 3), (1, 64, 4, 2), (1, 64, 4, 3), (1, 64, 4, 4)],
+    *[(1, 64, 4, 5), (1, 64, 2, 3), (1, 32, 2, 3), (1, 32, 2, 5), (1, 32, 1, 3), (1, 32, 4, 5)],
+]
+# queries, tokens, warps, stages
+PREFILLS = [
+    *[(128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 5), (128, 32, 4, 3)],
+    *[(64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 4, 5), (64, 32, 4, 3), (64, 128, 4, 3)],
 ]
 CHOSEN = {}
 
 
 def follow_chosen():
-    product, attention = tiles.product, tiles.attention
+    product, decode, prefill = tiles.product, tiles.decode_attention, tiles.prefill_attention
     tiles.product = lambda *shape: CHOSEN.get(shape[:2]) or product(*shape)
-    tiles.attention = lambda *shape: CHOSEN.get("attention") or attention(*shape)
+    tiles.decode_attention = lambda *shape: CHOSEN.get("decode") or decode(*shape)
+    tiles.prefill_attention = lambda *shape: CHOSEN.get("prefill") or prefill(*shape)
 
 
 def product_candidates(columns, batch):
@@ -81,30 +85,54 @@ def product_candidates(columns, batch):
     ]
 
 
-def candidates(decoder, batch, capacity):
-    splits = (1, 2, 4) if capacity <= 512 else (capacity // 512, capacity // 256, capacity // 128)
-    attention = [
-        {"GROUPED": grouped, "TOKENS": tokens, "SPLITS": count, "num_warps": w, "num_stages": s}
-        for (grouped, tokens, w, s), count in itertools.product(ATTENTION, splits)
-        if tokens * count <= capacity and (batch == 1 or count == 1)
-    ]
+def candidates(decoder, kind, batch):
+    if kind == "prefill":
+        names = ("QUERIES", "TOKENS", "num_warps", "num_stages")
+        return {kind: [dict(zip(names, tile, strict=True)) for tile in PREFILLS]}
+    if kind == "decode":
+        names = ("GROUPED", "TOKENS", "num_warps", "num_stages", "SPLITS")
+        found = [
+            (*tile, splits)
+            for tile in (FEW_DECODES if batch <= 16 else MANY_DECODES)
+            for splits in ((8, 16, 32) if batch == 1 else (32, 64) if batch <= 32 else (64,))
+            if batch == 1 or tile[0]
+        ]
+        return {kind: [dict(zip(names, tile, strict=True)) for tile in found]}
     layer = decoder.layers[0]
-    linears = (layer.qkv, layer.out, layer.gate_up, layer.down, decoder.embedding)
-    shapes = [tuple(linear.weight.shape) for linear in linears] if capacity == 256 else []
-    return {"attention": attention, **{s: product_candidates(s[1], batch) for s in shapes}}
+    matrices = (layer.qkv, layer.out, layer.gate_up, layer.down, decoder.embedding)
+    shapes = [tuple(matrix.weight.shape) for matrix in matrices]
+    return {shape: product_candidates(shape[1], batch) for shape in shapes}
 
 
-def build(model, shards, batch, capacity):
-    spec = replace(seeded_spec(model), windows=(0,) * LAYERS, tied=True)
-    decoder = Decoder(spec, Group(0, shards), tuned, torch.device("cuda", 0), torch.bfloat16)
-    for parameter in decoder.parameters():
-        parameter.normal_(std=parameter.shape[-1] ** -0.5)
-    state = States(decoder, lambda: None).get(batch, capacity)
-    for tensor in (*state.cache.keys, *state.cache.values):
-        tensor.normal_()
-    state.positions.fill_(capacity - 64)
+class Keeping(Eager):
+    """Keeps a step's calls, to be made again and again. Nothing in them moves a sequence on."""
+
+    def run(self, shape, call):
+        if shape[0] != "choose":
+            self.call = call
+        return call()
+
+
+def build(layers, kind, model, shards, batch, *contexts):
+    """A step for each context, and the candidates."""
+    decoder, steps = random_runner(model, shards, layers).decoder, []
     CHOSEN.clear()
-    return lambda: steps.decode(decoder, state), candidates(decoder, batch, capacity)
+    for context in contexts:
+        runner = Runner(decoder, mode := Keeping(decoder.device))
+        prefills = kind == "prefill"
+        plan = seat(
+            runner, [] if prefills else spread(batch, context), [(context, batch)] * prefills
+        )
+        attended = []
+        decoder.ops = SimpleNamespace(**vars(tuned))
+        decoder.ops.advance = lambda *_: None
+        decoder.ops.attend = lambda *a, seen=attended: seen.append(a) or tuned.attend(*a)
+        runner.launch(plan)
+        decoder.ops.attend = tuned.attend
+        # The products of a large batch would drown attention in their noise.
+        alone = [lambda seen=attended: [tuned.attend(*arguments) for arguments in seen]]
+        steps += alone if batch > SMALL_BATCH else [mode.call]
+    return steps, candidates(decoder, kind, batch)
 
 
 def runs(step):
@@ -120,7 +148,7 @@ def compile_share(worker, workers):
     follow_chosen()
     counter = itertools.count()
     for setup in SETUPS:
-        step, found = build(*setup)
+        [step], found = build(1, *setup[:4], 16)
         for kernel, choices in found.items():
             for tile in choices:
                 if next(counter) % workers == worker:
@@ -145,23 +173,27 @@ def microseconds(step, replays):
 
 
 def search(setup):
-    step, found = build(*setup)
-    before, ranked = microseconds(step, 21), {}
+    steps, found = build(LAYERS, *setup)
+
+    def times(replays):
+        return [round(microseconds(step, replays), 1) for step in steps]
+
+    print(setup, "now", times(21))
+    ranked = {}
     for keep, replays in ((None, 7), (6, 21)):
         for kernel, choices in found.items():
             timed = []
             for tile in choices[:keep]:
                 CHOSEN[kernel] = tile
-                timed.append((round(microseconds(step, replays), 1), tile))
-            timed.sort(key=lambda pair: pair[0])
+                timed.append((times(replays), tile))
+            best = [min(each) for each in zip(*(pair[0] for pair in timed), strict=True)]
+            timed.sort(key=lambda pair: sum(a / b for a, b in zip(pair[0], best, strict=True)))
             found[kernel] = [tile for _, tile in timed]
             CHOSEN[kernel] = found[kernel][0]
             ranked.setdefault(str(kernel), []).append(timed)
-    print(
-        setup, f"{before:.1f} -> {microseconds(step, 21):.1f} us for {LAYERS} layers and the head"
-    )
-    for kernel, tile in CHOSEN.items():
-        print("  ", kernel, tile)
+    for kernel, rounds in ranked.items():
+        for found_times, tile in rounds[-1][:3]:
+            print("  ", kernel, found_times, tuple(tile.values()))
     return ranked
 
 

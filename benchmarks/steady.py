@@ -1,0 +1,53 @@
+"""A runner in the middle of its work, for the scripts that time and profile one step."""
+
+from dataclasses import replace
+
+import torch
+
+from graphfence.inference.checkpoints.seeded import seeded_spec
+from graphfence.inference.kernels import tuned
+from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.build import make_runner
+from graphfence.inference.runtime.runner import Runner
+from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
+from graphfence.inference.scheduling.request import Sampling
+from graphfence.parallel.group import Group
+
+# How many tokens each sequence can still take.
+ROOM = 64
+
+
+def random_runner(model: str, shards: int = 1, layers: int | None = None) -> Runner:
+    spec = seeded_spec(model)
+    spec = replace(spec, layers=spec.layers[:layers], tied=True)
+    decoder = Decoder(spec, Group(0, shards), tuned, torch.device("cuda", 0), torch.bfloat16)
+    for parameter in decoder.parameters():
+        parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    return make_runner(decoder, "graph")
+
+
+def spread(batch: int, context: int) -> list[int]:
+    """Lengths around `context`, longest first. A large batch is as ragged as real ones are."""
+    if batch <= 32:
+        return [context] * batch
+    return [context * (7 * batch - 6 * row) // (4 * batch) for row in range(batch)]
+
+
+def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()) -> Plan:
+    """Decodes at `contexts` and (position, count) chunks, on a cache of noise in shuffled pages."""
+    lengths = [*contexts, *(position + count - 1 for position, count in chunks)]
+    held = [(length + ROOM) // PAGE_TOKENS + 1 for length in lengths]
+    runner.grow(max(sum(held), runner.cache.pages))
+    for tensor in (*runner.cache.layers.keys, *runner.cache.layers.values):
+        tensor.normal_()
+    free = (torch.randperm(sum(held)) + 1).tolist()
+    return Plan(
+        tuple(Admission(slot, length, Sampling()) for slot, length in enumerate(lengths, 1)),
+        tuple((slot, i, free.pop()) for slot, count in enumerate(held, 1) for i in range(count)),
+        tuple(range(1, len(contexts) + 1)),
+        tuple(
+            Chunk(slot, position, tuple(range(count)), True)
+            for slot, (position, count) in enumerate(chunks, len(contexts) + 1)
+        ),
+    )
