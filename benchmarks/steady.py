@@ -18,9 +18,9 @@ from graphfence.parallel.group import Group
 ROOM = 64
 
 
-def random_runner(model: str, shards: int = 1, layers: int | None = None) -> Runner:
+def random_runner(model: str, shards: int = 1, layers: int | None = None, **changes) -> Runner:
     spec = seeded_spec(model)
-    spec = replace(spec, layers=spec.layers[:layers], tied=True)
+    spec = replace(spec, layers=spec.layers[:layers], tied=True, **changes)
     decoder = Decoder(spec, Group(0, shards), tuned, torch.device("cuda", 0), torch.bfloat16)
     for parameter in decoder.parameters():
         parameter.normal_(std=parameter.shape[-1] ** -0.5)
@@ -50,4 +50,5 @@ def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()
             Chunk(slot, position, tuple(range(count)), True)
             for slot, (position, count) in enumerate(chunks, len(contexts) + 1)
         ),
+        max(contexts, default=0) + ROOM // 2,
     )

@@ -2,13 +2,14 @@
 
     python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
-KIND is products, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT its
+KIND is products, lone, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT its
 position. A candidate is judged by its mean loss against the best, over the contexts.
 
 Dependent launches overlap, so a kernel timed alone misleads. For a small batch each candidate is
 timed inside a captured step of a few layers, one kernel at a time, starting from the current table.
 """
 
+import gc
 import itertools
 import json
 import math
@@ -47,15 +48,19 @@ BATCH = [
     *[(64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 256, 1, 4, 4), (128, 128, 1, 8, 3)],
     *[(16, 512, 8, 8, 4), (16, 1024, 8, 8, 2), (16, 1024, 8, 8, 4), (16, 2048, 8, 8, 1)],
 ]
-# grouped, tokens, warps, stages
+# members, tokens, warps
+LONE = [
+    *[(1, 256, 8), (1, 256, 16), (1, 128, 4), (1, 128, 8), (1, 128, 16), (1, 64, 4), (1, 64, 8)],
+    *[(2, 256, 16), (2, 128, 8), (2, 128, 16), (2, 64, 4), (2, 64, 8), (4, 128, 8), (4, 128, 16)],
+    *[(4, 64, 4), (4, 64, 8)],
+]
+# tokens, warps, stages, holds, ahead
 FEW_DECODES = [
-    *[(0, 256, 8, 1), (0, 256, 16, 1), (0, 128, 4, 1), (0, 128, 8, 1), (1, 256, 8, 1)],
-    *[(1, 256, 4, 1), (1, 128, 4, 1), (1, 128, 4, 2), (1, 128, 8, 2), (1, 64, 4, 3)],
+    *[(256, 8, 1, 1, 0), (256, 4, 1, 1, 0), (128, 4, 1, 1, 0), (128, 4, 3, 1, 0)],
+    *[(64, 4, 3, 1, 0), (64, 4, 3, 0, 128), (64, 4, 3, 0, 0), (64, 4, 5, 0, 0)],
+    *[(128, 4, 3, 0, 128), (128, 4, 3, 0, 0), (64, 2, 3, 0, 0), (32, 2, 3, 0, 0)],
 ]
-MANY_DECODES = [
-    *[(1, 128, 4, 2), (1, 128, 4, 3), (1, 128, 8, 3), (1, 64, 4, 2), (1, 64, 4, 3), (1, 64, 4, 4)],
-    *[(1, 64, 4, 5), (1, 64, 2, 3), (1, 32, 2, 3), (1, 32, 2, 5), (1, 32, 1, 3), (1, 32, 4, 5)],
-]
+MANY_DECODES = [(64, 2, 3, 0, 0), (64, 4, 3, 0, 0), (32, 2, 3, 0, 0), (32, 1, 3, 0, 0)]
 # queries, tokens, warps, stages
 PREFILLS = [
     *[(128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 5), (128, 32, 4, 3)],
@@ -66,6 +71,8 @@ CHOSEN = {}
 
 def follow_chosen():
     product, decode, prefill = tiles.product, tiles.decode_attention, tiles.prefill_attention
+    lone = tiles.lone_attention
+    tiles.lone_attention = lambda *shape: CHOSEN.get("lone") or lone(*shape)
     tiles.product = lambda *shape: CHOSEN.get(shape[:2]) or product(*shape)
     tiles.decode_attention = lambda *shape: CHOSEN.get("decode") or decode(*shape)
     tiles.prefill_attention = lambda *shape: CHOSEN.get("prefill") or prefill(*shape)
@@ -89,14 +96,14 @@ def candidates(decoder, kind, batch):
     if kind == "prefill":
         names = ("QUERIES", "TOKENS", "num_warps", "num_stages")
         return {kind: [dict(zip(names, tile, strict=True)) for tile in PREFILLS]}
+    if kind == "lone":
+        names = ("MEMBERS", "TOKENS", "num_warps")
+        return {kind: [dict(zip(names, tile, strict=True)) for tile in LONE]}
     if kind == "decode":
-        names = ("GROUPED", "TOKENS", "num_warps", "num_stages", "SPLITS")
-        found = [
-            (*tile, splits)
-            for tile in (FEW_DECODES if batch <= 16 else MANY_DECODES)
-            for splits in ((8, 16, 32) if batch == 1 else (32, 64) if batch <= 32 else (64,))
-            if batch == 1 or tile[0]
-        ]
+        names = ("TOKENS", "num_warps", "num_stages", "HOLDS", "AHEAD", "SPLITS")
+        shapes = MANY_DECODES if batch > SMALL_BATCH else FEW_DECODES
+        counts = (64,) if batch > SMALL_BATCH else (16, 32) if batch == 1 else (32,)
+        found = [(*tile, splits) for tile in shapes for splits in counts]
         return {kind: [dict(zip(names, tile, strict=True)) for tile in found]}
     layer = decoder.layers[0]
     matrices = (layer.qkv, layer.out, layer.gate_up, layer.down, decoder.embedding)
@@ -115,7 +122,9 @@ class Keeping(Eager):
 
 def build(layers, kind, model, shards, batch, *contexts):
     """A step for each context, and the candidates."""
-    decoder, steps = random_runner(model, shards, layers).decoder, []
+    # The head would only add noise to attention's times.
+    changes = {} if kind == "products" else {"vocabulary": 1024}
+    decoder, steps = random_runner(model, shards, layers, **changes).decoder, []
     CHOSEN.clear()
     for context in contexts:
         runner = Runner(decoder, mode := Keeping(decoder.device))
@@ -148,7 +157,9 @@ def compile_share(worker, workers):
     follow_chosen()
     counter = itertools.count()
     for setup in SETUPS:
-        [step], found = build(1, *setup[:4], 16)
+        gc.collect()
+        torch.cuda.empty_cache()
+        [step], found = build(1, *setup[:5])
         for kernel, choices in found.items():
             for tile in choices:
                 if next(counter) % workers == worker:

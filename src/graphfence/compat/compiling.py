@@ -43,7 +43,6 @@ def share_trees() -> None:
     }
     for name, empty in fresh.items():
         setattr(local, name, _shared_trees.setdefault(name, vars(local).get(name, empty)))
-        torch._C._stash_obj_in_tls(name, _shared_trees[name])
 
 
 def trees_stage(device: torch.device) -> str | None:

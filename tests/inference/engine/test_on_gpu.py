@@ -41,6 +41,7 @@ class Driven:
     def prefill(self, prompts, sampling=Sampling()):  # noqa: B008
         """The logits after each prompt. One at a time, so that none decodes yet."""
         scheduler, self.slots, found = Scheduler(PAGE_TOKENS, PAGES), [], []
+        self.longest = max(map(len, prompts)) + 208
         for row, prompt in enumerate(prompts):
             # With a limit of 1 it keeps its slot, and its pages for 200 tokens more.
             scheduler.add(row, Request(tuple(prompt), 1, sampling))
@@ -56,7 +57,7 @@ class Driven:
     def decode(self, tokens=None):
         if tokens is not None:
             self.runner.slots.last_tokens[self.slots] = tokens.int()
-        self.runner.launch(Plan(decodes=tuple(self.slots)))
+        self.runner.launch(Plan(decodes=tuple(self.slots), longest=self.longest))
         return self.runner.logits[: len(self.slots)].clone()
 
 
@@ -130,8 +131,8 @@ def assert_tokens_that_float32_would_pick(exact, prompt, tokens, top_k=1):
     ("mode", "dtype", "cache_tokens"),
     [
         ("graph", "float16", None),
-        ("graph", "float16", 2000),
-        ("graph", "float32", 2000),
+        ("graph", "float16", 640),
+        ("graph", "float32", 640),
         ("reduce-overhead", "float16", None),
     ],
 )
@@ -141,7 +142,7 @@ def test_ragged_requests_with_settings_of_their_own(mode, dtype, cache_tokens, t
     requests = [
         Request(
             tuple(prompt_of(draw.choice([0, 40, 300])) + prompt_of(draw.randint(1, 60), 1 + n)),
-            draw.randint(1, 50),
+            draw.randint(1, 90),
             samplings[n % 3],
             logprobs=draw.choice([None, 0]),
         )

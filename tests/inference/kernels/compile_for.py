@@ -66,6 +66,7 @@ def main():
         decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)
         runner.grow(2)
+        runner._buffers.reach = lambda *_: 1024
         slots = tuple(range(1, int(size) + 1))
         runner.launch(Plan((Admission(1, 0, sampling, adjusts=True),), decodes=slots))
     print(json.dumps(list(launches.values())))

@@ -27,7 +27,7 @@ def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, ca
         env={**os.environ, "TRITON_INTERPRET": "0"},
     )
     launches = json.loads(printed)
-    assert {"_qkv", "_attend_decode", "_gate_up", "_project"} <= {k["name"] for k in launches}
+    assert {"_qkv", "_attend_decode", "_attend_prefill", "_gate_up", "_project"} <= {k["name"] for k in launches}
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel
         assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ORDINARY), kernel

@@ -63,8 +63,18 @@ def batch_of(decodes, chunks=(), size=None):
     rows = [table[slot][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for slot, at in places]
     slots, positions = map(integers, zip(*places, strict=True))
     layout = integers([len(decodes), len(pieces) // 2, *pieces])
+    reach = torch.empty(next((n for n in ops.REACHES if n > spans[0][0]), ops.REACHES[-1]))
     arrivals = integers([0] * ops.MAX_SPLITS * 8)
-    batch = Batch(slots * 0, positions, slots, integers(rows), layout, integers(table), arrivals)
+    batch = Batch(
+        slots * 0,
+        positions,
+        slots,
+        integers(rows),
+        layout,
+        integers(table),
+        arrivals,
+        reach,
+    )
     return batch, sum(held) + 1
 
 
@@ -168,6 +178,10 @@ def test_qkv_writes_only_the_new_rows_of_the_cache(dtype, head_norms, decodes, c
         ([300, 17], [], 8, 0, 4, 3, 2, 24),
         ([400], [], 1, 100, 2, 4, 1, 16),
         ([2000, 0], [], 2, 0, 5, 3, 1, 128),
+        ([2100], [], 1, 0, 2, 2, 0, 16),
+        ([255], [], 1, 0, 5, 3, 1, 128),
+        ([1024], [], 1, 0, 6, 7, 3, 72),
+        ([2047], [], 1, 0, 5, 3, 1, 96),
         ([1500], [], 1, 700, 2, 2, 0, 80),
         (list(range(0, 256, 8)), [], 32, 0, 3, 3, 0, 32),
         ([], [(0, 80), (0, 80)], 192, 0, 4, 3, 2, 24),

@@ -15,6 +15,8 @@ PAGE_TOKENS = 16
 # A batch up to this size is multiplied by the mat-vec kernels, and on a GPU holds only decodes.
 SMALL_BATCH = 64
 PIECE_TOKENS = 128
+# The bounds on a lone decode's context that get kernels of their own. The last stands for any.
+REACHES = (256, 512, 1024, 1536, 2048, 2049)
 # The most parts into which attention divides the decodes of a batch.
 MAX_SPLITS = 128
 # The columns of `settings`, float32 [slots, columns]. A top-k of 0 turns all three cuts off.
@@ -50,6 +52,8 @@ class Batch:
     page_table: Tensor
     # [`MAX_SPLITS` * heads] of zeros, on which attention counts its finished splits.
     arrivals: Tensor
+    # Its length is one of `REACHES`. Given a number, the compiler would start anew for each.
+    reach: Tensor
 
 
 class Ops(Protocol):

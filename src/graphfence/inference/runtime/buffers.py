@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels.ops import MAX_SPLITS, PIECE_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.ops import MAX_SPLITS, PIECE_TOKENS, REACHES, SMALL_BATCH
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.transfers import staged
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Plan
@@ -27,6 +27,7 @@ class Given:
     slots: Tensor
     layout: Tensor
     arrivals: Tensor
+    reach: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +50,12 @@ class Buffers:
         self._inputs = integers.new_zeros((6, STEP_TOKENS))
         self._layout = self._inputs[_LAYOUT].detach()
         self._arrivals = integers.new_zeros(MAX_SPLITS * len(decoder.shard.query))
+        self._reach = integers.new_zeros(REACHES[-1])
         self._chosen = integers.new_zeros(SLOTS)
         self._scores = integers.new_zeros((SLOTS, 1 + 2 * MAX_LOGPROBS), dtype=torch.float32)
         # Carries the residual stream from a step's first graph to its second.
         self.hidden = self._scores.new_empty((STEP_TOKENS, decoder.spec.width))
-        self._given: dict[int, Given] = {}
+        self._given: dict[tuple[int, int], Given] = {}
         self._choosing: dict[int, Choosing] = {}
         adopt(self._layout)
         adopt(self._arrivals)
@@ -65,12 +67,24 @@ class Buffers:
         least = max(tokens, SMALL_BATCH + 1) if chunked else tokens
         return next(size for size in SIZES if size >= least)
 
-    def given(self, size: int) -> Given:
-        if size not in self._given:
+    def reach(self, size: int, longest: int) -> int:
+        if size > 1 or self._device.type != "cuda":
+            return REACHES[-1]
+        return next((reach for reach in REACHES if reach >= longest), REACHES[-1])
+
+    def shapes(self) -> list[tuple[int, int]]:
+        """Every size and reach that needs a graph or a compilation of its own, largest first."""
+        if self._device.type != "cuda":
+            return [(2, REACHES[-1]), (1, REACHES[-1])]
+        return [(size, REACHES[-1]) for size in SIZES[:0:-1]] + [(1, reach) for reach in REACHES]
+
+    def given(self, size: int, reach: int) -> Given:
+        if (size, reach) not in self._given:
             rows = (self._first(self._inputs[row], size) for row in (_TOKENS, _POSITIONS, _SLOTS))
             tokens, positions, slots = rows
-            self._given[size] = Given(tokens, positions, slots, self._layout, self._arrivals)
-        return self._given[size]
+            shared = self._layout, self._arrivals, self._first(self._reach, reach)
+            self._given[size, reach] = Given(tokens, positions, slots, *shared)
+        return self._given[size, reach]
 
     def choosing(self, size: int) -> Choosing:
         if size not in self._choosing:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from torch import Tensor
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots, steps
-from graphfence.inference.runtime.buffers import SIZES, Buffers
+from graphfence.inference.runtime.buffers import Buffers
 from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.modes import Call, Eager, Function
 from graphfence.inference.runtime.steps import Needs
@@ -54,7 +55,7 @@ class Runner:
     def __init__(self, decoder: Decoder, mode: Eager, keeps_logits: bool = False) -> None:
         self.decoder, self.mode = decoder, mode
         self.logits: Tensor | None = None
-        self._keeps_logits = keeps_logits
+        self._keeps_logits, self._threads = keeps_logits, threading.local()
         on_gpu = decoder.device.type == "cuda"
         self._stream = torch.cuda.current_stream(decoder.device) if on_gpu else None
         with self._working():
@@ -88,7 +89,8 @@ class Runner:
         with self._working():
             self._upload(plan)
             size, rows = buffers.size(tokens, chunked), choices and buffers.size(choices)
-            for shape, call in self._calls(size, rows, self._needs, chunked).items():
+            reach = buffers.reach(size, plan.longest)
+            for shape, call in self._calls(size, reach, rows, self._needs, chunked).items():
                 self.logits = self._run(shape, call)
             chosen = read_later(buffers.choosing(rows).chosen) if rows else list
             wants_scores = rows and self._needs.logprobs
@@ -99,20 +101,19 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compiles and captures every shape now, on padding."""
-        on_gpu = self._stream is not None
         with self._working():
             self._steady = None
             self._buffers.fill(Plan())
+            shapes = self._buffers.shapes()
             # The largest first, so that the others fit into its memory.
-            for size, needs in itertools.product(SIZES[::-1] if on_gpu else (2, 1), _ALL_NEEDS):
-                rows = min(size, SLOTS)
-                for shape, call in self._calls(size, rows, needs, chunked=False).items():
+            for (size, reach), needs, chunked in itertools.product(
+                shapes, _ALL_NEEDS, (False, True)
+            ):
+                for shape, call in self._calls(
+                    size, reach, min(size, SLOTS), needs, chunked
+                ).items():
                     while not self.mode.is_warm(shape):
                         self._run(shape, call)
-                # A step with chunks chooses apart, also for few rows.
-                shape, call = self._choice(rows, needs)
-                while not self.mode.is_warm(shape):
-                    self._run(shape, call)
         self._compile_seconds = 0.0
 
     def synchronize(self) -> None:
@@ -131,6 +132,9 @@ class Runner:
                 yield
                 return
             with torch.cuda.stream(self._stream):
+                if not hasattr(self._threads, "blas"):
+                    # A thread's first product makes its handle, which a capture would not allow.
+                    self._threads.blas = torch.cuda.current_blas_handle()
                 yield
 
     def _upload(self, plan: Plan) -> None:
@@ -153,15 +157,19 @@ class Runner:
             self._needs = Needs(*map(any, zip(*kinds, strict=True)))
             self._steady = None if plan.chunks else plan.decodes
 
-    def _calls(self, size: int, rows: int, needs: Needs, chunked: bool) -> dict[Hashable, Call]:
+    def _calls(
+        self, size: int, reach: int, rows: int, needs: Needs, chunked: bool
+    ) -> dict[Hashable, Call]:
         """A common small step is one graph. Others are two, so that their shapes only add up."""
+        hidden = partial(self._hidden, size, reach)
         if size <= SMALL_BATCH and not (chunked or needs.adjusts or needs.logprobs):
-            return {("whole", size, needs): lambda: self._choose(self._hidden(size), needs)}
+            return {("whole", size, reach, needs): lambda: self._choose(hidden(), needs)}
 
         def forward() -> None:
-            self._buffers.hidden[:size].copy_(self._hidden(size))
+            self._buffers.hidden[:size].copy_(hidden())
 
-        return dict([(("forward", size), forward), *([self._choice(rows, needs)] if rows else [])])
+        choice = [self._choice(rows, needs)] if rows else []
+        return dict([(("forward", size, reach), forward), *choice])
 
     def _choice(self, rows: int, needs: Needs) -> tuple[Hashable, Call]:
         hidden, index = self._buffers.hidden, self._buffers.choosing(rows).index
@@ -178,8 +186,8 @@ class Runner:
         self._compile_seconds += time.perf_counter() - began
         return result
 
-    def _hidden(self, size: int) -> Tensor:
-        given, cache = self._buffers.given(size), self.cache
+    def _hidden(self, size: int, reach: int) -> Tensor:
+        given, cache = self._buffers.given(size, reach), self.cache
         return self._forward(self.decoder, given, self.slots, cache.layers, cache.table)
 
     def _choose(self, hidden: Tensor, needs: Needs) -> Tensor | None:

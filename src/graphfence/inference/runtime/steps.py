@@ -26,7 +26,9 @@ def forward(decoder: Decoder, given: Given, slots: Slots, cache: Cache, table: T
     tokens, positions, rows = decoder.ops.locate(
         given.tokens, given.positions, given.slots, slots.last_tokens, slots.last_positions, table
     )
-    batch = Batch(tokens, positions, given.slots, rows, given.layout, table, given.arrivals)
+    batch = Batch(
+        tokens, positions, given.slots, rows, given.layout, table, given.arrivals, given.reach
+    )
     return decoder(batch, cache)
 
 

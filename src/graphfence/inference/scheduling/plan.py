@@ -42,5 +42,7 @@ class Plan(NamedTuple):
     pages: tuple[tuple[int, int, int], ...] = ()
     decodes: tuple[int, ...] = ()
     chunks: tuple[Chunk, ...] = ()
+    # The context of the longest that decodes, with its new token.
+    longest: int = 0
     # (slot, the bits of the tokens that its grammar allows, in hexadecimal)
     masks: tuple[tuple[int, str], ...] = ()

@@ -125,7 +125,8 @@ class Scheduler(Generic[Owner]):
         # Attention takes them in this order, and ends soonest if the longest starts first.
         decoding.sort(key=lambda seat: -seat.planned)
         slots = tuple([seat.slot for seat in decoding])
-        plan = Plan(tuple(map(_admission, admitted)), tuple(self._entries), slots, tuple(chunks))
+        admissions, longest = tuple(map(_admission, admitted)), decoding[0].planned if slots else 0
+        plan = Plan(admissions, tuple(self._entries), slots, tuple(chunks), longest)
         ending = [seat for seat, chunk in zip(chunked, chunks, strict=True) if chunk.chooses]
         return Step(plan, admitted, chunked, decoding + ending)
 

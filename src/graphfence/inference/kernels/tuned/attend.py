@@ -5,7 +5,9 @@ import math
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
+from graphfence.inference.kernels.ops import REACHES, SMALL_BATCH, Batch
+from graphfence.inference.kernels.tuned import tiles
+from graphfence.inference.kernels.tuned.attend_alone import attend_alone
 from graphfence.inference.kernels.tuned.attend_decode import attend_decode
 from graphfence.inference.kernels.tuned.attend_prefill import attend_prefill
 
@@ -20,8 +22,10 @@ def attend(
     group: int,
     skipped: int,
 ) -> Tensor:
-    places = (batch.slots, batch.positions, batch.layout, batch.page_table, batch.arrivals)
-    return paged_attention(queries, keys, values, *places, scale, window, group, skipped)
+    places = (batch.slots, batch.positions, batch.rows, batch.layout, batch.page_table)
+    return paged_attention(
+        queries, keys, values, *places, batch.arrivals, batch.reach, scale, window, group, skipped
+    )
 
 
 def _output(queries: Tensor, *_: object) -> Tensor:
@@ -36,19 +40,28 @@ def paged_attention(
     values: Tensor,
     slots: Tensor,
     positions: Tensor,
+    cache_rows: Tensor,
     layout: Tensor,
     page_table: Tensor,
     arrivals: Tensor,
+    reach: Tensor,
     scale: float,
     window: int,
     group: int,
     skipped: int,
 ) -> Tensor:
     out = _output(queries)
-    tensors = (queries.contiguous(), keys, values, slots, positions, layout, page_table, out)
+    inputs = (queries.contiguous(), keys, values, slots, positions)
     # The kernels take powers of 2, which the hardware computes directly.
     settings = (scale * math.log2(math.e), window, group, skipped)
-    attend_decode(tensors, arrivals, *settings)
+    context = min(len(reach), window or len(reach))
+    tile = None
+    if len(queries) == 1 and context < REACHES[-1]:
+        tile = tiles.lone_attention(context, queries.shape[2], keys.itemsize)
+    if tile is not None:
+        attend_alone((*inputs, cache_rows, page_table, out), arrivals, context, tile, *settings)
+        return out
+    attend_decode((*inputs, cache_rows, layout, page_table, out), arrivals, *settings)
     if len(queries) > SMALL_BATCH:
-        attend_prefill(tensors, *settings)
+        attend_prefill((*inputs, layout, page_table, out), *settings)
     return out

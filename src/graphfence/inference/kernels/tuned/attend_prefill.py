@@ -19,7 +19,7 @@ def attend_prefill(
 ) -> None:
     queries, keys, *_, page_table, _ = tensors
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    tile = tiles.prefill_attention(width, keys.itemsize, tiles.shared_memory(keys.device))
+    tile = tiles.prefill_attention(width, keys.itemsize)
     parts = PIECE_TOKENS // tile["QUERIES"]
     _attend_prefill[(heads, (triton.cdiv(tokens, PIECE_TOKENS) + _SPARE_PIECES) * parts)](
         *(*tensors, scale, page_table.stride(0), skipped),
@@ -72,8 +72,8 @@ def _attend_prefill(
             for start in range(begin, end, TOKENS):
                 seen = start + tl.arange(0, TOKENS)
                 rows = cache_offset(cache_row(pages, seen, seen < end), kv_head, KV_HEADS, WIDTH)
-                key = load_heads(keys, rows, seen < end, 0.0, WIDTH, BLOCK)
-                value = load_heads(values, rows, seen < end, 0.0, WIDTH, BLOCK)
+                key = load_heads(keys, rows, seen < end, WIDTH, BLOCK)
+                value = load_heads(values, rows, seen < end, WIDTH, BLOCK)
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
                 age = position + members - seen[None, :]
                 visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0

@@ -29,11 +29,10 @@ def load_heads(
     cache: tl.tensor,
     offsets: tl.tensor,
     wanted: tl.tensor,
-    other: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, BLOCK], with `other` for the tokens that are not `wanted`."""
+    """[tokens, BLOCK], with zeros for the tokens that are not `wanted`."""
     columns = tl.arange(0, BLOCK)[None, :]
     inside = wanted[:, None] if WIDTH == BLOCK else wanted[:, None] & (columns < WIDTH)
-    return tl.load(cache + offsets[:, None] + columns, mask=inside, other=other)
+    return tl.load(cache + offsets[:, None] + columns, mask=inside, other=0.0)

@@ -52,13 +52,22 @@ _PRODUCTS = {
         (128256, 2048): (64, 128, 1, 0, 0, 4, 4),
     },
 }
-_DECODE_NAMES = ("GROUPED", "TOKENS", "SPLITS", "num_warps", "num_stages")
+_LONE_NAMES = ("MEMBERS", "TOKENS", "num_warps")
+# By the bound on the context, and by head width.
+_LONE = {
+    256: {64: (1, 256, 16), 128: (1, 256, 8)},
+    512: {64: (1, 128, 4), 128: (1, 128, 8)},
+    1024: {64: (1, 256, 8), 128: (2, 128, 8)},
+    1536: {64: (1, 256, 8), 128: (2, 128, 8)},
+    2048: {64: (1, 256, 8), 128: (4, 128, 8)},
+}
+_DECODE_NAMES = ("TOKENS", "num_warps", "num_stages", "HOLDS", "AHEAD", "SPLITS")
 # By batch size and head width.
 _DECODES = {
-    1: {64: (1, 256, 16, 4, 1), 128: (1, 128, 16, 8, 2)},
-    8: {64: (1, 256, 32, 4, 1), 128: (1, 128, 32, 4, 2)},
-    32: {64: (1, 128, 32, 4, 2), 128: (1, 64, 32, 4, 3)},
-    128: {64: (1, 64, 64, 4, 3), 128: (1, 64, 64, 4, 3)},
+    1: {64: (128, 4, 1, 1, 0, 32), 128: (64, 4, 3, 0, 128, 32)},
+    8: {64: (256, 4, 1, 1, 0, 32), 128: (128, 4, 2, 1, 0, 32)},
+    32: {64: (128, 4, 2, 1, 0, 32), 128: (128, 4, 3, 1, 0, 32)},
+    128: {64: (32, 1, 3, 0, 0, 64), 128: (64, 2, 3, 0, 0, 64)},
 }
 
 
@@ -91,6 +100,14 @@ def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
     return 2 * (tile["ROWS"] + vectors) * tile["COLUMNS"] * buffers + 4 * tile["ROWS"] * vectors
 
 
+def lone_attention(context: int, width: int, itemsize: int) -> Tile | None:
+    """For one decode: see `attend_alone`. None if its tile would not fit into registers."""
+    if itemsize * width > 256:
+        return None
+    table = _LONE[min(bound for bound in _LONE if bound >= context)]
+    return dict(zip(_LONE_NAMES, table[64 if width <= 64 else 128], strict=True))
+
+
 def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Tile:
     """For the decodes in a batch of `tokens`: see `attend_decode`."""
     table = _DECODES[1 if tokens == 1 else 8 if tokens <= 16 else 32 if tokens <= 64 else 128]
@@ -102,10 +119,8 @@ def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Til
     return tile
 
 
-def prefill_attention(width: int, itemsize: int, memory: int) -> Tile:
+def prefill_attention(width: int, itemsize: int) -> Tile:
     """For the pieces of prompts: see `attend_prefill`."""
     row_bytes = itemsize * next_power_of_2(width)
-    if itemsize == 2 and row_bytes <= 256 and memory >= 200 * 1024:
-        return {"QUERIES": 128, "TOKENS": 64, "num_warps": 8, "num_stages": 3}
     tokens = 64 if itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
     return {"QUERIES": tokens, "TOKENS": tokens, "num_warps": 4, "num_stages": 2}
