@@ -2,11 +2,12 @@
 
     python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
-KIND is products, lone, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT its
-position. A candidate is judged by its mean loss against the best, over the contexts.
+KIND is products, lone, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT
+its position. A candidate is judged by its mean loss against the best, over the contexts.
 
 Dependent launches overlap, so a kernel timed alone misleads. For a small batch each candidate is
 timed inside a captured step of a few layers, one kernel at a time, starting from the current table.
+The caches of so few layers can stay in L2, which flatters attention: confirm with `bench`.
 """
 
 import gc
@@ -54,13 +55,12 @@ LONE = [
     *[(2, 256, 16), (2, 128, 8), (2, 128, 16), (2, 64, 4), (2, 64, 8), (4, 128, 8), (4, 128, 16)],
     *[(4, 64, 4), (4, 64, 8)],
 ]
-# tokens, warps, stages, holds, ahead
+# tokens, warps, stages, holds
 FEW_DECODES = [
-    *[(256, 8, 1, 1, 0), (256, 4, 1, 1, 0), (128, 4, 1, 1, 0), (128, 4, 3, 1, 0)],
-    *[(64, 4, 3, 1, 0), (64, 4, 3, 0, 128), (64, 4, 3, 0, 0), (64, 4, 5, 0, 0)],
-    *[(128, 4, 3, 0, 128), (128, 4, 3, 0, 0), (64, 2, 3, 0, 0), (32, 2, 3, 0, 0)],
+    *[(256, 8, 1, 1), (256, 4, 1, 1), (128, 4, 1, 1), (128, 4, 3, 1), (64, 4, 3, 1)],
+    *[(64, 4, 3, 0), (64, 4, 5, 0), (128, 4, 3, 0), (64, 2, 3, 0), (32, 2, 3, 0)],
 ]
-MANY_DECODES = [(64, 2, 3, 0, 0), (64, 4, 3, 0, 0), (32, 2, 3, 0, 0), (32, 1, 3, 0, 0)]
+MANY_DECODES = [(64, 2, 3, 0), (64, 4, 3, 0), (32, 2, 3, 0), (32, 1, 3, 0)]
 # queries, tokens, warps, stages
 PREFILLS = [
     *[(128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 5), (128, 32, 4, 3)],
@@ -97,10 +97,13 @@ def candidates(decoder, kind, batch):
         names = ("QUERIES", "TOKENS", "num_warps", "num_stages")
         return {kind: [dict(zip(names, tile, strict=True)) for tile in PREFILLS]}
     if kind == "lone":
-        names = ("MEMBERS", "TOKENS", "num_warps")
-        return {kind: [dict(zip(names, tile, strict=True)) for tile in LONE]}
+        names = ("MEMBERS", "TOKENS", "num_warps", "maxnreg")
+        found = [
+            (*tile, most) for tile in LONE for most in (128, 168, 255) if most * tile[2] <= 2048
+        ]
+        return {kind: [dict(zip(names, tile, strict=True)) for tile in found]}
     if kind == "decode":
-        names = ("TOKENS", "num_warps", "num_stages", "HOLDS", "AHEAD", "SPLITS")
+        names = ("TOKENS", "num_warps", "num_stages", "HOLDS", "SPLITS")
         shapes = MANY_DECODES if batch > SMALL_BATCH else FEW_DECODES
         counts = (64,) if batch > SMALL_BATCH else (16, 32) if batch == 1 else (32,)
         found = [(*tile, splits) for tile in shapes for splits in counts]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-ORDINARY = {"_locate", "_embed", "_attend_prefill", "_swiglu", "_adjust"}
+ORDINARY = {"_locate", "_attend_prefill", "_swiglu", "_adjust"}
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,8 @@ def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, ca
         env={**os.environ, "TRITON_INTERPRET": "0"},
     )
     launches = json.loads(printed)
-    assert {"_qkv", "_attend_decode", "_attend_prefill", "_gate_up", "_project"} <= {k["name"] for k in launches}
+    names = {kernel["name"] for kernel in launches}
+    assert {"_qkv", "_attend_decode", "_attend_prefill", "_gate_up", "_project"} <= names
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel
         assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ORDINARY), kernel

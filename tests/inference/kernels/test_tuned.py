@@ -63,7 +63,8 @@ def batch_of(decodes, chunks=(), size=None):
     rows = [table[slot][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for slot, at in places]
     slots, positions = map(integers, zip(*places, strict=True))
     layout = integers([len(decodes), len(pieces) // 2, *pieces])
-    reach = torch.empty(next((n for n in ops.REACHES if n > spans[0][0]), ops.REACHES[-1]))
+    reach = next((n for n in ops.REACHES if n > spans[0][0]), ops.REACHES[-1]) // PAGE_TOKENS
+    first_pages = integers((table[1] + [0] * reach)[:reach])
     arrivals = integers([0] * ops.MAX_SPLITS * 8)
     batch = Batch(
         slots * 0,
@@ -73,7 +74,7 @@ def batch_of(decodes, chunks=(), size=None):
         layout,
         integers(table),
         arrivals,
-        reach,
+        first_pages,
     )
     return batch, sum(held) + 1
 
@@ -95,7 +96,9 @@ def assert_near(found, expected, dtype):
 def test_locate_takes_a_decode_from_its_slot(kernels):
     given = integers([0, 7, 8, 0]), integers([-1, 15, 16, 0]), integers([2, 1, 1, 0])
     state = integers([0, 5, 6]), integers([0, 16, 20]), integers([[0, 0], [4, 2], [1, 3]])
-    found = [each.tolist() for each in kernels.locate(*given, *state)]
+    first_pages = integers([9] * 16)
+    found = [each.tolist() for each in kernels.locate(*given, *state, first_pages)]
+    assert first_pages[:2].tolist() == [1, 3]
     assert found == [[6, 7, 8, 0], [20, 15, 16, 0], [3 * 16 + 4, 4 * 16 + 15, 2 * 16, 0]]
 
 
@@ -182,6 +185,8 @@ def test_qkv_writes_only_the_new_rows_of_the_cache(dtype, head_norms, decodes, c
         ([255], [], 1, 0, 5, 3, 1, 128),
         ([1024], [], 1, 0, 6, 7, 3, 72),
         ([2047], [], 1, 0, 5, 3, 1, 96),
+        ([3000], [], 1, 300, 2, 2, 0, 16),
+        ([2200], [], 1, 2050, 1, 1, 0, 16),
         ([1500], [], 1, 700, 2, 2, 0, 80),
         (list(range(0, 256, 8)), [], 32, 0, 3, 3, 0, 32),
         ([], [(0, 80), (0, 80)], 192, 0, 4, 3, 2, 24),

@@ -39,6 +39,7 @@ class Device:
         self.last |= {each.slot: (each.last_position, None) for each in plan.admissions}
         spans = [(slot, self.last[slot][0], self.last[slot][1:], True) for slot in plan.decodes]
         spans += [chunk[:4] for chunk in plan.chunks]
+        assert plan.longest == max((self.last[slot][0] + 1 for slot in plan.decodes), default=0)
         written = {}
         for slot, start, tokens, _ in spans:
             for position, token in enumerate(tokens, start):

@@ -16,7 +16,7 @@ PAGE_TOKENS = 16
 SMALL_BATCH = 64
 PIECE_TOKENS = 128
 # The bounds on a lone decode's context that get kernels of their own. The last stands for any.
-REACHES = (256, 512, 1024, 1536, 2048, 2049)
+REACHES = (256, 512, 1024, 1536, 2048, 2064)
 # The most parts into which attention divides the decodes of a batch.
 MAX_SPLITS = 128
 # The columns of `settings`, float32 [slots, columns]. A top-k of 0 turns all three cuts off.
@@ -52,8 +52,8 @@ class Batch:
     page_table: Tensor
     # [`MAX_SPLITS` * heads] of zeros, on which attention counts its finished splits.
     arrivals: Tensor
-    # Its length is one of `REACHES`. Given a number, the compiler would start anew for each.
-    reach: Tensor
+    # The first token's pages, as far as one of `REACHES`. A lone decode is spared the table.
+    first_pages: Tensor
 
 
 class Ops(Protocol):
@@ -67,8 +67,12 @@ class Ops(Protocol):
         last_tokens: Tensor,
         last_positions: Tensor,
         page_table: Tensor,
+        first_pages: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A batch's tokens, positions and rows. A position of -1 stands for the slot's last."""
+        """A batch's tokens, positions and rows. It also fills `first_pages`.
+
+        A position of -1 stands for the slot's last.
+        """
 
     def embed(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         """Rows of a table that starts at token `first`, and zeros for tokens that it lacks."""

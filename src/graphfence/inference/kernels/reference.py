@@ -43,9 +43,12 @@ def locate(
     last_tokens: Tensor,
     last_positions: Tensor,
     page_table: Tensor,
+    first_pages: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens = torch.where(positions < 0, last_tokens[slots], tokens)
     positions = torch.where(positions < 0, last_positions[slots], positions)
+    columns = torch.arange(len(first_pages), device=slots.device).clamp(max=page_table.shape[1] - 1)
+    first_pages.copy_(page_table[slots[:1], columns])
     pages = page_table[slots, positions // PAGE_TOKENS]
     return tokens, positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
 

@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels.ops import MAX_SPLITS, PIECE_TOKENS, REACHES, SMALL_BATCH
+from graphfence.inference.kernels.ops import (
+    MAX_SPLITS,
+    PAGE_TOKENS,
+    PIECE_TOKENS,
+    REACHES,
+    SMALL_BATCH,
+)
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.transfers import staged
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Plan
@@ -27,7 +33,7 @@ class Given:
     slots: Tensor
     layout: Tensor
     arrivals: Tensor
-    reach: Tensor
+    first_pages: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +56,7 @@ class Buffers:
         self._inputs = integers.new_zeros((6, STEP_TOKENS))
         self._layout = self._inputs[_LAYOUT].detach()
         self._arrivals = integers.new_zeros(MAX_SPLITS * len(decoder.shard.query))
-        self._reach = integers.new_zeros(REACHES[-1])
+        self._first_pages = integers.new_zeros(REACHES[-1] // PAGE_TOKENS)
         self._chosen = integers.new_zeros(SLOTS)
         self._scores = integers.new_zeros((SLOTS, 1 + 2 * MAX_LOGPROBS), dtype=torch.float32)
         # Carries the residual stream from a step's first graph to its second.
@@ -82,7 +88,8 @@ class Buffers:
         if (size, reach) not in self._given:
             rows = (self._first(self._inputs[row], size) for row in (_TOKENS, _POSITIONS, _SLOTS))
             tokens, positions, slots = rows
-            shared = self._layout, self._arrivals, self._first(self._reach, reach)
+            pages = self._first(self._first_pages, reach // PAGE_TOKENS)
+            shared = self._layout, self._arrivals, pages
             self._given[size, reach] = Given(tokens, positions, slots, *shared)
         return self._given[size, reach]
 

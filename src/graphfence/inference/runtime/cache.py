@@ -38,6 +38,11 @@ class PagedCache:
         self.pages = pages
 
     def assign(self, entries: Sequence[tuple[int, int, int]]) -> None:
+        if len(entries) == 1:
+            # A lone decode's next page: one kernel, where a copy and an index take four.
+            [(slot, index, page)] = entries
+            self.table[slot, index].fill_(page)
+            return
         slots, indices, pages = upload(entries, np.int32, self._device).T
         self.table[slots, indices] = pages
 

@@ -23,12 +23,12 @@ class Needs(NamedTuple):
 
 
 def forward(decoder: Decoder, given: Given, slots: Slots, cache: Cache, table: Tensor) -> Tensor:
+    last = slots.last_tokens, slots.last_positions
     tokens, positions, rows = decoder.ops.locate(
-        given.tokens, given.positions, given.slots, slots.last_tokens, slots.last_positions, table
+        given.tokens, given.positions, given.slots, *last, table, given.first_pages
     )
-    batch = Batch(
-        tokens, positions, given.slots, rows, given.layout, table, given.arrivals, given.reach
-    )
+    rest = given.layout, table, given.arrivals, given.first_pages
+    batch = Batch(tokens, positions, given.slots, rows, *rest)
     return decoder(batch, cache)
 
 

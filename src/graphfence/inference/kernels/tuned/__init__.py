@@ -2,8 +2,8 @@
 
 The kernels of a small batch are dependent launches on SM90 and later: each starts while its
 predecessors still run. Before `await_inputs` a kernel stores nothing and loads only what is fixed
-for the whole step: weights, the `Batch` and the cache rows of earlier steps. `locate` and `embed`,
-the first kernels of a step, are ordinary launches, so all that is done before any other starts.
+for the whole step: weights, the `Batch` and the cache rows of earlier steps. `locate`, the first
+kernel of a step, is an ordinary launch, and `embed` lets no other start until that has ended.
 At least one program of each kernel waits, so that a wait covers every kernel before it.
 """
 

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.ops import REACHES, SMALL_BATCH, Batch
+from graphfence.inference.kernels.ops import PAGE_TOKENS, REACHES, SMALL_BATCH, Batch
 from graphfence.inference.kernels.tuned import tiles
 from graphfence.inference.kernels.tuned.attend_alone import attend_alone
 from graphfence.inference.kernels.tuned.attend_decode import attend_decode
@@ -24,7 +24,16 @@ def attend(
 ) -> Tensor:
     places = (batch.slots, batch.positions, batch.rows, batch.layout, batch.page_table)
     return paged_attention(
-        queries, keys, values, *places, batch.arrivals, batch.reach, scale, window, group, skipped
+        queries,
+        keys,
+        values,
+        *places,
+        batch.arrivals,
+        batch.first_pages,
+        scale,
+        window,
+        group,
+        skipped,
     )
 
 
@@ -44,7 +53,7 @@ def paged_attention(
     layout: Tensor,
     page_table: Tensor,
     arrivals: Tensor,
-    reach: Tensor,
+    first_pages: Tensor,
     scale: float,
     window: int,
     group: int,
@@ -53,13 +62,18 @@ def paged_attention(
     out = _output(queries)
     inputs = (queries.contiguous(), keys, values, slots, positions)
     # The kernels take powers of 2, which the hardware computes directly.
-    settings = (scale * math.log2(math.e), window, group, skipped)
-    context = min(len(reach), window or len(reach))
+    scale *= math.log2(math.e)
+    settings = (scale, window, group, skipped)
+    reach = len(first_pages) * PAGE_TOKENS
+    context = min(reach, window or reach)
     tile = None
-    if len(queries) == 1 and context < REACHES[-1]:
+    if len(queries) == 1 and context <= REACHES[-2]:
         tile = tiles.lone_attention(context, queries.shape[2], keys.itemsize)
     if tile is not None:
-        attend_alone((*inputs, cache_rows, page_table, out), arrivals, context, tile, *settings)
+        tensors = (*inputs, cache_rows, first_pages, page_table, out)
+        # A window that covers the reach hides nothing.
+        window = window if context < reach else 0
+        attend_alone(tensors, arrivals, context, tile, scale, window, group, skipped)
         return out
     attend_decode((*inputs, cache_rows, layout, page_table, out), arrivals, *settings)
     if len(queries) > SMALL_BATCH:

@@ -31,12 +31,15 @@ def attend_alone(
     (_, heads, width), kv_heads = queries.shape, keys.shape[1]
     splits, members = triton.cdiv(context, tile["TOKENS"]), tile["MEMBERS"]
     members = min(members, triton.next_power_of_2(group))
+    options = {**tile, "MEMBERS": members, **launch_options(keys.device)}
+    if not options["PDL"]:
+        # Measured on Hopper, and unknown to other makers' compilers.
+        del options["maxnreg"]
     _attend_alone[(kv_heads * triton.cdiv(group, members), splits)](
         *(*tensors, *new_parts(queries, splits), arrivals, scale, page_table.stride(0), skipped),
         *(window, heads, kv_heads, group, width, triton.next_power_of_2(width)),
         SPLITS=triton.next_power_of_2(splits),
-        **{**tile, "MEMBERS": members},
-        **launch_options(keys.device),
+        **options,
     )
 
 
@@ -48,6 +51,7 @@ def _attend_alone(
     slots: tl.tensor,
     positions: tl.tensor,
     cache_rows: tl.tensor,
+    first_pages: tl.tensor,
     page_table: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
@@ -71,16 +75,21 @@ def _attend_alone(
     SHARES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
     kv_head, first_member = tl.program_id(0) // SHARES, tl.program_id(0) % SHARES * MEMBERS
     first_head, split = kv_head * GROUP + first_member - skipped, tl.program_id(1)
-    position, pages = tl.load(positions), page_table + tl.load(slots) * stride
+    position = tl.load(positions)
     newest = cache_offset(tl.load(cache_rows), kv_head, KV_HEADS, WIDTH)
     oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
     splits = tl.cdiv(position + 1 - oldest, TOKENS)
+    seen = oldest + split * TOKENS + tl.arange(0, TOKENS)
+    if WINDOW:
+        rows = cache_row(page_table + tl.load(slots) * stride, seen, seen < position)
+    else:
+        # This load waits for no other.
+        rows = cache_row(first_pages, seen, seen >= 0)
     if SPLITS > 1:  # noqa: SIM102 (the first is decided by the compiler)
         if split >= splits:
             return
-    seen = oldest + split * TOKENS + tl.arange(0, TOKENS)
     # Only the new token's row has to wait.
-    offsets = cache_offset(cache_row(pages, seen, seen < position), kv_head, KV_HEADS, WIDTH)
+    offsets = cache_offset(rows, kv_head, KV_HEADS, WIDTH)
     key = load_heads(keys, offsets, seen < position, WIDTH, BLOCK)
     value = load_heads(values, offsets, seen < position, WIDTH, BLOCK)
     await_inputs(PDL)

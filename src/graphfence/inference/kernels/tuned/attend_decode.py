@@ -14,7 +14,6 @@ from graphfence.inference.kernels.tuned import tiles
 from graphfence.inference.kernels.tuned.dependent import (
     await_inputs,
     launch_options,
-    prefetch,
     release_next,
 )
 from graphfence.inference.kernels.tuned.pages import cache_offset, cache_row, load_heads
@@ -24,10 +23,7 @@ from graphfence.inference.kernels.tuned.splits import join_if_last, new_parts
 def attend_decode(
     tensors: Sequence[Tensor], arrivals: Tensor, scale: float, window: int, group: int, skipped: int
 ) -> None:
-    """A program takes one split for one KV head.
-
-    While earlier kernels run, it `HOLDS` its first tile, and has `AHEAD` more tokens brought to L2.
-    """
+    """A program takes one split for one KV head. With `HOLDS` it loads its first tile early."""
     queries, keys, *_, page_table, _ = tensors
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     tile = tiles.decode_attention(tokens, width, keys.itemsize, tiles.shared_memory(keys.device))
@@ -100,7 +96,6 @@ def _attend_decode(
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
@@ -129,11 +124,6 @@ def _attend_decode(
         offsets = cache_offset(cache_row(pages, seen, seen < end), kv_head, KV_HEADS, WIDTH)
         first_key = load_heads(keys, offsets, seen < end, WIDTH, BLOCK)
         first_value = load_heads(values, offsets, seen < end, WIDTH, BLOCK)
-    if PDL and AHEAD > 0 and WIDTH % 8 == 0:
-        ahead = begin + HOLDS * TOKENS + tl.arange(0, AHEAD)
-        early = cache_offset(cache_row(pages, ahead, ahead < end), kv_head, KV_HEADS, WIDTH)
-        prefetch(keys + early, 2 * WIDTH)
-        prefetch(values + early, 2 * WIDTH)
     await_inputs(PDL)
     # Tensor cores take no fewer than 16.
     QUERIES: tl.constexpr = max(16, MEMBERS)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.ops import Matrix
-from graphfence.inference.kernels.tuned.dependent import launch_options, release_next
+from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 
 _BLOCK = 1024
 
@@ -23,7 +23,6 @@ def _output(tokens: Tensor, table: Tensor, *_: object) -> Tensor:
 @custom_op(_output)
 def embedding(tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
     out, (rows, width) = _output(tokens, table), table.shape
-    # An ordinary launch that releases a dependent one: all before it has ended.
     _embed[(tokens.numel(), triton.cdiv(width, _BLOCK))](
         tokens.contiguous(),
         table,
@@ -33,7 +32,7 @@ def embedding(tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor
         scale,
         width,
         _BLOCK,
-        PDL=launch_options(table.device)["PDL"],
+        **launch_options(table.device),
     )
     return out
 
@@ -50,6 +49,8 @@ def _embed(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    # In this order, because the kernels that follow read the batch before their own wait.
+    await_inputs(PDL)
     release_next(PDL)
     row = tl.load(tokens + tl.program_id(0)).to(tl.int64) - first
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
