@@ -70,7 +70,7 @@ class ReplicaTap:
                 del views[next(iter(views))]
 
     def finish(self) -> None:
-        if next(self._numbers) == 0:
+        if self._launched and next(self._numbers) == 0:
             self._tracer.trusted("that no replica drifted, since no optimizer took a step")
         for watched in self._watched:
             self._tracer.muted(self._look_again, watched)
