@@ -2,7 +2,7 @@
 
 Files for the same workload are joined, and a contender that is in several gets its median.
 
-    python benchmarks/plot_speed.py docs/speed.png RESULT.json ...
+    python benchmarks/plot_speed.py speed.png RESULT.json ...
 """
 
 import json

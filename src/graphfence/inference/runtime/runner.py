@@ -1,7 +1,6 @@
 """One rank's model, cache and mode. All ranks of a group make the same calls in the same order."""
 
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -24,7 +23,6 @@ from graphfence.inference.runtime.steps import Needs
 from graphfence.inference.runtime.transfers import read_later, upload
 from graphfence.inference.scheduling.plan import SLOTS, Chunk, Plan
 
-log = logging.getLogger(__name__)
 # How many of a prompt's tokens have their logits made at once.
 _SCORED_AT_ONCE = 256
 _ALL_NEEDS = [
@@ -69,7 +67,9 @@ class Runner:
         # The decodes that the buffers hold, if they hold nothing else, and what they need.
         self._steady: tuple[int, ...] | None = None
         self._needs = Needs()
-        self._compile_seconds, self._announced = 0.0, False
+        self._compile_seconds = 0.0
+        # Is called once, before the first call that may take long.
+        self.on_compile: Callable[[], None] | None = None
 
     def grow(self, pages: int) -> None:
         self.synchronize()
@@ -178,9 +178,9 @@ class Runner:
     def _run(self, shape: Hashable, call: Call) -> Tensor | None:
         if self.mode.is_warm(shape):
             return self.mode.run(shape, call)
-        if not self._announced:
-            self._announced = True
-            log.info("compiling")
+        announce, self.on_compile = self.on_compile, None
+        if announce is not None:
+            announce()
         began = time.perf_counter()
         result = self.mode.run(shape, call)
         self._compile_seconds += time.perf_counter() - began

@@ -1,5 +1,6 @@
 """The rank in this process: the only one, or one of a job."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,6 +16,8 @@ from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Result, Runner
 from graphfence.inference.scheduling.plan import Plan
 
+log = logging.getLogger(__name__)
+
 
 class Local:
     """`leave` takes the rank out of its job, once the runner has let go of its graphs."""
@@ -24,6 +27,7 @@ class Local:
     ) -> None:
         self.place, self._runner, self._leave = place, runner, leave
         self._launched: deque[Callable[[], Result]] = deque()
+        runner.on_compile = lambda: log.info("compiling")
 
     @classmethod
     def load(cls, weights: Weights, options: Options, ranks: int) -> Self:
