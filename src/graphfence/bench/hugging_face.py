@@ -49,7 +49,7 @@ def generate_continuously(
     model: Any, settings: dict[str, Any]
 ) -> Iterator[Callable[[list[list[int]], list[int]], object]]:
     """The manager behind `generate_batch`, which itself has one length for all requests."""
-    from transformers import GenerationConfig
+    from transformers import ContinuousBatchingConfig, GenerationConfig
 
     def generate(prompts: list[list[int]], counts: list[int]) -> object:
         for prompt, count in zip(prompts, counts, strict=True):
@@ -65,5 +65,10 @@ def generate_continuously(
         return results
 
     config = GenerationConfig(eos_token_id=-1, **settings)
-    with model.continuous_batching_context_manager(generation_config=config) as manager:
+    # Left to itself it fills most of the memory, which on a host gets processes killed.
+    limits = ContinuousBatchingConfig(max_memory_percent=0.1, max_batch_tokens=2048)
+    with model.continuous_batching_context_manager(
+        generation_config=config,
+        continuous_batching_config=limits if model.device.type == "cpu" else None,
+    ) as manager:
         yield generate

@@ -1,7 +1,9 @@
 """`graphfence bench`."""
 
 import re
+import sys
 from dataclasses import asdict
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -64,6 +66,9 @@ def bench(
     ranks = resolve_ranks(checkpoint, ranks)
     if against is None:
         applies = {"inductor": requests is None, "transformers": shard_of == 1}
+        if checkpoint.adapter and not find_spec("peft"):
+            applies["transformers"] = False
+            print("note: transformers is not timed, as an adapter needs peft", file=sys.stderr)
         against = ",".join(name for name in applies if applies[name] and ranks == 1)
     peers = [name for name in against.replace(",", " ").split() if name != "none"]
     if temperature is None:

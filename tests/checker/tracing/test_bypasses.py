@@ -21,7 +21,9 @@ def every_op():
         name, _, overload = full_name.partition(".")
         namespace, _, short = name.partition("::")
         op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
-        yield name, op
+        # Ours are registered once another test has imported them, and call PyTorch's.
+        if namespace != "graphfence":
+            yield name, op
 
 
 def test_every_collective_op_of_pytorch_is_modelled_or_reported():
