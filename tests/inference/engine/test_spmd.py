@@ -99,3 +99,14 @@ def one_prompt_more_on_rank_1():
 
 def test_ranks_with_different_numbers_of_prompts_all_refuse():
     assert on_ranks(one_prompt_more_on_rank_1) == [True, True]
+
+
+def policies_of_new_threads():
+    before = set(os.listdir("/proc/self/task"))
+    with LLM("random:micro", device="cpu"):
+        new = set(os.listdir("/proc/self/task")) - before
+        return {os.sched_getscheduler(int(thread)) for thread in new}, os.sched_getscheduler(0)
+
+
+def test_gloos_threads_do_not_preempt_and_the_callers_thread_is_as_it_was():
+    assert on_ranks(policies_of_new_threads) == [({os.SCHED_BATCH}, os.SCHED_OTHER)] * 2

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -62,7 +62,8 @@ def joined(options: Options) -> Iterator[Place]:
         dist.init_process_group(
             options.backend, store=store, rank=peers.rank, world_size=peers.size
         )
-    group = dist.new_group(backend=options.backend)
+    with _patient_threads() if options.backend == "gloo" else nullcontext():
+        group = dist.new_group(backend=options.backend)
     if ours:
         _on_our_default.add(group)
     if shares_gpu and group.rank() == 0:
@@ -75,6 +76,26 @@ def joined(options: Options) -> Iterator[Place]:
         _on_our_default.discard(group)
         if dist.is_initialized():
             _destroy(None if ours and not _on_our_default else group)
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start here do not preempt whoever wakes them.
+
+    Gloo's socket thread would, and then spins on a lock that the other holds until its time slice
+    ends. With a rank on every core, that makes a small all-reduce several times slower.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    # A sandbox may refuse, which costs only time.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _device(gpu: int | None) -> torch.device:
