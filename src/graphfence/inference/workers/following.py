@@ -4,13 +4,15 @@ import itertools
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
 from graphfence.codec import Codec
-from graphfence.errors import RankError
+from graphfence.errors import GraphfenceError, RankError
 from graphfence.inference.runtime.runner import Result
 from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
 from graphfence.inference.scheduling.request import Sampling
 from graphfence.inference.workers.local import Local
+from graphfence.launch.interrupts import interrupts_held
 from graphfence.launch.mail import post, wait_for
 
 _CODEC = Codec([Plan, Admission, Chunk, Sampling])
@@ -27,26 +29,35 @@ class Leading:
     def __init__(self, local: Local) -> None:
         assert local.place.store is not None
         self._local, self._store, self._calls = local, local.place.store, 0
+        self._out_of_step = False
         self.collect: Callable[[], Result] = local.collect
         self.forget, self.check = local.forget, local.check
 
     def grow(self, pages: int, least: int = 0) -> int:
-        self._post("grow", pages, least)
-        return self._local.grow(pages, least)
+        return self._together("grow", pages, least)
 
     def launch(self, plan: Plan) -> None:
-        self._post("launch", plan)
-        self._local.launch(plan)
+        self._together("launch", plan)
 
     def warm_up(self) -> None:
-        self._post("warm_up")
-        self._local.warm_up()
+        self._together("warm_up")
 
     def close(self) -> None:
         try:
             self._post("close")
         finally:
             self._local.close()
+
+    def _together(self, method: str, *arguments: object) -> Any:
+        """After a call that was left half done, collectives would meet the wrong partners."""
+        if self._out_of_step:
+            raise GraphfenceError("the ranks of this model are out of step: load it again")
+        with interrupts_held():
+            self._out_of_step = True
+            self._post(method, *arguments)
+            result = getattr(self._local, method)(*arguments)
+            self._out_of_step = False
+        return result
 
     def _post(self, *call: object) -> None:
         post(self._store, f"call/{self._calls}", _CODEC.dumps(call))
