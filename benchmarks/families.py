@@ -10,9 +10,9 @@ import time
 import torch
 
 from graphfence.bench.bandwidth import read_bandwidth
-from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.seeded import SeededWeights
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.runtime.options import resolve_options

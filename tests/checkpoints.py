@@ -80,7 +80,8 @@ def edit(path, drop=(), **fields):
 
 def against_transformers(model, **options):
     """The outcome of parity's row for transformers."""
-    from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+    from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+    from graphfence.inference.checkpoints.weights import find_weights
     from graphfence.parity.one_rank import run_one_rank
 
     checkpoint = open_checkpoint(str(model), **options)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphfence.inference.kernels import reference
 from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
+from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.modes import Call, Compiled, Function, Trees
 from graphfence.inference.runtime.runner import Result, Runner
@@ -46,7 +46,7 @@ class Baseline(Runner):
     def __init__(self, decoder: Decoder, longest: int) -> None:
         self._mode = (_OnGpu if decoder.device.type == "cuda" else _OnCpu)(decoder.device)
         super().__init__(decoder, self._mode)
-        self._static = reference.with_attention(partial(_attend, -(-longest // PAGE_TOKENS)))
+        self._static = Reference(partial(_attend, -(-longest // PAGE_TOKENS)))
 
     def launch(self, plan: Plan) -> Callable[[], Result]:
         self._mode.prefills = bool(plan.chunks)

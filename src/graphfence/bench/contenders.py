@@ -12,8 +12,9 @@ import torch
 from graphfence.bench.baseline import Baseline
 from graphfence.bench.hugging_face import generate_continuously, transformers_model
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.checkpoint import Checkpoint, find_weights
+from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.tokenizer import open_tokenizer
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.settings import make_request

@@ -37,7 +37,8 @@ def parity(
     with lasting_imports():
         import torch
 
-        from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+        from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+        from graphfence.inference.checkpoints.weights import find_weights
         from graphfence.inference.engine.start import resolve_ranks
         from graphfence.inference.runtime.job import job_size
         from graphfence.inference.runtime.memory import require_memory

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.pretrained import Origin
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.options import Options
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.pretrained import Origin, PeftMissing, load_pretrained
-from graphfence.inference.kernels import reference
+from graphfence.inference.checkpoints.weights import Weights
+from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.parallel.group import Group

@@ -16,8 +16,8 @@ from graphfence.compat.dispatch import DispatchMode
 from graphfence.compat.fake import fake_rank
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.kernels import reference
 from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.build import make_runner

@@ -4,7 +4,8 @@ from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.job import check_program
 from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.engine.start import resolve_ranks
 from graphfence.inference.runtime.options import CAPTURING_MODES, resolve_options
 from graphfence.launch.progress import progress

@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphfence
-from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.options import resolve_options

@@ -20,8 +20,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from graphfence import LLM, InputError
-from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.layout import pieces
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.parity.text import render
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern")

@@ -21,7 +21,8 @@ from commands import run_in_process
 from huggingface_hub import constants, hf_api, snapshot_download
 
 from graphfence import LLM, InputError
-from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.weights import find_weights
 
 PROMPT = prompt_of(9)
 

@@ -151,7 +151,7 @@ def test_running_out_of_memory_fails_the_call_and_not_the_model():
     with LLM("random:micro", device="cpu") as llm:
         expected, full = llm.generate("a" * 40, max_new_tokens=3), torch.OutOfMemoryError("full")
         with (
-            mock.patch("graphfence.inference.kernels.reference.gate_up", side_effect=full),
+            mock.patch.object(Reference, "gate_up", side_effect=full),
             pytest.raises(GraphfenceError, match="ran out of memory"),
         ):
             llm.generate("b" * 40)

@@ -11,7 +11,8 @@ from on_rank import answer_of, engine_of, run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphfence import LLM
-from graphfence.inference.checkpoints.checkpoint import find_weights, open_checkpoint
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone

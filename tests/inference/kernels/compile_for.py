@@ -41,7 +41,8 @@ def compile_only(self, *args, warmup, **options):
 
 def main():
     from graphfence.inference.checkpoints.seeded import seeded_spec
-    from graphfence.inference.kernels import reference, tuned
+    from graphfence.inference.kernels import tuned
+    from graphfence.inference.kernels.reference import Reference
     from graphfence.inference.models.decoder import Decoder
     from graphfence.inference.runtime.build import make_runner
     from graphfence.inference.scheduling.plan import Admission, Plan
@@ -61,7 +62,7 @@ def main():
     F.linear = lambda x, weight, _: x.new_empty(len(x), len(weight))
     for model, shards, size, dtype in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
-        ops = reference.with_attention(tuned.attend) if dtype == "float32" else tuned
+        ops = Reference(tuned.attend) if dtype == "float32" else tuned
         like = torch.device("cpu"), getattr(torch, dtype)
         decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)

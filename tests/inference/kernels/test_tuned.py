@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 
-from graphfence.inference.kernels import ops, reference
-from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch, Matrix
+from graphfence.inference.kernels import ops
+from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
+from graphfence.inference.kernels.reference import reference
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 

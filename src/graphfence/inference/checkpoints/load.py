@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 
-from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.layout import pieces
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.models.decoder import Decoder
 
 _BLOCKS_PER_SHARD = 64

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.checkpoint import Checkpoint, find_weights
+from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.engine.agreement import Agreement
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.kernels.ops import PAGE_TOKENS

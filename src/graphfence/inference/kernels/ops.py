@@ -6,10 +6,11 @@
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from graphfence.inference.kernels.matrix import Matrix
 
 PAGE_TOKENS = 16
 # A batch up to this size is multiplied by the mat-vec kernels, and on a GPU holds only decodes.
@@ -22,15 +23,6 @@ MAX_SPLITS = 128
 # The columns of `settings`, float32 [slots, columns]. A top-k of 0 turns all three cuts off.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, ADJUSTS, REPETITION, PRESENCE, FREQUENCY = range(8)
 SETTINGS = 8
-
-
-class Matrix(nn.Module):
-    """A rank's part of a linear layer, as [outputs, inputs]. It starts uninitialized."""
-
-    def __init__(self, outputs: int, inputs: int, bias: bool = False, **like: Any) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty((outputs, inputs), **like), requires_grad=False)
-        self.bias = nn.Parameter(torch.empty(outputs, **like), False) if bias else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,12 +107,15 @@ class Ops(Protocol):
         """SwiGLU of the matrix's two halves."""
 
     def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
-        """A float32 partial product. The rank that adds the `residual` also adds the bias."""
+        """A partial product. The rank that adds the `residual` also adds the bias."""
 
     def project_into(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
     ) -> None:
         """`project` of a small batch, written to the first rows of `out`."""
+
+    def total(self, summed: Tensor) -> Tensor:
+        """The float32 value of the ranks' sum of partial products."""
 
     def head(
         self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, Matrix, Ops
+from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, Ops
 from graphfence.inference.models.spec import LayerSpec, Spec
 from graphfence.parallel.group import Group
 from graphfence.parallel.plan import Shard
@@ -115,9 +116,9 @@ class Decoder(nn.Module):
         # Rank 0 alone adds the bias and the residual, so the sum is the new residual stream.
         residual, scale = hidden if self.group.rank == 0 else None, self.spec.residual_scale
         if self.symmetric is None or self.group.name is None or x.shape[0] > SMALL_BATCH:
-            return self.group.sum_(self.ops.project(x, matrix, residual, scale))
+            return self.ops.total(self.group.sum_(self.ops.project(x, matrix, residual, scale)))
         self.ops.project_into(x, matrix, residual, scale, self.symmetric)
-        return sum_buffer(self.symmetric, x.shape[0], self.group.name)
+        return self.ops.total(sum_buffer(self.symmetric, x.shape[0], self.group.name))
 
 
 def _norm(width: int, **like: Any) -> nn.Parameter:

@@ -43,7 +43,7 @@ class Choosing:
     index: Tensor
     slots: Tensor
     chosen: Tensor
-    # See `steps.score`.
+    # See `scores.score`.
     scores: Tensor
 
 

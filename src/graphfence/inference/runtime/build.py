@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from graphfence.errors import GraphfenceError
-from graphfence.inference.checkpoints.checkpoint import Weights
 from graphfence.inference.checkpoints.load import load_shard
-from graphfence.inference.kernels import reference
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
+from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
@@ -42,7 +42,7 @@ def _ops(options: Options) -> Ops:
     # Triton comes only with CUDA builds of PyTorch.
     from graphfence.inference.kernels import tuned
 
-    return tuned if options.tuned else reference.with_attention(tuned.attend)
+    return tuned if options.tuned else Reference(tuned.attend)
 
 
 def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | None:

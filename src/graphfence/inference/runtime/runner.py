@@ -19,6 +19,7 @@ from graphfence.inference.runtime import slots, steps
 from graphfence.inference.runtime.buffers import Buffers
 from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.modes import Call, Eager, Function
+from graphfence.inference.runtime.scores import score
 from graphfence.inference.runtime.steps import Needs
 from graphfence.inference.runtime.transfers import read_later, upload
 from graphfence.inference.scheduling.plan import SLOTS, Chunk, Plan
@@ -33,7 +34,7 @@ _ALL_NEEDS = [
 
 
 class Result(NamedTuple):
-    """What a plan gave. Rows past its own are padding. See `steps.score` for a row of scores."""
+    """What a plan gave. Rows past its own are padding. See `scores.score` for a row of scores."""
 
     tokens: list[int]
     scores: list[list[float]]
@@ -236,4 +237,4 @@ class Runner:
 
     def _score(self, chunk: Chunk, logits: Tensor, index: Tensor) -> Tensor:
         tokens = upload(chunk.scored, np.int32, logits.device)[index]
-        return steps.score(self.decoder, logits, tokens)
+        return score(self.decoder, logits, tokens)

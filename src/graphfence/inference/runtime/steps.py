@@ -2,15 +2,13 @@
 
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.inference.kernels.ops import Batch
 from graphfence.inference.models.decoder import Cache, Decoder
 from graphfence.inference.runtime.buffers import Choosing, Given
+from graphfence.inference.runtime.scores import column_of, score
 from graphfence.inference.runtime.slots import Adjustments, Slots
-from graphfence.inference.scheduling.request import MAX_LOGPROBS
 
 
 class Needs(NamedTuple):
@@ -60,34 +58,8 @@ def choose(
     candidates = decoder.group.stack(best)
     ops.advance(candidates, rows.slots, slots.last_tokens, slots.last_positions, rows.chosen)
     if adjustments is not None:
-        column, held = _column(rows.chosen, first, logits.shape[1])
+        column, held = column_of(rows.chosen, first, logits.shape[1])
         adjustments.counts[rows.slots, column] += 2 * held.int()
     if needs.logprobs:
         rows.scores.copy_(score(decoder, logits, rows.chosen))
     return logits
-
-
-def score(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
-    """For each row: its token's log-probability, the `MAX_LOGPROBS` best, and their tokens.
-
-    A small vocabulary leaves some of the best at minus infinity.
-    """
-    first, width = decoder.first_token, logits.shape[1]
-    column, held = _column(tokens, first, width)
-    own = torch.where(held[:, None], logits.gather(1, column[:, None]), -torch.inf)
-    padded = F.pad(logits, (0, MAX_LOGPROBS), value=-torch.inf) if width < MAX_LOGPROBS else logits
-    best, columns = padded.topk(MAX_LOGPROBS)
-    parts = [logits.logsumexp(1, keepdim=True), own, best, (columns + first).float()]
-    everyone = decoder.group.stack(torch.cat(parts, dim=1)).transpose(0, 1)
-    totals, own, best, candidates = everyone.split([1, 1, MAX_LOGPROBS, MAX_LOGPROBS], dim=2)
-    total, (best, places) = totals.logsumexp(1), best.flatten(1).topk(MAX_LOGPROBS)
-    return torch.cat(
-        [own.amax(1) - total, best - total, candidates.flatten(1).gather(1, places)], 1
-    )
-
-
-def _column(tokens: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
-    """A column of this rank's logits for each token, and whether it is that token's."""
-    column = tokens.long() - first
-    held = (column >= 0) & (column < width)
-    return column * held, held

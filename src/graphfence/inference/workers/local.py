@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import Place, alone, joined
 from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_explained

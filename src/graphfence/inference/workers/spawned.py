@@ -10,7 +10,7 @@ from multiprocessing.connection import Client, Connection
 from typing import Any
 
 from graphfence.errors import GraphfenceError
-from graphfence.inference.checkpoints.checkpoint import Weights
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Result
 from graphfence.inference.scheduling.plan import Plan

@@ -14,7 +14,7 @@ from graphfence.inference.kernels.tuned.best_token import best_token
 from graphfence.inference.kernels.tuned.embed import embed
 from graphfence.inference.kernels.tuned.gate_up import gate_up
 from graphfence.inference.kernels.tuned.locate import locate
-from graphfence.inference.kernels.tuned.project import head, project, project_into
+from graphfence.inference.kernels.tuned.project import head, project, project_into, total
 from graphfence.inference.kernels.tuned.qkv import qkv
 from graphfence.inference.kernels.tuned.threshold import threshold
 
@@ -31,4 +31,5 @@ __all__ = [
     "project_into",
     "qkv",
     "threshold",
+    "total",
 ]

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.ops import Matrix
+from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 
 _BLOCK = 1024

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op, returns_nothing
-from graphfence.inference.kernels.ops import SMALL_BATCH, Matrix
+from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
@@ -21,6 +22,10 @@ def project_into(
     x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
 ) -> None:
     product_into(x, matrix.weight, None if residual is None else matrix.bias, residual, scale, out)
+
+
+def total(summed: Tensor) -> Tensor:
+    return summed
 
 
 def head(hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float) -> Tensor:

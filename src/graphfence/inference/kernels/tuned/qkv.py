@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, Matrix
+from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
 from graphfence.inference.kernels.tuned.project import product
