@@ -14,6 +14,7 @@ import torch
 from checkpoints import greedy_of, prompt_of, write_checkpoint
 
 from graphfence import LLM, GraphfenceError, InputError
+from graphfence.inference.kernels.reference import Reference
 from graphfence.inference.scheduling.plan import Plan
 
 LONG = {"max_new_tokens": 2000, "ignore_eos": True}
