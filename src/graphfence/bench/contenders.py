@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 OURS = "graphfence"
-PEERS = ("inductor", "transformers", *MODES, "nccl")
+PEERS = ("inductor", "transformers", *MODES, "nccl", "plain")
 
 # Takes prompts and each one's number of new tokens, and returns when they are on the host.
 Generate = Callable[[list[list[int]], list[int]], object]
@@ -82,9 +82,9 @@ def _contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
     options = setup.options
     mode = name if name in MODES else options.mode
     collectives = name if name == "nccl" else options.collectives
-    options = resolve_options(
-        mode, options.device, options.dtype, collectives, cache_tokens=options.cache_tokens
-    )
+    options = resolve_options(**{**asdict(options), "mode": mode, "collectives": collectives})
+    if name in ("inductor", "plain"):
+        options = replace(options, exact=False, draft=None, draft_tokens=None)
     return _ours(replace(setup, options=options), baseline=name == "inductor")
 
 

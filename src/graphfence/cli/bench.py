@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphfence.cli import options as shared
+from graphfence.cli.groups import with_groups
+from graphfence.cli.model import ModelFlags
 from graphfence.cli.output import JsonOption, deliver, json_text
 from graphfence.errors import InputError
 from graphfence.launch.progress import progress
@@ -18,13 +20,15 @@ if TYPE_CHECKING:
     from graphfence.bench.measure import Workload
 
 _PEERS_HELP = (
-    "Peers, with commas between: inductor, transformers, another mode, nccl; or none. "
+    "Peers, with commas between: inductor, transformers, another mode, nccl, "
+    "plain (with no --exact and no --draft); or none. "
     "Default: inductor and transformers, where they apply."
 )
 
 
+@with_groups
 def bench(
-    model: shared.ModelArgument,
+    flags: ModelFlags,
     against: Annotated[str | None, typer.Option(help=_PEERS_HELP)] = None,
     batch: Annotated[int, typer.Option(min=1, help="Sequences decoded together.")] = 1,
     context: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 128,
@@ -43,27 +47,15 @@ def bench(
     temperature: shared.TemperatureOption = None,
     top_k: shared.TopKOption = None,
     top_p: shared.TopPOption = None,
-    ranks: shared.RanksOption = None,
-    mode: shared.ModeOption = None,
-    device: shared.DeviceOption = None,
-    dtype: shared.DtypeOption = None,
-    collectives: shared.CollectivesOption = "auto",
-    adapter: shared.AdapterOption = None,
-    revision: shared.RevisionOption = None,
-    cache_tokens: shared.CacheTokensOption = None,
     json: JsonOption = None,
 ) -> None:
     """Time decoding beside its peers, and against the memory bandwidth. Greedy by default."""
     from graphfence.bench.contenders import Setup
     from graphfence.bench.measure import Workload
-    from graphfence.inference.checkpoints.checkpoint import open_checkpoint
     from graphfence.inference.engine.environment import device_name
-    from graphfence.inference.engine.start import resolve_ranks
-    from graphfence.inference.runtime.options import resolve_options
 
-    checkpoint = open_checkpoint(model, adapter=adapter, revision=revision)
-    options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens)
-    ranks = resolve_ranks(checkpoint, ranks)
+    opened, model = flags.open(), flags.model
+    checkpoint, options, ranks = opened.checkpoint, opened.options, opened.ranks
     if against is None:
         applies = {"inductor": requests is None, "transformers": shard_of == 1}
         if checkpoint.adapter and not find_spec("peft"):

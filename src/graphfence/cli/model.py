@@ -20,6 +20,9 @@ class ModelFlags:
     dtype: shared.DtypeOption = None
     collectives: shared.CollectivesOption = "auto"
     cache_tokens: shared.CacheTokensOption = None
+    exact: shared.ExactOption = False
+    draft: shared.DraftOption = None
+    draft_tokens: shared.DraftTokensOption = None
 
     def open(self) -> "Model":
         from graphfence.inference.engine.model import open_model

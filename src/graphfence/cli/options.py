@@ -31,6 +31,15 @@ CollectivesOption = Annotated[str, typer.Option(help="auto, nccl, gloo or symmet
 CacheTokensOption = Annotated[
     int | None, typer.Option(help="Fix the size of the KV cache. Default: as needed and as fits.")
 ]
+ExactOption = Annotated[
+    bool, typer.Option("--exact", help="The same bits in any batch, mode and rank count.")
+]
+DraftOption = Annotated[
+    str | None, typer.Option(metavar="ngram|MODEL", help="Speculate. The output stays the same.")
+]
+DraftTokensOption = Annotated[
+    int | None, typer.Option(metavar="K", help="The most tokens to draft in a step.")
+]
 TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
 TopKOption = Annotated[int | None, typer.Option(help="Draw from the best K tokens. 0: all.")]
 TopPOption = Annotated[float | None, typer.Option(help="Draw from this much probability.")]

@@ -23,7 +23,9 @@ def split(count: int, ranks: int, unit: int = 1) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([*starts, count])]
 
 
-def plan_shards(heads: int, kv_heads: int, mlp: int, vocabulary: int, ranks: int) -> list[Shard]:
+def plan_shards(
+    heads: int, kv_heads: int, mlp: int, vocabulary: int, ranks: int, chunk: int = 0
+) -> list[Shard]:
     if ranks < 1:
         raise InputError(f"{ranks} ranks: use --ranks 1 or more")
     limit, what = min((heads, "attention heads"), (mlp, "MLP columns"), (vocabulary, "tokens"))
@@ -33,13 +35,22 @@ def plan_shards(heads: int, kv_heads: int, mlp: int, vocabulary: int, ranks: int
         )
     group = heads // kv_heads
     return [
-        Shard(query, range(query[0] // group, query[-1] // group + 1), columns, rows)
-        for query, columns, rows in zip(
-            split(heads, ranks), _aligned(mlp, ranks), _aligned(vocabulary, ranks), strict=True
+        Shard(query, range(query[0] // group, query[-1] // group + 1), inner, rows)
+        for query, inner, rows in zip(
+            split(heads, ranks), columns(mlp, ranks, chunk), columns(vocabulary, ranks), strict=True
         )
     ]
 
 
-def _aligned(count: int, ranks: int) -> list[range]:
+def columns(count: int, ranks: int, chunk: int = 0) -> list[range]:
+    """With a `chunk`, as exact sums need, every range starts at a multiple of it."""
+    if chunk:
+        if ranks > (chunks := -(-count // chunk)):
+            raise InputError(
+                f"{ranks} ranks, but --exact cuts this model's MLP into {chunks} parts: "
+                f"use --ranks {chunks} or fewer"
+            )
+        parts = split(chunks * chunk, ranks, chunk)
+        return [range(part.start, min(part.stop, count)) for part in parts]
     # Rows of a multiple of 16 elements are what vector loads and tensor cores need.
     return split(count, ranks, 16 if count >= 16 * ranks else 1)

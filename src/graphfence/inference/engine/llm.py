@@ -38,6 +38,9 @@ class LLM:
         adapter: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         cache_tokens: int | None = None,
+        exact: bool = False,
+        draft: str | os.PathLike[str] | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         self._model = open_model(
             model,
@@ -49,6 +52,9 @@ class LLM:
             adapter=adapter,
             revision=revision,
             cache_tokens=cache_tokens,
+            exact=exact,
+            draft=draft,
+            draft_tokens=draft_tokens,
         )
         self._engine = self._model.start()
         self._finalizer = weakref.finalize(self, self._engine.close)

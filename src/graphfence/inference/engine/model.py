@@ -60,9 +60,17 @@ def open_model(
     adapter: str | os.PathLike[str] | None,
     revision: str | None,
     cache_tokens: int | None,
+    exact: bool = False,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
 ) -> Model:
     checkpoint = open_checkpoint(os.fspath(model), adapter=adapter, revision=revision)
-    options = resolve_options(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens)
+    options = resolve_options(
+        *(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens),
+        exact=exact,
+        draft=draft,
+        draft_tokens=draft_tokens,
+    )
     ranks = resolve_ranks(checkpoint, ranks)
     return Model(checkpoint, open_tokenizer(checkpoint), options, ranks)
 

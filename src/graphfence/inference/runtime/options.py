@@ -14,6 +14,7 @@ CAPTURING_MODES = ("reduce-overhead", "graph")
 DEVICES = ("cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 COLLECTIVES = ("auto", "nccl", "gloo", "symmetric")
+MAX_DRAFT_TOKENS = 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,10 @@ class Options:
     collectives: str
     # None: the cache grows on demand, or a server takes what there is.
     cache_tokens: int | None = None
+    exact: bool = False
+    # "ngram", or a model's name.
+    draft: str | None = None
+    draft_tokens: int | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -46,6 +51,10 @@ def resolve_options(
     collectives: str = "auto",
     stored_dtype: str = "bfloat16",
     cache_tokens: int | None = None,
+    *,
+    exact: bool = False,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
 ) -> Options:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -63,7 +72,12 @@ def resolve_options(
         raise InputError(
             f"cache_tokens is {cache_tokens!r}, but must be a whole number of 1 or more"
         )
-    options = Options(_choice("mode", mode, MODES), device, dtype, collectives, cache_tokens)
+    if type(exact) is not bool:
+        raise InputError(f"exact is {exact!r}, but must be True or False")
+    mode, draft = _choice("mode", mode, MODES), _draft(draft, draft_tokens)
+    options = Options(mode, device, dtype, collectives, cache_tokens, exact, draft, draft_tokens)
+    if exact and device == "cuda" and not options.tuned:
+        raise InputError("float32 on a GPU cannot be exact: use bfloat16, float16 or --device cpu")
     if mode in CAPTURING_MODES and device != "cuda":
         raise InputError(f"mode {mode} captures CUDA graphs and needs a GPU: use eager or compile")
     if mode in CAPTURING_MODES and collectives == "gloo":
@@ -78,6 +92,20 @@ def resolve_options(
     if (device, mode) == ("cpu", "compile") and not any(map(shutil.which, compilers)):
         raise InputError("mode compile needs a C++ compiler on a CPU: install g++, or set CXX")
     return options
+
+
+def _draft(draft: object, tokens: object) -> str | None:
+    if tokens is not None and (type(tokens) is not int or not 1 <= tokens <= MAX_DRAFT_TOKENS):
+        raise InputError(
+            f"draft_tokens is {tokens!r}, but must be a whole number from 1 to {MAX_DRAFT_TOKENS}"
+        )
+    if draft is None:
+        if tokens is not None:
+            raise InputError("--draft-tokens needs a draft: add --draft ngram or --draft MODEL")
+        return None
+    if not isinstance(draft, str | os.PathLike):
+        raise InputError(f"draft is {draft!r}, but must be 'ngram', a folder or a hub id")
+    return os.fspath(draft)
 
 
 def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
