@@ -40,9 +40,12 @@ class Spec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    # If not 0, the shards' edges in the columns of every MLP and expert are multiples of it.
+    mlp_chunk: int = 0
 
     def shards(self, ranks: int) -> list[Shard]:
-        return plan_shards(self.heads, self.kv_heads, self.mlp, self.vocabulary, ranks)
+        sizes = self.heads, self.kv_heads, self.mlp, self.vocabulary
+        return plan_shards(*sizes, ranks, self.mlp_chunk)
 
     def weights_per_step(self, shard: Shard) -> int:
         """The elements of a shard's matrices that a decode step reads."""
