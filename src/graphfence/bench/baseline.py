@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphfence.errors import InputError
 from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
@@ -58,7 +59,9 @@ def _attend(
     pages: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *settings: Any
 ) -> Tensor:
     """Decodes, over a fixed number of pages and behind a mask."""
-    scale, window, group, skipped = settings
+    scale, window, group, skipped, *sinks = settings
+    if any(sink is not None for sink in sinks):
+        raise InputError("the inductor peer has no attention sinks: leave it out")
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     table = batch.page_table[batch.slots, :pages]
     key, value = (cache[table].transpose(1, 2).flatten(2, 3) for cache in (keys, values))

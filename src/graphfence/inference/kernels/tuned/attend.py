@@ -9,6 +9,7 @@ from graphfence.inference.kernels.ops import PAGE_TOKENS, REACHES, SMALL_BATCH, 
 from graphfence.inference.kernels.tuned import tiles
 from graphfence.inference.kernels.tuned.attend_alone import attend_alone
 from graphfence.inference.kernels.tuned.attend_decode import attend_decode
+from graphfence.inference.kernels.tuned.attend_exactly import attend_exactly
 from graphfence.inference.kernels.tuned.attend_prefill import attend_prefill
 
 
@@ -21,19 +22,13 @@ def attend(
     window: int,
     group: int,
     skipped: int,
+    sinks: Tensor | None = None,
+    exact: bool = False,
 ) -> Tensor:
     places = (batch.slots, batch.positions, batch.rows, batch.layout, batch.page_table)
     return paged_attention(
-        queries,
-        keys,
-        values,
-        *places,
-        batch.arrivals,
-        batch.first_pages,
-        scale,
-        window,
-        group,
-        skipped,
+        *(queries, keys, values, sinks, *places, batch.arrivals, batch.first_pages),
+        *(scale, window, group, skipped, exact),
     )
 
 
@@ -47,6 +42,7 @@ def paged_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
+    sinks: Tensor | None,
     slots: Tensor,
     positions: Tensor,
     cache_rows: Tensor,
@@ -58,16 +54,17 @@ def paged_attention(
     window: int,
     group: int,
     skipped: int,
+    exact: bool,
 ) -> Tensor:
     out = _output(queries)
-    inputs = (queries.contiguous(), keys, values, slots, positions)
+    inputs = (queries.contiguous(), keys, values, sinks, slots, positions)
     # The kernels take powers of 2, which the hardware computes directly.
     scale *= math.log2(math.e)
     settings = (scale, window, group, skipped)
     reach = len(first_pages) * PAGE_TOKENS
     context = min(reach, window or reach)
     tile = None
-    if len(queries) == 1 and context <= REACHES[-2]:
+    if len(queries) == 1 and context <= REACHES[-2] and not exact:
         tile = tiles.lone_attention(context, queries.shape[2], keys.itemsize)
     if tile is not None:
         tensors = (*inputs, cache_rows, first_pages, page_table, out)
@@ -75,7 +72,10 @@ def paged_attention(
         window = window if context < reach else 0
         attend_alone(tensors, arrivals, context, tile, scale, window, group, skipped)
         return out
-    attend_decode((*inputs, cache_rows, layout, page_table, out), arrivals, *settings)
+    if exact:
+        attend_exactly((*inputs, layout, page_table, out), arrivals, *settings)
+    else:
+        attend_decode((*inputs, cache_rows, layout, page_table, out), arrivals, *settings)
     if len(queries) > SMALL_BATCH:
-        attend_prefill((*inputs, layout, page_table, out), *settings)
+        attend_prefill((*inputs, layout, page_table, out), *settings, exact)
     return out

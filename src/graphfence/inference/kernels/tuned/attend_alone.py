@@ -5,6 +5,7 @@ it does not overlap with the mat-vec kernels around it: that costs 3 to 7 µs a 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.tuned.pages import cache_offset, cache_row, load_heads
-from graphfence.inference.kernels.tuned.splits import join_if_last, new_parts
+from graphfence.inference.kernels.tuned.splits import join_if_last, load_sinks, new_parts
 from graphfence.inference.kernels.tuned.tiles import Tile
 
 
 def attend_alone(
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Any],
     arrivals: Tensor,
     context: int,
     tile: Tile,
@@ -48,6 +49,7 @@ def _attend_alone(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     cache_rows: tl.tensor,
@@ -107,8 +109,13 @@ def _attend_alone(
         scores = tl.sum(key.to(tl.float32) * asked[member].to(tl.float32), 1, keep_dims=True)
         scores = tl.where((seen <= position)[:, None], scores * scale, -float("inf"))
         peak = tl.max(scores, 0, keep_dims=True)
+        if sinks is not None:
+            sink = load_sinks(sinks, first_head + member, HEADS, split == 0)
+            peak = tl.maximum(peak, sink)
         weights = tl.exp2(scores - peak)
         total = tl.sum(weights, 0, keep_dims=True)
+        if sinks is not None:
+            total += tl.exp2(sink - peak)
         mixed = tl.sum(weights * value.to(tl.float32), 0, keep_dims=True) / total
         head = first_head + member + tl.zeros([1, 1], tl.int32)
         held = (head >= 0) & (head < HEADS) & (head < (kv_head + 1) * GROUP - skipped)

@@ -1,10 +1,11 @@
-"""Attention of each sequence's one new token.
+"""Attention of decodes. Up to 16 neighbours may be successive tokens of one sequence.
 
 Few decodes leave most of the card idle, so their contexts are split among more programs. The
 batch and the lengths decide that on the device, and one graph serves them all.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -17,11 +18,16 @@ from graphfence.inference.kernels.tuned.dependent import (
     release_next,
 )
 from graphfence.inference.kernels.tuned.pages import cache_offset, cache_row, load_heads
-from graphfence.inference.kernels.tuned.splits import join_if_last, new_parts
+from graphfence.inference.kernels.tuned.splits import (
+    heads_from,
+    join_if_last,
+    load_sinks,
+    new_parts,
+)
 
 
 def attend_decode(
-    tensors: Sequence[Tensor], arrivals: Tensor, scale: float, window: int, group: int, skipped: int
+    tensors: Sequence[Any], arrivals: Tensor, scale: float, window: int, group: int, skipped: int
 ) -> None:
     """A program takes one split for one KV head. With `HOLDS` it loads its first tile early."""
     queries, keys, *_, page_table, _ = tensors
@@ -59,21 +65,12 @@ def _absorb(
     return new_peak, total * decay + tl.sum(weights, 0), mixed
 
 
-@triton.jit
-def _heads(
-    first: tl.tensor, COUNT: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A program's query heads, and which of them this rank holds."""
-    members = tl.arange(0, COUNT)
-    head = first + members
-    return head, (members < GROUP) & (head >= 0) & (head < HEADS)
-
-
 @triton.jit(do_not_specialize=["stride", "skipped"])
 def _attend_decode(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     cache_rows: tl.tensor,
@@ -104,7 +101,8 @@ def _attend_decode(
     most_splits = tl.maximum(SPLITS // tl.maximum(decodes, 1), 1)
     token, split = work // most_splits, work % most_splits
     position = tl.load(positions + token, mask=token < decodes, other=-1)
-    pages = page_table + tl.load(slots + token, mask=token < decodes, other=0) * stride
+    slot = tl.load(slots + token, mask=token < decodes, other=0)
+    pages = page_table + slot * stride
     # The splits divide the earlier tokens, whose rows need not wait. The first adds the new one.
     oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
     span = tl.maximum(tl.cdiv(position - oldest, most_splits * TOKENS), 1) * TOKENS
@@ -120,14 +118,19 @@ def _attend_decode(
     end = tl.minimum(begin + span, position)
     newest = cache_offset(tl.load(cache_rows + token), kv_head, KV_HEADS, WIDTH)
     seen = begin + tl.arange(0, TOKENS)
+    rest = begin
     if HOLDS:
-        offsets = cache_offset(cache_row(pages, seen, seen < end), kv_head, KV_HEADS, WIDTH)
-        first_key = load_heads(keys, offsets, seen < end, WIDTH, BLOCK)
-        first_value = load_heads(values, offsets, seen < end, WIDTH, BLOCK)
+        # The rows of the sequence's other tokens in this step are still being written.
+        before = token - 1 - tl.arange(0, 16)
+        fresh = tl.sum((tl.load(slots + before, mask=before >= 0, other=-1) == slot).to(tl.int32))
+        rest = tl.maximum(begin, tl.minimum(begin + TOKENS, position - fresh))
+        offsets = cache_offset(cache_row(pages, seen, seen < rest), kv_head, KV_HEADS, WIDTH)
+        first_key = load_heads(keys, offsets, seen < rest, WIDTH, BLOCK)
+        first_value = load_heads(values, offsets, seen < rest, WIDTH, BLOCK)
     await_inputs(PDL)
     # Tensor cores take no fewer than 16.
     QUERIES: tl.constexpr = max(16, MEMBERS)
-    head, held = _heads(first_head, QUERIES, GROUP, HEADS)
+    head, held = heads_from(first_head, QUERIES, GROUP, HEADS)
     columns = tl.arange(0, BLOCK)[None, :]
     inside = held[:, None] & (columns < WIDTH)
     own = (token * HEADS + head[:, None]) * WIDTH + columns
@@ -139,11 +142,16 @@ def _attend_decode(
     peak = tl.where(split == 0, tl.sum(query.to(tl.float32) * new_key, 1) * scale, -1e30)
     total = tl.zeros([QUERIES], tl.float32) + tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros([QUERIES, BLOCK], tl.float32) + new_value
+    if sinks is not None:
+        sink = load_sinks(sinks, head, HEADS, split == 0)
+        decay = tl.exp2(peak - tl.maximum(peak, sink))
+        peak = tl.maximum(peak, sink)
+        total, mixed = total * decay + tl.exp2(sink - peak), mixed * decay[:, None]
     if HOLDS:
         peak, total, mixed = _absorb(
-            query, first_key, first_value, seen < end, scale, peak, total, mixed
+            query, first_key, first_value, seen < rest, scale, peak, total, mixed
         )
-    for start in range(begin + HOLDS * TOKENS, end, TOKENS):
+    for start in range(rest, end, TOKENS):
         later = start + tl.arange(0, TOKENS)
         live = later < end
         places = cache_offset(cache_row(pages, later, live), kv_head, KV_HEADS, WIDTH)
@@ -157,7 +165,7 @@ def _attend_decode(
 
     tl.store(parts + (work * HEADS + head[:, None]) * WIDTH + columns, mixed, mask=inside)
     tl.store(log_weights + work * HEADS + head, peak + tl.log2(total), mask=held)
-    member, present = _heads(first_head, MEMBERS, GROUP, HEADS)
+    member, present = heads_from(first_head, MEMBERS, GROUP, HEADS)
     parts += (work - split) * HEADS * WIDTH
     log_weights += (work - split) * HEADS
     out += token * HEADS * WIDTH

@@ -1,29 +1,35 @@
 """Attention of the pieces of prompts. They are listed on the device, so one graph serves any."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from graphfence.inference.kernels.ops import PIECE_TOKENS
 from graphfence.inference.kernels.tuned import tiles
+from graphfence.inference.kernels.tuned.attend_exactly import SPLIT_TOKENS, fold, split_of
+from graphfence.inference.kernels.tuned.fixed_point import UNFUSED
 from graphfence.inference.kernels.tuned.pages import cache_offset, cache_row, load_heads
+from graphfence.inference.kernels.tuned.splits import load_sinks
 
 # Each prompt ends in a piece that is not full. Beyond this many, programs take a second piece.
 _SPARE_PIECES = 4
 
 
 def attend_prefill(
-    tensors: Sequence[Tensor], scale: float, window: int, group: int, skipped: int
+    tensors: Sequence[Any], scale: float, window: int, group: int, skipped: int, exact: bool
 ) -> None:
     queries, keys, *_, page_table, _ = tensors
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     tile = tiles.prefill_attention(width, keys.itemsize)
+    if exact:
+        tile |= {"TOKENS": SPLIT_TOKENS, **UNFUSED}
     parts = PIECE_TOKENS // tile["QUERIES"]
     _attend_prefill[(heads, (triton.cdiv(tokens, PIECE_TOKENS) + _SPARE_PIECES) * parts)](
         *(*tensors, scale, page_table.stride(0), skipped),
         *(window, heads, kv_heads, group, width, max(16, triton.next_power_of_2(width)), parts),
+        EXACT=exact,
         **tile,
     )
 
@@ -33,6 +39,7 @@ def _attend_prefill(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     layout: tl.tensor,
@@ -50,6 +57,7 @@ def _attend_prefill(
     PARTS: tl.constexpr,
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
     kv_head = (head + skipped) // GROUP
@@ -67,22 +75,28 @@ def _attend_prefill(
             peak = tl.full([QUERIES, 1], -1e30, tl.float32)
             total = tl.zeros([QUERIES, 1], tl.float32)
             mixed = tl.zeros([QUERIES, BLOCK], tl.float32)
+            if sinks is not None:
+                peak, total = tl.maximum(peak, load_sinks(sinks, head, HEADS, True)), total + 1
             begin = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
             end = position + count
-            for start in range(begin, end, TOKENS):
+            for start in range(begin // TOKENS * TOKENS if EXACT else begin, end, TOKENS):
                 seen = start + tl.arange(0, TOKENS)
-                rows = cache_offset(cache_row(pages, seen, seen < end), kv_head, KV_HEADS, WIDTH)
-                key = load_heads(keys, rows, seen < end, WIDTH, BLOCK)
-                value = load_heads(values, rows, seen < end, WIDTH, BLOCK)
+                live = (seen >= begin) & (seen < end) if EXACT else seen < end
+                rows = cache_offset(cache_row(pages, seen, live), kv_head, KV_HEADS, WIDTH)
+                key = load_heads(keys, rows, live, WIDTH, BLOCK)
+                value = load_heads(values, rows, live, WIDTH, BLOCK)
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
                 age = position + members - seen[None, :]
                 visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
                 scores = tl.where(visible, scores, -float("inf"))
-                new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-                weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
-                total = total * decay + tl.sum(weights, 1, keep_dims=True)
-                mixed = tl.dot(
-                    weights.to(value.dtype), value, mixed * decay, input_precision="ieee"
-                )
-                peak = new_peak
+                if EXACT:
+                    peak, total, mixed = fold((peak, total, mixed), split_of(scores, value))
+                else:
+                    new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+                    weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+                    total = total * decay + tl.sum(weights, 1, keep_dims=True)
+                    mixed = tl.dot(
+                        weights.to(value.dtype), value, mixed * decay, input_precision="ieee"
+                    )
+                    peak = new_peak
             tl.store(out + own, mixed / tl.where(total == 0, 1.0, total), mask=inside)

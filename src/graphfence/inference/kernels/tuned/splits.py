@@ -4,10 +4,14 @@ Each program stores its part, and the last to do so joins them all in order. So 
 needed, and the result does not depend on which program is last.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def new_parts(queries: Tensor, splits: int) -> tuple[Tensor, Tensor]:
@@ -15,6 +19,25 @@ def new_parts(queries: Tensor, splits: int) -> tuple[Tensor, Tensor]:
     _, heads, width = queries.shape
     parts = queries.new_empty((splits, heads, width), dtype=torch.float32)
     return parts, parts.new_empty((splits, heads))
+
+
+@triton.jit
+def heads_from(
+    first: tl.tensor, COUNT: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A program's query heads, and which of them this rank holds."""
+    members = tl.arange(0, COUNT)
+    head = first + members
+    return head, (members < GROUP) & (head >= 0) & (head < HEADS)
+
+
+@triton.jit
+def load_sinks(
+    sinks: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, counted: tl.tensor
+) -> tl.tensor:
+    """Scores that take a share of the softmax and add no value. One split must count them."""
+    sink = tl.load(sinks + tl.minimum(tl.maximum(head, 0), HEADS - 1)).to(tl.float32)
+    return tl.where(counted, sink * _LOG2_E, -float("inf"))
 
 
 @triton.jit

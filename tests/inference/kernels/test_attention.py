@@ -1,0 +1,114 @@
+"""Sinks, several decodes of one sequence, and exact attention, against a plain softmax."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from tensor_cores import ordered_dot
+
+from graphfence.inference.kernels import reference_attention
+from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
+
+tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter has no bfloat16.
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+
+
+class Sequence:
+    """One sequence's queries, keys and values, and the answer in float64."""
+
+    def __init__(self, length, heads, group, width, window, sinks, dtype, device):
+        torch.manual_seed(length)
+        self.window, self.group, self.device = window, group, device
+        self.queries = (2 * torch.randn(length, heads, width)).to(dtype)
+        self.keys, self.values = torch.randn(2, length, heads // group, width).to(dtype)
+        self.sinks = (torch.randn(heads) * 3 + 2).to(dtype) if sinks else None
+        keys, values = (x.double().repeat_interleave(group, 1) for x in (self.keys, self.values))
+        scores = torch.einsum("qhw,khw->hqk", self.queries.double(), keys) * width**-0.5
+        age = torch.arange(length)[:, None] - torch.arange(length)
+        weights = scores.exp() * ((age >= 0) & (age < (window or length)))
+        total = weights.sum(2, keepdim=True)
+        if sinks:
+            total += self.sinks.double().exp()[:, None, None]
+        self.expected = torch.einsum("hqk,khw->qhw", weights / total, values)
+
+    def attend(self, attend, tokens, decoded, heads=None, size=0, exact=False):
+        """For a range of tokens and of heads. The rows that none of those sees hold NaN."""
+        length, all_heads, width = self.queries.shape
+        heads = heads or range(all_heads)
+        kv = slice(heads[0] // self.group, heads[-1] // self.group + 1)
+        pages = -(-length // PAGE_TOKENS)
+        oldest = max(0, tokens[0] - self.window + 1) if self.window else 0
+        caches = []
+        for rows in (self.keys[:, kv], self.values[:, kv]):
+            cache = rows.new_full(((pages + 1) * PAGE_TOKENS, *rows.shape[1:]), torch.nan)
+            cache[PAGE_TOKENS:][oldest : tokens.stop] = rows[oldest : tokens.stop]
+            caches.append(cache.unflatten(0, (-1, PAGE_TOKENS)).transpose(1, 2).contiguous())
+        padding = [0] * (size - len(tokens))
+        table = [[0] * (pages + 16), *[[*range(1, pages + 1), *[0] * 16]] * 64]
+        batch = Batch(
+            *([0] * len(tokens) + padding, [*tokens, *padding], [1] * len(tokens) + padding),
+            [PAGE_TOKENS + position for position in tokens] + padding,
+            [len(tokens), 0] if decoded else [0, 1, 0, len(tokens)],
+            *(table, [0] * 1024, (table[1] + [0] * 32)[:32]),
+        )
+        like = {"dtype": torch.int32, "device": self.device}
+        batch = replace(
+            batch, **{n: torch.tensor(getattr(batch, n), **like) for n in Batch.__slots__}
+        )
+        queries = self.queries[[*tokens, *padding], heads.start : heads.stop]
+        sinks = None if self.sinks is None else self.sinks[heads.start : heads.stop].to(self.device)
+        found = attend(
+            *(x.to(self.device) for x in (queries, *caches)),
+            *(batch, width**-0.5, self.window, self.group, heads.start % self.group, sinks, exact),
+        )
+        assert not batch.arrivals.any()
+        found = found[: len(tokens)].unflatten(1, (-1, width)).cpu()
+        expected = self.expected[tokens.start : tokens.stop, heads.start : heads.stop]
+        error = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert error.max() < max(4 * torch.finfo(found.dtype).eps, 4e-6)
+        return found
+
+
+KINDS = [
+    pytest.param(reference_attention.attend, torch.float32, "cpu", id="reference"),
+    pytest.param(tuned.attend, HALF, DEVICE, id="tuned"),
+]
+
+
+@pytest.mark.parametrize(("attend", "dtype", "device"), KINDS)
+@pytest.mark.parametrize(
+    ("width", "window", "sinks"), [(64, 0, True), (80, 130, True), (256, 0, False)]
+)
+def test_every_kernel_counts_a_sink_once(attend, dtype, device, width, window, sinks):
+    sequence = Sequence(300, 4, 2, width, window, sinks, dtype, device)
+    sequence.attend(attend, range(299, 300), True, range(1, 4))
+    sequence.attend(attend, range(1), True)
+    sequence.attend(attend, range(290, 292), True, range(1, 3), size=8)
+    sequence.attend(attend, range(200, 230), False, range(1, 3), size=128)
+
+
+@pytest.mark.parametrize(("attend", "dtype", "device"), KINDS)
+@pytest.mark.parametrize(("first", "count"), [(0, 16), (250, 12)])
+def test_a_decode_sees_the_earlier_decodes_of_its_sequence(attend, dtype, device, first, count):
+    sequence = Sequence(270, 2, 2, 32, 0, False, dtype, device)
+    sequence.attend(attend, range(first, first + count), True, size=16)
+
+
+@pytest.mark.parametrize(("attend", "dtype", "device"), KINDS)
+@pytest.mark.parametrize(("width", "window", "sinks"), [(64, 0, False), (80, 150, True)])
+@ordered_dot()
+def test_exact_attention_has_one_answer(attend, dtype, device, width, window, sinks):
+    sequence = Sequence(280, 6, 3, width, window, sinks, dtype, device)
+    prefilled = sequence.attend(attend, range(180, 280), False, size=128, exact=True)
+    for tokens, decoded, heads, size in [
+        (range(279, 280), True, range(6), 1),
+        (range(254, 258), True, range(2, 4), 8),
+        (range(240, 258), True, range(5, 6), 32),
+        (range(191, 260), False, range(1, 3), 128),
+    ]:
+        found = sequence.attend(attend, tokens, decoded, heads, size, exact=True)
+        expected = prefilled[tokens.start - 180 : tokens.stop - 180, heads.start : heads.stop]
+        assert torch.equal(found, expected)
