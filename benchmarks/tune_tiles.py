@@ -110,7 +110,7 @@ def candidates(decoder, kind, batch):
         return {kind: [dict(zip(names, tile, strict=True)) for tile in found]}
     layer = decoder.layers[0]
     matrices = (layer.qkv, layer.out, layer.gate_up, layer.down, decoder.embedding)
-    shapes = [tuple(matrix.weight.shape) for matrix in matrices]
+    shapes = [matrix.shape for matrix in matrices]
     return {shape: product_candidates(shape[1], batch) for shape in shapes}
 
 

@@ -6,26 +6,31 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.formats import packed
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.tuned.weights import Operand, load_tile, operand
 
 _BLOCK = 1024
 
 
 def embed(tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
-    return embedding(tokens, table.weight, first, scale)
+    return embedding(tokens, *table.operands, first, scale)
 
 
-def _output(tokens: Tensor, table: Tensor, *_: object) -> Tensor:
-    return table.new_empty((*tokens.shape, table.shape[1]), dtype=torch.float32)
+def _output(tokens: Tensor, tensors: list[Tensor], format: str, *_: object) -> Tensor:
+    return tokens.new_empty((*tokens.shape, packed(tensors, format).shape[1]), dtype=torch.float32)
 
 
 @custom_op(_output)
-def embedding(tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
-    out, (rows, width) = _output(tokens, table), table.shape
+def embedding(
+    tokens: Tensor, tensors: list[Tensor], format: str, first: int, scale: float
+) -> Tensor:
+    table = packed(tensors, format)
+    out, (rows, width) = _output(tokens, tensors, format), table.shape
     _embed[(tokens.numel(), triton.cdiv(width, _BLOCK))](
         tokens.contiguous(),
-        table,
+        operand(table),
         out,
         first,
         rows,
@@ -40,7 +45,7 @@ def embedding(tokens: Tensor, table: Tensor, first: int, scale: float) -> Tensor
 @triton.jit
 def _embed(
     tokens: tl.tensor,
-    table: tl.tensor,
+    table: Operand,
     out: tl.tensor,
     first: int,
     rows: int,
@@ -55,7 +60,11 @@ def _embed(
     row = tl.load(tokens + tl.program_id(0)).to(tl.int64) - first
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    found = tl.load(
-        table + row * WIDTH + columns, mask=inside & (row >= 0) & (row < rows), other=0.0
-    )
+    if table.CODE == "plain":
+        held = inside & (row >= 0) & (row < rows)
+        found = tl.load(table.data + row * WIDTH + columns, mask=held, other=0.0)
+    else:
+        nearest = tl.minimum(tl.maximum(row, 0), rows - 1) + tl.zeros([1], tl.int64)
+        tile = load_tile(table, nearest, tl.program_id(1) * BLOCK, WIDTH, BLOCK)
+        found = tl.reshape(tl.where(nearest[:, None] == row, tile, 0.0), [BLOCK])
     tl.store(out + tl.program_id(0) * WIDTH + columns, found.to(tl.float32) * scale, mask=inside)

@@ -6,33 +6,41 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.formats import packed
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.weights import Operand, widened
 
 _BLOCK = 2048
 
 
 def gate_up(hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float) -> Tensor:
-    return gated_product(hidden, norm_weight, matrix.weight, matrix.bias, eps)
+    return gated_product(hidden, norm_weight, *matrix.operands, matrix.bias, eps)
 
 
-def _output(hidden: Tensor, norm: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return weight.new_empty((hidden.shape[0], weight.shape[0] // 2))
+def _output(hidden: Tensor, norm: Tensor, tensors: list[Tensor], format: str, *_: object) -> Tensor:
+    weight = packed(tensors, format)
+    return hidden.new_empty((hidden.shape[0], weight.shape[0] // 2), dtype=weight.dtype)
 
 
 @custom_op(_output)
 def gated_product(
-    hidden: Tensor, norm: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    hidden: Tensor,
+    norm: Tensor,
+    tensors: list[Tensor],
+    format: str,
+    bias: Tensor | None,
+    eps: float,
 ) -> Tensor:
-    out = _output(hidden, norm, weight)
+    weight, out = packed(tensors, format), _output(hidden, norm, tensors, format)
     tokens, columns = out.shape
     if tokens <= SMALL_BATCH:
         launch(_gate_up, hidden, norm, weight, eps, bias, out)
     else:
-        projected = F.linear(rms_norm(hidden, norm, eps), weight, bias)
+        projected = F.linear(rms_norm(hidden, norm, eps), widened(weight), bias)
         _swiglu[(triton.cdiv(columns, _BLOCK), tokens)](projected, out, columns, _BLOCK)
     return out
 
@@ -50,7 +58,7 @@ def _swiglu(projected: tl.tensor, out: tl.tensor, N: tl.constexpr, BLOCK: tl.con
 def _gate_up(
     x: tl.tensor,
     norm: tl.tensor,
-    weight: tl.tensor,
+    weight: Operand,
     eps: float,
     bias: tl.tensor,
     out: tl.tensor,
@@ -70,10 +78,9 @@ def _gate_up(
     # A gate row, then its up row.
     slots = tl.arange(0, ROWS)
     rows = tl.minimum(first + slots // 2, HALF - 1) + slots % 2 * HALF
-    starts = weight + rows.to(tl.int64) * K
-    tile = first_tile(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
     await_inputs(PDL)
-    product = multiply(tile, starts, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    product = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
     gate, up = split_pairs(product)

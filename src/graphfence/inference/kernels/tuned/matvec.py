@@ -10,16 +10,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import num_threads
 
-from graphfence.inference.kernels.tuned import tiles
+from graphfence.inference.kernels.formats import Packed
+from graphfence.inference.kernels.tuned import narrow_matvec, tiles
 from graphfence.inference.kernels.tuned.dependent import launch_options, prefetch, release_next
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.weights import Operand, operand
 
 
 def launch(
     kernel: Any,
     x: Tensor,
     norm: Tensor | None,
-    weight: Tensor,
+    weight: Packed,
     eps: float,
     *arguments: object,
     **constants: object,
@@ -30,11 +32,11 @@ def launch(
         # Tensor cores want 16-bit operands, and each program would redo the whole batch's norm.
         x, norm = rms_norm(x, norm, eps), None
     members = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
-    tile = tiles.product(rows, columns, members, tiles.shared_memory(weight.device))
+    tile = tiles.product(rows, columns, members, tiles.shared_memory(weight.device), weight.format)
     kernel[(triton.cdiv(rows, tile["ROWS"]),)](
         x.contiguous(),
         norm,
-        weight,
+        operand(weight),
         eps,
         *arguments,
         N=rows,
@@ -89,6 +91,30 @@ def _vectors(
 
 @triton.jit
 def first_tile(
+    weight: Operand,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    HOLDS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tuple:
+    """Gets `rows` under way while earlier kernels still run. The result is for `multiply`.
+
+    With `HOLDS`, which a single vector needs, the first tile goes to registers. The next `AHEAD`
+    columns go to L2.
+    """
+    if weight.CODE == "plain":
+        starts = weight.data + rows.to(tl.int64) * K
+        held = starts, _first_plain(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    else:
+        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS, HOLDS, AHEAD, PDL)
+    return held
+
+
+@triton.jit
+def _first_plain(
     starts: tl.tensor,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -97,11 +123,6 @@ def first_tile(
     AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tensor:
-    """Gets the rows that begin at `starts` under way while earlier kernels still run.
-
-    With `HOLDS`, which a single vector needs, the first tile goes to registers. The next `AHEAD`
-    columns go to L2.
-    """
     release_next(PDL)
     HELD: tl.constexpr = COLUMNS if HOLDS else 0
     tile = 0.0
@@ -118,8 +139,9 @@ def first_tile(
 
 @triton.jit
 def multiply(
-    tile: tl.tensor,
-    starts: tl.tensor,
+    held: tl.tuple,
+    weight: Operand,
+    rows: tl.tensor,
     x: tl.tensor,
     norm: tl.tensor,
     eps: float,
@@ -131,10 +153,16 @@ def multiply(
 ) -> tl.tensor:
     """float32 [VECTORS, rows]. Vectors past the batch repeat its last."""
     if VECTORS == 1:
-        product = _times_vector(tile, starts, x, norm, eps, K, COLUMNS)
+        if weight.CODE == "plain":
+            product = _times_vector(held[1], held[0], x, norm, eps, K, COLUMNS)
+        else:
+            product = narrow_matvec.times_vector(held, weight, rows, x, norm, eps, K, COLUMNS)
     else:
         vectors = x + tl.minimum(tl.arange(0, VECTORS), BATCH - 1) * K
-        product = _times_batch(tile, starts, vectors, K, COLUMNS, SLICES)
+        if weight.CODE == "plain":
+            product = _times_batch(held[1], held[0], vectors, K, COLUMNS, SLICES)
+        else:
+            product = narrow_matvec.times_batch(weight, rows, vectors, K, COLUMNS, SLICES)
     return product
 
 

@@ -6,22 +6,26 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op, returns_nothing
+from graphfence.inference.kernels.formats import packed
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.weights import Operand, widened
 
 
 def project(x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
     bias = None if residual is None else matrix.bias
-    return product(x, None, matrix.weight, bias, residual, 0.0, scale)
+    return product(x, None, *matrix.operands, bias, residual, 0.0, scale)
 
 
 def project_into(
     x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
 ) -> None:
-    product_into(x, matrix.weight, None if residual is None else matrix.bias, residual, scale, out)
+    product_into(
+        x, *matrix.operands, None if residual is None else matrix.bias, residual, scale, out
+    )
 
 
 def total(summed: Tensor) -> Tensor:
@@ -29,33 +33,35 @@ def total(summed: Tensor) -> Tensor:
 
 
 def head(hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float) -> Tensor:
-    return product(hidden, norm_weight, matrix.weight, None, None, eps, scale)
+    return product(hidden, norm_weight, *matrix.operands, None, None, eps, scale)
 
 
-def _output(x: Tensor, norm: Tensor | None, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+def _output(x: Tensor, norm: Tensor | None, tensors: list[Tensor], *_: object) -> Tensor:
+    return x.new_empty((x.shape[0], tensors[0].shape[0]), dtype=torch.float32)
 
 
 @custom_op(_output)
 def product(
     x: Tensor,
     norm: Tensor | None,
-    weight: Tensor,
+    tensors: list[Tensor],
+    format: str,
     bias: Tensor | None,
     residual: Tensor | None,
     eps: float,
     scale: float,
 ) -> Tensor:
+    weight = packed(tensors, format)
     if len(x) <= SMALL_BATCH:
-        out = _output(x, norm, weight)
+        out = _output(x, norm, tensors)
         launch(_project, x, norm, weight, eps, bias, residual, out, scale)
         return out
     if norm is not None:
         x = rms_norm(x, norm, eps)
     if residual is not None:
-        out = torch.addmm(residual, x, weight.T, out_dtype=torch.float32, alpha=scale)
+        out = torch.addmm(residual, x, widened(weight).T, out_dtype=torch.float32, alpha=scale)
     else:
-        out = torch.mm(x, weight.T, out_dtype=torch.float32)
+        out = torch.mm(x, widened(weight).T, out_dtype=torch.float32)
         out = out if scale == 1 else out.mul_(scale)
     return out if bias is None else out.add_(bias, alpha=scale)
 
@@ -63,20 +69,21 @@ def product(
 @custom_op(returns_nothing, mutates=["out"])
 def product_into(
     x: Tensor,
-    weight: Tensor,
+    tensors: list[Tensor],
+    format: str,
     bias: Tensor | None,
     residual: Tensor | None,
     scale: float,
     out: Tensor,
 ) -> None:
-    launch(_project, x, None, weight, 0.0, bias, residual, out, scale)
+    launch(_project, x, None, packed(tensors, format), 0.0, bias, residual, out, scale)
 
 
 @triton.jit
 def _project(
     x: tl.tensor,
     norm: tl.tensor,
-    weight: tl.tensor,
+    weight: Operand,
     eps: float,
     bias: tl.tensor,
     residual: tl.tensor,
@@ -95,8 +102,7 @@ def _project(
 ) -> None:
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(wanted, N - 1)
-    starts = weight + rows.to(tl.int64) * K
-    tile = first_tile(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
     await_inputs(PDL)
     members = tl.arange(0, VECTORS)[:, None]
     offsets = members * N + wanted[None, :]
@@ -106,5 +112,5 @@ def _project(
         added = tl.load(residual + offsets, mask=inside)
     if bias is not None:
         added += tl.load(bias + rows).to(tl.float32)[None, :] * scale
-    projected = multiply(tile, starts, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    projected = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     tl.store(out + offsets, projected * scale + added, mask=inside)

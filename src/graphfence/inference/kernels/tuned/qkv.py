@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.formats import packed
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
 from graphfence.inference.kernels.tuned.dependent import await_inputs
@@ -13,6 +14,7 @@ from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multip
 from graphfence.inference.kernels.tuned.project import product
 from graphfence.inference.kernels.tuned.rms_norm import rms_norm
 from graphfence.inference.kernels.tuned.rotate_and_cache import destination, rotate_and_cache
+from graphfence.inference.kernels.tuned.weights import Operand, widened
 
 
 def qkv(
@@ -27,21 +29,25 @@ def qkv(
     values: Tensor,
 ) -> Tensor:
     return rotated_product(
-        *(hidden, norm_weight, matrix.weight, matrix.bias, *(head_norms or (None, None))),
+        *(hidden, norm_weight, *matrix.operands, matrix.bias, *(head_norms or (None, None))),
         *(eps, rotation, batch.positions, batch.rows, keys, values),
     )
 
 
-def _output(hidden: Tensor, norm: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
+def _output(
+    hidden: Tensor, norm: Tensor, tensors: list[Tensor], format: str, *rest: Tensor
+) -> Tensor:
     _, kv_heads, _, width = rest[-1].shape
-    return weight.new_empty((hidden.shape[0], weight.shape[0] // width - 2 * kv_heads, width))
+    heads = tensors[0].shape[0] // width - 2 * kv_heads
+    return rest[-1].new_empty((hidden.shape[0], heads, width))
 
 
 @custom_op(_output, mutates=["keys", "values"])
 def rotated_product(
     hidden: Tensor,
     norm: Tensor,
-    weight: Tensor,
+    tensors: list[Tensor],
+    format: str,
     bias: Tensor | None,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
@@ -52,14 +58,14 @@ def rotated_product(
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    queries = _output(hidden, norm, weight, values)
+    weight, queries = packed(tensors, format), _output(hidden, norm, tensors, format, values)
     _, kv_heads, _, width = keys.shape
     places = (rotation, positions, cache_rows, queries, keys, values)
     if len(hidden) > SMALL_BATCH:
-        projected = F.linear(rms_norm(hidden, norm, eps), weight, bias)
+        projected = F.linear(rms_norm(hidden, norm, eps), widened(weight), bias)
     elif query_norm is not None:
         # A per-head norm needs the whole head, and a program of the fused kernel has a few rows.
-        projected = product(hidden, norm, weight, bias, None, eps, 1.0)
+        projected = product(hidden, norm, tensors, format, bias, None, eps, 1.0)
     else:
         launch(_qkv, hidden, norm, weight, eps, bias, *places, KV_HEADS=kv_heads, WIDTH=width)
         return queries
@@ -71,7 +77,7 @@ def rotated_product(
 def _qkv(
     x: tl.tensor,
     norm: tl.tensor,
-    weight: tl.tensor,
+    weight: Operand,
     eps: float,
     bias: tl.tensor,
     rotation: tl.tensor,
@@ -103,8 +109,7 @@ def _qkv(
     slots = tl.arange(0, ROWS)
     row_pairs = tl.minimum(first + slots // 2, N // 2 - 1)
     rows = row_pairs // HALF * WIDTH + row_pairs % HALF + slots % 2 * HALF
-    starts = weight + rows.to(tl.int64) * K
-    tile = first_tile(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
 
     pairs = first + tl.arange(0, ROWS // 2)[None, :]
     head, column = pairs // HALF, pairs % HALF
@@ -112,7 +117,7 @@ def _qkv(
     cos = tl.where(rotated, tl.load(rotation + position * WIDTH + column), 1.0)
     sin = tl.where(rotated, tl.load(rotation + position * WIDTH + HALF + column), 0.0)
     await_inputs(PDL)
-    projected = multiply(tile, starts, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    projected = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:
         projected += tl.load(bias + rows).to(tl.float32)[None, :]
     low, high = split_pairs(projected)
