@@ -95,8 +95,8 @@ def _reference_from_first_rank(own: Reference, party: Party) -> Reference:
 def _observe(
     weights: Weights, device: torch.device, dtype: torch.dtype
 ) -> tuple[list[Observation], list[Observation]]:
-    require_memory(weights.spec, 1, device, dtype)
-    decoder = Decoder(weights.spec, Group(), reference, device, dtype)
+    require_memory(weights, 1, device, dtype)
+    decoder = Decoder(weights.spec, Group(), reference, device, dtype, deferred=True)
     load_shard(decoder, weights)
     values, layers = observe_safely(DecoderSubject(decoder), with_layers=True, one_stream=True)
     return _on_cpu(values), _on_cpu(layers)

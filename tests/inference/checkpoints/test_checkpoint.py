@@ -72,7 +72,7 @@ def test_remote_code_is_never_run(tmp_path):
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a language model"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supp"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*not supp"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"hidden_size": "72"}, "hidden_size = '72'"),
         ({"num_key_value_heads": 2}, "2 KV heads do not divide"),

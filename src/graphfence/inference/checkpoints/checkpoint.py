@@ -17,6 +17,7 @@ from graphfence.inference.checkpoints.files import (
 )
 from graphfence.inference.checkpoints.merged import adapted_vocabulary
 from graphfence.inference.checkpoints.pretrained import Origin
+from graphfence.inference.checkpoints.quantized import Quantization, read_quantization
 from graphfence.inference.checkpoints.seeded import PREFIX, seeded_spec
 from graphfence.inference.checkpoints.stored import has_weights
 from graphfence.inference.models.spec import Spec
@@ -39,17 +40,22 @@ class Checkpoint:
     tokenizer_files: ModelFiles | None = None
     adapter: Adapter | None = None
     origin: Origin | None = None
+    quantization: Quantization | None = None
 
 
 def open_checkpoint(
-    model: str, *, adapter: str | os.PathLike[str] | None = None, revision: str | None = None
+    model: str,
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    weights: str | None = None,
 ) -> Checkpoint:
     if not isinstance(adapter, str | os.PathLike | None) or not isinstance(revision, str | None):
         raise InputError("adapter is a path or a hub id, and revision is text")
     if model.startswith(PREFIX):
         if adapter is not None or revision is not None:
             raise InputError(f"a {PREFIX} model takes no adapter and has no revision")
-        return Checkpoint(model, seeded_spec(model))
+        return Checkpoint(model, seeded_spec(model), quantization=read_quantization({}, weights))
     named = find_files(model, revision)
     lora = _open_lora(named, None if adapter is None else os.fspath(adapter))
     files = _base_of(named, lora, revision) if lora and named.has(ADAPTER_CONFIG) else named
@@ -58,6 +64,7 @@ def open_checkpoint(
     fields = files.read_json(CONFIG)
     if fields is None:
         raise InputError(f"{files.name} has no config.json: give a Hugging Face checkpoint")
+    quantization = read_quantization(fields, weights)
     config, spec = read_config(fields)
     generation = {"eos_token_id": fields.get("eos_token_id")}
     stated = files.read_json("generation_config.json")
@@ -74,7 +81,7 @@ def open_checkpoint(
     origin = Origin(
         named.name, named.revision or revision, lora.files.name if lora and adapter else None
     )
-    return Checkpoint(model, spec, files, dtype, generation, tokenizer, lora, origin)
+    return Checkpoint(model, spec, files, dtype, generation, tokenizer, lora, origin, quantization)
 
 
 def _open_lora(model: ModelFiles, adapter: str | None) -> Adapter | None:

@@ -61,9 +61,6 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
                 f"architectures has {one_line(name)}, which is not a language model: "
                 "use a ...ForCausalLM checkpoint"
             )
-    for name in ("quantization_config", "quantization"):
-        if fields.get(name):
-            raise InputError(f"the weights are quantized ({name}): use the unquantized checkpoint")
     for name, values in _ONLY.items():
         if name in fields and fields[name] not in values:
             raise InputError(f"config.json has {name} = {_shown(fields[name])}: not supported")

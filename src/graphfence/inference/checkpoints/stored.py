@@ -1,11 +1,15 @@
 """Weights in safetensors files. Nothing else is opened: a pickle can run code."""
 
+import functools
+import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,6 +20,17 @@ from graphfence.inference.checkpoints.files import ModelFiles
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 FLOATS = ("F64", "F32", "F16", "BF16")
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    **dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), torch.uint8),
+}
+_UNDESCRIBED = "with no scales that a quantization_config in config.json describes"
 # Where to look when a tensor is missing, and when it has another shape. The first match counts.
 _CALLED_FOR_BY = {
     r"self_attn.*bias": "attention_bias",
@@ -40,9 +55,27 @@ class Entry:
     dtype: str
 
     def read(self, block: tuple[range, ...]) -> Tensor:
-        # The file is mapped for this block alone, or every page touched would stay resident.
-        with safe_open(self.file, "pt") as file:
-            return file.get_slice(self.name)[tuple(slice(part.start, part.stop) for part in block)]
+        return self.mapped()[tuple(slice(part.start, part.stop) for part in block)]
+
+    def mapped(self) -> Tensor:
+        """The whole stored tensor, with 8-bit floats as uint8.
+
+        It is mapped anew for each block, or every page touched would stay resident.
+        """
+        status = self.file.stat()
+        start, header = _header(self.file, status.st_size, status.st_ctime_ns)
+        stored = header[self.name]
+        first, end = stored["data_offsets"]
+        data = np.memmap(self.file, np.uint8, "c", start + first, end - first)
+        return torch.from_numpy(data).view(_DTYPES[stored["dtype"]]).view(stored["shape"])
+
+
+@functools.lru_cache(maxsize=4)
+def _header(file: Path, *version: int) -> tuple[int, dict[str, Any]]:
+    """Where the data start, and the tensors. `safe_open` would parse them again for each block."""
+    with file.open("rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        return 8 + size, json.loads(stream.read(size))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +85,13 @@ class StoredWeights:
     def require(self, name: str, shape: tuple[int, ...] | None = None) -> None:
         entry = self.entries.get(name)
         if entry is None:
+            packed = (name.removesuffix("weight") + part for part in ("qweight", "weight_packed"))
+            if found := next((each for each in packed if each in self.entries), None):
+                raise InputError(f"the weights have {found}, {_UNDESCRIBED}")
             field = _first_match(_CALLED_FOR_BY, name)
             raise InputError(f"the weights lack {name}, which config.json calls for: see {field}")
         if entry.dtype not in FLOATS:
-            raise InputError(
-                f"{name} is quantized to {entry.dtype}: use the unquantized checkpoint"
-            )
+            raise InputError(f"{name} is quantized to {entry.dtype}, {_UNDESCRIBED}")
         if shape is not None and entry.shape != shape:
             raise InputError(
                 f"{name} is {list(entry.shape)} in {entry.file.name}, "

@@ -1,14 +1,22 @@
 """Finds a checkpoint's weights, and checks them against its config."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.layout import EMBEDDING, HEAD, pieces
 from graphfence.inference.checkpoints.merged import MergedWeights, merge
+from graphfence.inference.checkpoints.narrow import format_of, parameters, rows_of, share_read
+from graphfence.inference.checkpoints.quantized import Quantization
+from graphfence.inference.checkpoints.quantized_entry import QuantizedEntry
+from graphfence.inference.checkpoints.quantized_layouts import quantized_entries
 from graphfence.inference.checkpoints.seeded import SeededWeights
 from graphfence.inference.checkpoints.stored import StoredWeights, open_weights
 from graphfence.inference.models.spec import Spec
+from graphfence.parallel.plan import Shard
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +27,38 @@ class Weights:
 
     spec: Spec
     source: StoredWeights | MergedWeights | SeededWeights
+    # The tensors that stay in the checkpoint's own narrow format, or the one that all are put in.
+    quantized: Mapping[str, QuantizedEntry] = field(default_factory=dict)
+    repack: str | None = None
+
+    def bytes_held(self, shard: Shard, dtype: torch.dtype) -> int:
+        """Of a shard's matrices. Lossless ones are counted as if they had few outliers."""
+        saved = sum(saved for _, saved in self._savings(shard, dtype))
+        return self.spec.weights_held(shard) * dtype.itemsize - saved
+
+    def bytes_per_step(self, shard: Shard, dtype: torch.dtype, batch: int = 1) -> int:
+        """What a decode step reads of them."""
+        savings = self._savings(shard, dtype)
+        saved = sum(saved * share_read(self.spec, name, batch) for name, saved in savings)
+        return self.spec.weights_per_step(shard) * dtype.itemsize - round(saved)
+
+    def _savings(self, shard: Shard, dtype: torch.dtype) -> Iterator[tuple[str, int]]:
+        if self.repack or self.quantized:
+            for name, parts in parameters(self.spec, shard).items():
+                if format := format_of(parts, self.quantized, self.repack, dtype):
+                    rows = rows_of(parts)
+                    yield name, rows * format.columns * dtype.itemsize - format.nbytes(rows)
 
 
 def find_weights(checkpoint: Checkpoint) -> Weights:
     """Downloads the weights if need be, and checks every tensor's name, dtype and shape."""
+    stated = checkpoint.quantization or Quantization()
     if checkpoint.files is None:
-        return Weights(checkpoint.spec, SeededWeights())
+        return Weights(checkpoint.spec, SeededWeights(), repack=stated.repack or stated.layout)
     spec, stored = checkpoint.spec, open_weights(checkpoint.files)
+    if stated.layout is not None:
+        every = _shapes(replace(spec, tied=False))
+        stored = StoredWeights(quantized_entries(stored.entries, every, stated))
     if spec.tied and HEAD in stored.entries:
         if EMBEDDING not in stored.entries:
             stored = StoredWeights({**stored.entries, EMBEDDING: stored.entries[HEAD]})
@@ -43,7 +76,28 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     unused = sorted(stored.entries.keys() - shapes.keys())
     if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
         log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
-    return Weights(spec, merged or stored)
+    quantized = _staying_narrow(spec, stored, merged) if stated.layout else {}
+    return Weights(spec, merged or stored, quantized, stated.repack)
+
+
+def _staying_narrow(
+    spec: Spec, stored: StoredWeights, merged: MergedWeights | None
+) -> dict[str, QuantizedEntry]:
+    found = {name: e for name, e in stored.entries.items() if isinstance(e, QuantizedEntry)}
+    if adapted := [found.pop(name) for name in (merged.updates if merged else ()) if name in found]:
+        log.warning("the adapter changes %d quantized matrices, which are widened", len(adapted))
+    mixed = [
+        parts[0].name
+        for parts in parameters(spec, spec.shards(1)[0]).values()
+        if len({found[part.name].scheme if part.name in found else None for part in parts}) > 1
+    ]
+    if mixed:
+        log.warning(
+            "projections that run as one matrix differ in format, and are widened: "
+            "in %d places, such as at %s",
+            *(len(mixed), mixed[0]),
+        )
+    return found
 
 
 def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:

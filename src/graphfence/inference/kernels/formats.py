@@ -112,6 +112,13 @@ def _decode(text: str) -> tuple[Format, list[str]]:
     return format, list(format.tensors(1))
 
 
+@functools.cache
+def converts_fp8(device: torch.device) -> bool:
+    """Other cards decode e4m3 by masks, to the same values."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def pack_codes(codes: Tensor, format: Format) -> Tensor:
     """Rows of `values`, from uint8 codes of 4 or 8 bits."""
     codes = F.pad(codes, (0, format.padded - format.columns))

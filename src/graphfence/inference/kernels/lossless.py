@@ -17,8 +17,16 @@ MOST_COLUMNS = 1 << 16
 _WINDOW = 15
 
 
+def room_for(columns: int) -> int:
+    """For a row's outliers. Few sizes occur, since kernels are compiled for each."""
+    return min(1 << max(2, (columns // 512).bit_length()), MOST_OUTLIERS)
+
+
 def pack(weights: Tensor, padded: int, room: int) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Values, scales and outliers of bfloat16 rows. None if a row has over `room` outliers."""
+    """Values, scales and outliers of bfloat16 rows, with `room` for outliers or else more.
+
+    None if a row has too many outliers to count, or to be any smaller.
+    """
     bits = F.pad(weights, (0, padded - weights.shape[1])).view(torch.int16).int() & 0xFFFF
     exponents, nonzero = bits >> 7 & 0xFF, bits & 0x7FFF != 0
     counts = bits.new_zeros(len(bits), 256).scatter_add_(1, exponents.long(), nonzero.int())
@@ -27,8 +35,10 @@ def pack(weights: Tensor, padded: int, room: int) -> tuple[Tensor, Tensor, Tenso
     base = (below[:, _WINDOW:] - below[:, :-_WINDOW]).argmax(1, keepdim=True).int()
     outside = nonzero & ((exponents <= base) | (exponents > base + _WINDOW))
     places = outside.cumsum(1, dtype=torch.int32)
-    if int(places[:, -1].max()) > room:
-        return None
+    if (most := int(places[:, -1].max())) > room:
+        room = min(1 << (most - 1).bit_length(), MOST_OUTLIERS)
+        if most > room or 4 * room >= padded // 2:
+            return None
     rows, columns = outside.nonzero(as_tuple=True)
     outliers = bits.new_zeros(len(bits), room)
     outliers[rows, places[rows, columns] - 1] = bits[rows, columns] << 16 | columns.int()

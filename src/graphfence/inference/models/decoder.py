@@ -41,7 +41,7 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """The parameters start uninitialized.
+    """The parameters start uninitialized, and if `deferred` with no memory: `load_shard` gives it.
 
     With a `symmetric` buffer, a small batch's projections are summed there and not by the group.
     """
@@ -54,6 +54,7 @@ class Decoder(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
         symmetric: Tensor | None = None,
+        deferred: bool = False,
     ) -> None:
         super().__init__()
         shards = spec.shards(group.size)
@@ -65,7 +66,7 @@ class Decoder(nn.Module):
         self.symmetric: Tensor | None
         self.register_buffer("symmetric", symmetric, persistent=False)
 
-        like: dict[str, Any] = {"device": device, "dtype": dtype}
+        like: dict[str, Any] = {"device": "meta" if deferred else device, "dtype": dtype}
         table = (len(self.shard.vocabulary), spec.width)
         self.embedding = Matrix(*table, **like)
         self.layers = nn.ModuleList(Layer(spec, own, self.shard, **like) for own in spec.layers)

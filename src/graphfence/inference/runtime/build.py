@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 @torch.inference_mode(False)
 def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
     spec, dtype = weights.spec, options.torch_dtype
-    require_memory(spec, place.group.size, place.device, dtype)
+    require_memory(weights, place.group.size, place.device, dtype)
     buffer = _symmetric_buffer(spec.width, options, place)
-    decoder = Decoder(spec, place.group, _ops(options), place.device, dtype, buffer)
+    decoder = Decoder(spec, place.group, _ops(options), place.device, dtype, buffer, deferred=True)
     load_shard(decoder, weights)
     return decoder
 

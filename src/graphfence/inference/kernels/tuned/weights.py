@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphfence.inference.kernels.formats import ALIGNMENT, BITS, Format, Packed
+from graphfence.inference.kernels.formats import ALIGNMENT, BITS, Format, Packed, converts_fp8
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 # `raw_codes` times `lifts` is this much too small: the whole factor is more than a float32 holds.
@@ -67,13 +67,6 @@ def _constants(format: Format, rows: int, native: bool) -> tuple[tl.constexpr, .
         format.outliers,
     )
     return tuple(map(tl.constexpr, constants))
-
-
-@functools.cache
-def converts_fp8(device: torch.device) -> bool:
-    """Other cards decode e4m3 by masks, to the same values."""
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def widened(weight: Packed) -> Tensor:

@@ -1,0 +1,205 @@
+"""What `config.json` says of quantized weights, and what `--weights` asks for."""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from graphfence.errors import InputError, one_line
+
+log = logging.getLogger(__name__)
+REPACKINGS = ("fp8", "int8", "int4", "lossless")
+_REMEDY = "use the unquantized checkpoint, with --weights to make it narrow"
+# The ways of compressed-tensors to store 8-bit floats and integers.
+_COMPRESSED = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+
+
+@dataclass(frozen=True, slots=True)
+class Coding:
+    """A scale covers so many `rows` and `columns`, where 0 is all of them."""
+
+    code: str
+    rows: int = 1
+    columns: int = 0
+    zeros: bool = False
+
+
+# A regular expression for the start of a module's name. None leaves the module unquantized.
+Rule = tuple[str, Coding | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """Either a checkpoint's `layout` and `rules`, of which the first match counts, or `repack`."""
+
+    layout: str | None = None
+    rules: tuple[Rule, ...] = ()
+    repack: str | None = None
+
+    def coding(self, *names: str) -> Coding | None:
+        """Of a module that goes by all of these names."""
+        for pattern, coding in self.rules:
+            if any(re.match(pattern, name) for name in names):
+                return coding
+        return None
+
+
+def read_quantization(fields: dict[str, Any], weights: object = None) -> Quantization | None:
+    if weights is not None and weights not in REPACKINGS:
+        choices = ", ".join(REPACKINGS)
+        raise InputError(f"there are no weights {one_line(repr(weights))}: use one of {choices}")
+    if fields.get("quantization"):
+        raise InputError(f"MLX's format (quantization in config.json) is not supported: {_REMEDY}")
+    text = fields.get("text_config")
+    stated = (
+        fields.get("quantization_config")
+        or fields.get("compression_config")
+        or (isinstance(text, dict) and text.get("quantization_config"))
+    )
+    if not stated:
+        return None if weights is None else Quantization(repack=str(weights))
+    if not isinstance(stated, dict):
+        raise InputError("config.json has a quantization_config that is not a JSON object")
+    method = _among(stated, "quant_method", _METHODS)
+    if weights is not None:
+        raise InputError(f"this checkpoint is already quantized ({method}): leave out --weights")
+    try:
+        found = _METHODS[method](stated)
+        for pattern, _ in found.rules:
+            re.compile(pattern)
+    except (AttributeError, TypeError, OverflowError, RecursionError, re.error) as error:
+        raise InputError(f"quantization_config is not valid: {one_line(error)}") from error
+    return found
+
+
+def _among(fields: dict[str, Any], name: str, known: Collection[Any], default: Any = None) -> Any:
+    value = default if fields.get(name) is None else fields[name]
+    value = value.lower() if isinstance(value, str) else value
+    if not any(type(value) is type(each) and value == each for each in known):
+        raise InputError(
+            f"quantization_config has {name} = {one_line(repr(fields.get(name)))}, which is not "
+            f"supported (only {', '.join(map(str, known))}): {_REMEDY}"
+        )
+    return value
+
+
+def _refuse(fields: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if fields.get(name):
+            raise InputError(f"quantization_config has {name}, which is not supported: {_REMEDY}")
+
+
+def _group(fields: dict[str, Any], default: int | None = None) -> int:
+    size = fields.get("group_size", default)
+    if type(size) is not int or not (0 < size < 1 << 31 or size == -1):
+        raise InputError(
+            f"quantization_config has group_size = {one_line(repr(size))}: "
+            "it must be a whole number of 1 or more, or -1 for a row"
+        )
+    return max(size, 0)
+
+
+def _block(fields: dict[str, Any], name: str) -> tuple[int, int]:
+    match fields.get(name):
+        case [int(rows), int(columns)] if min(rows, columns) > 0 and max(rows, columns) < 1 << 31:
+            return rows, columns
+    shown = one_line(repr(fields.get(name)))
+    raise InputError(f"quantization_config has {name} = {shown}: it must be two sizes")
+
+
+def _note_activations(what: str) -> None:
+    log.warning("the checkpoint asks to quantize %s too: they stay in 16 bits or more", what)
+
+
+def _compressed_tensors(stated: dict[str, Any]) -> Quantization:
+    _refuse(stated, "transform_config", "moe_sparsity_config")
+    _among(stated.get("sparsity_config") or {}, "format", ["dense"], "dense")
+    _among(stated, "format", (*_COMPRESSED, "mixed-precision"))
+    groups = (stated.get("config_groups") or {}).values()
+    targets: dict[str, Coding | None] = {}
+    for group in groups:
+        _among(group, "format", (*_COMPRESSED, "dense"), "dense")
+        coding = _compressed_coding(group["weights"]) if group.get("weights") else None
+        targets |= dict.fromkeys(group.get("targets"), coding)
+    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
+        _note_activations("activations")
+    if stated.get("kv_cache_scheme"):
+        _note_activations("keys and values")
+    # A name goes before a pattern, and that before a class.
+    ranked = sorted(targets, key=lambda each: (each in _CLASSES, each.startswith("re:"), each))
+    rules: list[Rule] = [(_pattern(each), None) for each in stated.get("ignore") or ()]
+    rules += ((_pattern(each), targets[each]) for each in ranked)
+    return Quantization("compressed-tensors", tuple(rules))
+
+
+_CLASSES = {"Embedding": r".*embed_tokens$", "Linear": r"(?!.*embed_tokens$)"}
+
+
+def _pattern(target: str) -> str:
+    return target[3:] if target.startswith("re:") else _CLASSES.get(target, re.escape(target) + "$")
+
+
+def _compressed_coding(weights: dict[str, Any]) -> Coding:
+    _refuse(weights, "dynamic", "sub_block_structure")
+    floats = _among(weights, "type", ("int", "float"), "int") == "float"
+    bits = _among(weights, "num_bits", (8,) if floats else (4, 8), 8)
+    symmetric = _among(weights, "symmetric", (True,) if floats else (True, False), True)
+    implied = "tensor" if weights.get("group_size") is None else "group"
+    match _among(weights, "strategy", ("tensor", "channel", "group", "block"), implied):
+        case "tensor":
+            block = 0, 0
+        case "channel":
+            block = 1, 0
+        case "group":
+            block = 1, _group(weights)
+        case _:
+            block = _block(weights, "block_structure")
+    return Coding("fp8" if floats else f"int{bits}", *block, zeros=not symmetric)
+
+
+def _fp8(stated: dict[str, Any]) -> Quantization:
+    _among(stated, "fmt", ["e4m3"], "e4m3")
+    block = _block(stated, "weight_block_size") if stated.get("weight_block_size") else (0, 0)
+    _note_activations("activations")
+    return Quantization("fp8", (("", Coding("fp8", *block)),))
+
+
+def _gptq(stated: dict[str, Any]) -> Quantization:
+    _refuse(stated, "rotation", "adapter", "is_marlin_format")
+    _among(stated, "pack_dtype", ["int32"], "int32")
+    versions = "gptq", "gptq_v2"
+    version = _among(stated, "checkpoint_format", versions, stated.get("format") or "gptq")
+    _among(stated, "format", [version], version)
+    return Quantization(version, tuple(_overridden(stated, (4, 8))))
+
+
+def _awq(stated: dict[str, Any]) -> Quantization:
+    _refuse(stated, "rotation", "adapter")
+    for name in ("version", "format", "checkpoint_format"):
+        _among(stated, name, ["gemm"], "gemm")
+    return Quantization("awq", tuple(_overridden({"bits": 4, **stated}, (4,))))
+
+
+def _overridden(stated: dict[str, Any], widths: tuple[int, ...]) -> Iterator[Rule]:
+    """GPTQModel's `dynamic` gives some modules settings of their own, or with "-:" none."""
+    for key, own in (*(stated.get("dynamic") or {}).items(), ("", {})):
+        if key.startswith("-:"):
+            yield key[2:], None
+        else:
+            fields = stated | own
+            code = f"int{_among(fields, 'bits', widths)}"
+            yield key.removeprefix("+:"), Coding(code, 1, _group(fields, 128), zeros=True)
+
+
+def _mxfp4(_: dict[str, Any]) -> Quantization:
+    return Quantization("mxfp4", (("", Coding("fp4", 1, 32)),))
+
+
+_METHODS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "awq": _awq,
+    "mxfp4": _mxfp4,
+}
