@@ -1,11 +1,14 @@
 """Tiny checkpoints of each family, written by transformers, in which nothing divides."""
 
+import copy
 import json
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# transformers' grouped product takes only rows of a multiple of 16 bytes.
+EAGER = {"experts_implementation": "eager"}
 SIZES = {
     "vocab_size": 131,
     "hidden_size": 72,
@@ -16,6 +19,7 @@ SIZES = {
     "max_position_embeddings": 4096,
     "bos_token_id": None,
     "eos_token_id": None,
+    "pad_token_id": None,
 }
 
 
@@ -58,13 +62,62 @@ FAMILIES = {
         "logits_scaling": 2.0,
     },
 }
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_TWO_ROPES = {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0},
+    }
+}
+_MULTIPLIERS = {key: value for key, value in FAMILIES["granite"].items() if key != "mlp_bias"}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 37}
+_LONGROPE = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 5.0]}
+# These differ from Llama in more than numbers: in their norms, fused tensors or experts.
+MORE_FAMILIES = {
+    "gemma3_text": {"head_dim": 12, "query_pre_attn_scalar": 20, **_WINDOWS, **_TWO_ROPES},
+    "gpt_oss": {
+        "head_dim": 12,
+        "swiglu_limit": 1.5,
+        **_WINDOWS,
+        **_EXPERTS,
+        **rope("yarn", factor=4.0, original_max_position_embeddings=1024, truncate=False),
+    },
+    "granitemoe": {**_MULTIPLIERS, **_EXPERTS},
+    "granitemoehybrid": {
+        **_MULTIPLIERS,
+        **_EXPERTS,
+        "layer_types": ["attention", "attention"],
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 53,
+        "mamba_n_heads": 2,
+    },
+    "mixtral": {"sliding_window": 5, **_EXPERTS},
+    "olmo2": {"attention_bias": True},
+    "olmo3": {**_WINDOWS, **_TWO_ROPES},
+    "phi3": {
+        "sliding_window": 5,
+        "max_position_embeddings": 8192,
+        "original_max_position_embeddings": 4096,
+        **rope("longrope", partial_rotary_factor=0.75, **_LONGROPE),
+    },
+    "qwen3_moe": {
+        "head_dim": 12,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 37,
+        "mlp_only_layers": [0],
+    },
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **_WINDOWS},
+}
+ALL_FAMILIES = FAMILIES | MORE_FAMILIES
 
 
 def write_checkpoint(folder, family, shard_size="1GB", **overrides):
     """Returns transformers' float32 model. bfloat16 holds its weights exactly."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **overrides})
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    fields = copy.deepcopy({**SIZES, **ALL_FAMILIES[family], **overrides})
+    config = AutoConfig.for_model(family, **fields)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **EAGER).eval()
     for name, parameter in model.named_parameters():
         # transformers starts biases at 0 and gains at 1, which would hide their misuse.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)

@@ -14,6 +14,8 @@ class Shard:
     kv: range
     mlp: range
     vocabulary: range
+    # The columns that it holds of every expert.
+    experts: range = range(0)
 
 
 def split(count: int, ranks: int, unit: int = 1) -> list[range]:

@@ -8,11 +8,21 @@ import json
 
 import pytest
 import torch
-from checkpoints import FAMILIES, edit, logits_of, prompt_of, relative_error, rope, write_checkpoint
+from checkpoints import (
+    ALL_FAMILIES,
+    EAGER,
+    FAMILIES,
+    edit,
+    logits_of,
+    prompt_of,
+    relative_error,
+    rope,
+    write_checkpoint,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from graphfence import LLM, InputError
-from graphfence.inference.checkpoints import config as ours
+from graphfence.inference.checkpoints import families as ours
 
 PROMPT = prompt_of(20)
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -88,14 +98,14 @@ def fault(folder, name, may_refuse):
             found = llm.logits(PROMPT)
     except InputError as error:
         return None if name in str(error) and may_refuse else f"refused: {error}"
-    peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER)
     peer.config.return_dict, peer.config.use_cache = True, False
     error = relative_error(found, logits_of(peer, PROMPT))
     return None if error < 1e-4 else f"off by {error:.1e}"
 
 
 def test_every_family_is_tried():
-    assert set(FAMILIES) == set(ours.FAMILIES)
+    assert {*ALL_FAMILIES, "gemma3"} == set(ours.FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

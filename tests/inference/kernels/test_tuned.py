@@ -40,7 +40,7 @@ def matrix_of(rows, columns, dtype, scale=1.0, bias=False):
 
 
 def widened(x):
-    if isinstance(x, tuple):
+    if type(x) is tuple:
         return tuple(map(widened, x))
     if isinstance(x, Matrix):
         return copy.deepcopy(x).float()

@@ -66,6 +66,12 @@ def open_checkpoint(
         raise InputError(f"{files.name} has no config.json: give a Hugging Face checkpoint")
     quantization = read_quantization(fields, weights)
     config, spec = read_config(fields)
+    if spec.context < getattr(config, "max_position_embeddings", 0):
+        log.warning(
+            "longrope changes its frequencies past %d tokens, so that is the context. For more, "
+            "copy long_factor to short_factor in config.json",
+            spec.context,
+        )
     generation = {"eos_token_id": fields.get("eos_token_id")}
     stated = files.read_json("generation_config.json")
     if stated is None:

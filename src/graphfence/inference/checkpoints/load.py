@@ -47,6 +47,8 @@ def load_shard(decoder: Decoder, weights: Weights) -> None:
             setattr(owner, name, out)
         for piece, rows, place in reader.blocks(parts):
             weights.source.read_into(out[place], piece.name, piece.shape, (rows, *piece.block[1:]))
+            if piece.offset:
+                out[place].add_(piece.offset)
     if weights.repack == "lossless":
         _note_stayed(decoder, stayed)
     if "fp8" in codes and reader.device.type == "cuda" and not converts_fp8(reader.device):

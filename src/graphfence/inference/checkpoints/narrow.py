@@ -60,7 +60,7 @@ def rows_of(parts: Sequence[Piece]) -> int:
 
 def share_read(spec: Spec, parameter: str, batch: int) -> float:
     """How much of a matrix a decode step reads."""
-    experts = getattr(spec, "experts", None)
+    experts = spec.experts
     if experts is not None and ".experts_" in parameter:
         return experts.used_by(batch) / experts.count
     return spec.tied or parameter != "embedding.weight"

@@ -81,9 +81,14 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
         # Ministral's attention fails on the None that its own config class leaves here.
         if getattr(config, "head_dim", 0) is None:
             config.head_dim = config.hidden_size // config.num_attention_heads
-        return AutoModelForCausalLM.from_pretrained(
+        model = AutoModelForCausalLM.from_pretrained(
             readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
+    # Its grouped product of experts takes only rows of a multiple of 16 bytes.
+    stacked = (each for name, each in model.named_parameters() if ".experts." in name)
+    if any(size % 8 for each in stacked for size in each.shape[1:]):
+        model.set_experts_implementation("eager")
+    return model
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.checkpoints.config import default_frequencies
+from graphfence.inference.checkpoints.rope import default_frequencies
 from graphfence.inference.kernels import noise
 from graphfence.inference.models.spec import LayerSpec, Rope, Spec
 

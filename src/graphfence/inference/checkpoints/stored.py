@@ -34,6 +34,7 @@ _UNDESCRIBED = "with no scales that a quantization_config in config.json describ
 # Where to look when a tensor is missing, and when it has another shape. The first match counts.
 _CALLED_FOR_BY = {
     r"self_attn.*bias": "attention_bias",
+    r"experts\.[1-9]": "num_local_experts or num_experts",
     r"mlp.*bias": "mlp_bias",
     r"lm_head": "tie_word_embeddings",
     r"layers\.[1-9]": "num_hidden_layers",
@@ -41,6 +42,9 @@ _CALLED_FOR_BY = {
 }
 _SIZED_BY = {
     r"self_attn": "hidden_size, num_attention_heads, num_key_value_heads and head_dim",
+    r"router|\.gate\.": "hidden_size, and num_local_experts or num_experts",
+    r"experts": "hidden_size, and moe_intermediate_size or intermediate_size",
+    r"shared_mlp": "hidden_size and shared_intermediate_size",
     r"mlp": "hidden_size and intermediate_size",
     r"embed_tokens|lm_head": "hidden_size and vocab_size",
     r"": "hidden_size",

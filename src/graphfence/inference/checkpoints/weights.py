@@ -15,6 +15,7 @@ from graphfence.inference.checkpoints.quantized_entry import QuantizedEntry
 from graphfence.inference.checkpoints.quantized_layouts import quantized_entries
 from graphfence.inference.checkpoints.seeded import SeededWeights
 from graphfence.inference.checkpoints.stored import StoredWeights, open_weights
+from graphfence.inference.checkpoints.views import plain_entries
 from graphfence.inference.models.spec import Spec
 from graphfence.parallel.plan import Shard
 
@@ -40,7 +41,7 @@ class Weights:
         """What a decode step reads of them."""
         savings = self._savings(shard, dtype)
         saved = sum(saved * share_read(self.spec, name, batch) for name, saved in savings)
-        return self.spec.weights_per_step(shard) * dtype.itemsize - round(saved)
+        return self.spec.weights_per_step(shard, batch) * dtype.itemsize - round(saved)
 
     def _savings(self, shard: Shard, dtype: torch.dtype) -> Iterator[tuple[str, int]]:
         if self.repack or self.quantized:
@@ -55,7 +56,8 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     stated = checkpoint.quantization or Quantization()
     if checkpoint.files is None:
         return Weights(checkpoint.spec, SeededWeights(), repack=stated.repack or stated.layout)
-    spec, stored = checkpoint.spec, open_weights(checkpoint.files)
+    spec = checkpoint.spec
+    stored = StoredWeights(plain_entries(open_weights(checkpoint.files).entries, spec))
     if stated.layout is not None:
         every = _shapes(replace(spec, tied=False))
         stored = StoredWeights(quantized_entries(stored.entries, every, stated))

@@ -6,7 +6,7 @@
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -48,8 +48,55 @@ class Batch:
     first_pages: Tensor
 
 
+class Activation(NamedTuple):
+    """How an MLP joins its gate and up projections.
+
+    | `kind` | Result |
+    |---|---|
+    | `silu`, `gelu` | That function of the gate, times up. GELU is the one with tanh |
+    | `clamped` | `g * sigmoid(alpha * g) * (u + 1)`, with `g` and `abs(u)` cut at `limit` |
+    """
+
+    kind: str
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+SILU, GELU = Activation("silu"), Activation("gelu")
+
+
+class HeadTable(NamedTuple):
+    """Where a rank's heads are in a table of the model's query heads and then its key heads."""
+
+    width: int
+    all_queries: int
+    all_keys: int
+    first_query: int
+    queries: int
+    first_key: int
+    keys: int
+    # 1 if the rank before has the first key head too, and fills its place. Otherwise 0.
+    shared: int
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """Which of `count` experts each token takes, best first."""
+
+    count: int
+    # int32 and float32 [tokens, chosen]
+    experts: Tensor
+    weights: Tensor
+    # The same by expert, for the tuned ops: see `tuned.route.group`.
+    groups: Tensor | None = None
+
+
 class Ops(Protocol):
-    """`reference` defines them, and `tuned` gives the same within rounding."""
+    """`reference` defines them, and `tuned` gives the same within rounding.
+
+    With no `norm_weight`, an op takes `hidden` as it is. A matrix of experts has all the rows of
+    the first, then those of the second, and so on.
+    """
 
     def locate(
         self,
@@ -72,7 +119,7 @@ class Ops(Protocol):
     def qkv(
         self,
         hidden: Tensor,
-        norm_weight: Tensor,
+        norm_weight: Tensor | None,
         matrix: Matrix,
         head_norms: tuple[Tensor, Tensor] | None,
         eps: float,
@@ -86,6 +133,34 @@ class Ops(Protocol):
         A row of `rotation` holds the cosines of one position, then the sines.
         """
 
+    def qkv_squares(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Matrix,
+        eps: float,
+        table: HeadTable,
+    ) -> tuple[Tensor, Tensor]:
+        """The start of `qkv` for a norm across all heads: the projection, and its squares.
+
+        Those are float32 [tokens, heads of the `table`]: each head's sum, and zeros for the heads
+        that other ranks fill in. So adding the ranks' tables rounds nothing.
+        """
+
+    def qkv_normed(
+        self,
+        projected: Tensor,
+        squares: Tensor,
+        table: HeadTable,
+        norms: tuple[Tensor, Tensor],
+        eps: float,
+        rotation: Tensor,
+        batch: Batch,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor:
+        """The rest of `qkv`, given the sum of the ranks' `squares`."""
+
     def attend(
         self,
         queries: Tensor,
@@ -96,15 +171,23 @@ class Ops(Protocol):
         window: int,
         group: int,
         skipped: int,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over the last `window` tokens (0: all), as [tokens, heads * width].
 
         Query head `h` uses KV head `(h + skipped) // group`: a shard may begin inside a group.
-        The result for padding is undefined.
+        A head's sink is one more score in its softmax. The result for padding is undefined.
         """
 
-    def gate_up(self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float) -> Tensor:
-        """SwiGLU of the matrix's two halves."""
+    def gate_up(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Matrix,
+        eps: float,
+        activation: Activation = SILU,
+    ) -> Tensor:
+        """The `activation` of the matrix's two halves."""
 
     def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
         """A partial product. The rank that adds the `residual` also adds the bias."""
@@ -113,6 +196,50 @@ class Ops(Protocol):
         self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
     ) -> None:
         """`project` of a small batch, written to the first rows of `out`."""
+
+    def route(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor,
+        router: Matrix,
+        eps: float,
+        chosen: int,
+        renormalizes: bool,
+    ) -> Routing:
+        """The weights are a softmax: of the `chosen` logits if it `renormalizes`, or else of all.
+
+        The lower expert wins a tie. A token's experts exist and differ, even if its logits are NaN.
+        """
+
+    def experts_gate_up(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor,
+        matrix: Matrix,
+        eps: float,
+        activation: Activation,
+        routing: Routing,
+    ) -> Tensor:
+        """[tokens, chosen, columns]: `gate_up` of each of a token's experts, times its weight."""
+
+    def experts_project(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, routing: Routing
+    ) -> Tensor:
+        """`project`, summed over a token's experts. Their biases count by their weights."""
+
+    def experts_project_into(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        residual: Tensor | None,
+        scale: float,
+        routing: Routing,
+        out: Tensor,
+    ) -> None:
+        """`experts_project` of a small batch, written to the first rows of `out`."""
+
+    def add_norm(self, hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+        """`hidden` plus the norm of a float32 `x`."""
 
     def total(self, summed: Tensor) -> Tensor:
         """The float32 value of the ranks' sum of partial products."""

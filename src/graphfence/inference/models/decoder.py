@@ -1,4 +1,4 @@
-"""One rank's shard of a Llama, Mistral, Qwen2, Qwen3 or Granite decoder."""
+"""One rank's shard of the decoder that a `Spec` describes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from graphfence.inference.kernels.matrix import Matrix
-from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, Ops
+from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, HeadTable, Ops, Routing
 from graphfence.inference.models.spec import LayerSpec, Spec
 from graphfence.parallel.group import Group
 from graphfence.parallel.plan import Shard
@@ -29,15 +29,31 @@ class Layer(nn.Module):
     def __init__(self, spec: Spec, own: LayerSpec, shard: Shard, **like: Any) -> None:
         super().__init__()
         queries, kvs = len(shard.query) * spec.head_width, len(shard.kv) * spec.head_width
-        self.window = own.window
-        self.attention_norm = _norm(spec.width, **like)
-        self.mlp_norm = _norm(spec.width, **like)
-        self.query_norm = _norm(spec.head_width, **like) if own.head_norms else None
-        self.key_norm = _norm(spec.head_width, **like) if own.head_norms else None
+        self.window, self.activation, self.experts = own.window, own.activation, own.experts
+        self.norms_across_heads = own.norms_across_heads
+
+        def vector(wanted: bool, size: int = spec.width) -> nn.Parameter | None:
+            return _vector(size, **like) if wanted else None
+
+        self.attention_norm, self.mlp_norm = vector(own.norms_before), vector(own.norms_before)
+        self.attention_out_norm = vector(own.norms_after)
+        self.mlp_out_norm = vector(own.norms_after)
+        sizes = (queries, kvs) if own.norms_across_heads else (spec.head_width,) * 2
+        self.query_norm, self.key_norm = (
+            vector(own.norms_across_heads or own.head_norms, size) for size in sizes
+        )
+        self.sinks = vector(own.sinks, len(shard.query))
         self.qkv = Matrix(queries + 2 * kvs, spec.width, spec.qkv_bias, **like)
         self.out = Matrix(spec.width, queries, spec.out_bias, **like)
-        self.gate_up = Matrix(2 * len(shard.mlp), spec.width, spec.mlp_bias, **like)
-        self.down = Matrix(spec.width, len(shard.mlp), spec.mlp_bias, **like)
+        self.dense = own.dense
+        if own.dense:
+            self.gate_up = Matrix(2 * len(shard.mlp), spec.width, spec.mlp_bias, **like)
+            self.down = Matrix(spec.width, len(shard.mlp), spec.mlp_bias, **like)
+        if own.experts is not None:
+            count, bias, columns = own.experts.count, own.experts.bias, len(shard.experts)
+            self.router = Matrix(count, spec.width, bias, **like)
+            self.experts_gate_up = Matrix(count * 2 * columns, spec.width, bias, **like)
+            self.experts_down = Matrix(count * spec.width, columns, bias, **like)
 
 
 class Decoder(nn.Module):
@@ -63,6 +79,11 @@ class Decoder(nn.Module):
         self.vocabulary_widths = tuple(len(shard.vocabulary) for shard in shards)
         self.first_token = self.shard.vocabulary.start
         self.skipped_heads = self.shard.query.start % (spec.heads // spec.kv_heads)
+        query, kv = self.shard.query, self.shard.kv
+        self.head_table = HeadTable(
+            *(spec.head_width, spec.heads, spec.kv_heads),
+            *(query.start, len(query), kv.start, len(kv), min(1, self.skipped_heads)),
+        )
         self.symmetric: Tensor | None
         self.register_buffer("symmetric", symmetric, persistent=False)
 
@@ -70,7 +91,7 @@ class Decoder(nn.Module):
         table = (len(self.shard.vocabulary), spec.width)
         self.embedding = Matrix(*table, **like)
         self.layers = nn.ModuleList(Layer(spec, own, self.shard, **like) for own in spec.layers)
-        self.norm = _norm(spec.width, **like)
+        self.norm = _vector(spec.width, **like)
         self.head = None if spec.tied else Matrix(*table, **like)
 
     def forward(self, batch: Batch, cache: Cache, trace: list[Tensor] | None = None) -> Tensor:
@@ -86,8 +107,7 @@ class Decoder(nn.Module):
             if trace is not None:
                 trace.append(hidden)
             hidden = self._attend(layer, hidden, batch, cache, index)
-            inner = ops.gate_up(hidden, layer.mlp_norm, layer.gate_up, spec.eps)
-            hidden = self._add_projection(hidden, layer.down, inner)
+            hidden = self._feed_forward(layer, hidden)
         if trace is not None:
             trace.append(hidden)
         return hidden
@@ -101,26 +121,57 @@ class Decoder(nn.Module):
         return self.group.concatenate(logits, self.vocabulary_widths)
 
     def _attend(self, layer: Any, hidden: Tensor, batch: Batch, cache: Cache, index: int) -> Tensor:
-        spec, keys, values = self.spec, cache.keys[index], cache.values[index]
-        head_norms = None if layer.query_norm is None else (layer.query_norm, layer.key_norm)
-        queries = self.ops.qkv(
-            *(hidden, layer.attention_norm, layer.qkv, head_norms, spec.eps),
-            *(cache.rotations[index], batch, keys, values),
-        )
-        mixed = self.ops.attend(
+        spec, ops, keys, values = self.spec, self.ops, cache.keys[index], cache.values[index]
+        norms: Any = None if layer.query_norm is None else (layer.query_norm, layer.key_norm)
+        rest = spec.eps, cache.rotations[index], batch, keys, values
+        if layer.norms_across_heads:
+            inputs = hidden, layer.attention_norm, layer.qkv, spec.eps, self.head_table
+            projected, squares = ops.qkv_squares(*inputs)
+            squares = self.group.sum_(squares)
+            queries = ops.qkv_normed(projected, squares, self.head_table, norms, *rest)
+        else:
+            queries = ops.qkv(hidden, layer.attention_norm, layer.qkv, norms, *rest)
+        mixed = ops.attend(
             *(queries, keys, values, batch, spec.attention_scale, layer.window),
-            *(spec.heads // spec.kv_heads, self.skipped_heads),
+            *(spec.heads // spec.kv_heads, self.skipped_heads, layer.sinks),
         )
-        return self._add_projection(hidden, layer.out, mixed)
+        return self._add(hidden, mixed, layer.out, layer.attention_out_norm)
 
-    def _add_projection(self, hidden: Tensor, matrix: Matrix, x: Tensor) -> Tensor:
+    def _feed_forward(self, layer: Any, hidden: Tensor) -> Tensor:
+        ops, eps, norm, result = self.ops, self.spec.eps, layer.mlp_norm, hidden
+        if layer.dense:
+            inner = ops.gate_up(hidden, norm, layer.gate_up, eps, layer.activation)
+            result = self._add(result, inner, layer.down, layer.mlp_out_norm)
+        if layer.experts is not None:
+            how = layer.experts.chosen, layer.experts.renormalizes
+            routing = ops.route(hidden, norm, layer.router, eps, *how)
+            matrix = layer.experts_gate_up
+            inner = ops.experts_gate_up(hidden, norm, matrix, eps, layer.activation, routing)
+            result = self._sum(inner, layer.experts_down, result, routing)
+        return result
+
+    def _add(self, hidden: Tensor, x: Tensor, matrix: Matrix, norm: Tensor | None) -> Tensor:
+        if norm is None:
+            return self._sum(x, matrix, hidden)
+        # A bias is added only along with a residual.
+        summed = self._sum(x, matrix, None if matrix.bias is None else torch.zeros_like(hidden))
+        return self.ops.add_norm(hidden, summed, norm, self.spec.eps)
+
+    def _sum(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None, routing: Routing | None = None
+    ) -> Tensor:
         # Rank 0 alone adds the bias and the residual, so the sum is the new residual stream.
-        residual, scale = hidden if self.group.rank == 0 else None, self.spec.residual_scale
-        if self.symmetric is None or self.group.name is None or x.shape[0] > SMALL_BATCH:
-            return self.ops.total(self.group.sum_(self.ops.project(x, matrix, residual, scale)))
-        self.ops.project_into(x, matrix, residual, scale, self.symmetric)
-        return self.ops.total(sum_buffer(self.symmetric, x.shape[0], self.group.name))
+        ops, buffer = self.ops, self.symmetric
+        terms = x, matrix, residual if self.group.rank == 0 else None, self.spec.residual_scale
+        if buffer is None or self.group.name is None or x.shape[0] > SMALL_BATCH:
+            part = ops.project(*terms) if routing is None else ops.experts_project(*terms, routing)
+            return ops.total(self.group.sum_(part))
+        if routing is None:
+            ops.project_into(*terms, buffer)
+        else:
+            ops.experts_project_into(*terms, routing, buffer)
+        return ops.total(sum_buffer(buffer, x.shape[0], self.group.name))
 
 
-def _norm(width: int, **like: Any) -> nn.Parameter:
+def _vector(width: int, **like: Any) -> nn.Parameter:
     return nn.Parameter(torch.empty(width, **like), requires_grad=False)

@@ -42,7 +42,7 @@ def _ops(options: Options) -> Ops:
     # Triton comes only with CUDA builds of PyTorch.
     from graphfence.inference.kernels import tuned
 
-    return tuned if options.tuned else Reference(tuned.attend)
+    return tuned if options.tuned else Reference(tuned.attend, tuned.expert_linear)
 
 
 def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | None:

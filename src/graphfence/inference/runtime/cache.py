@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.inference.kernels.ops import PAGE_TOKENS
@@ -49,7 +50,9 @@ class PagedCache:
     def _rotation(self, rope: Rope, positions: int) -> Tensor:
         frequencies = torch.tensor(rope.frequencies, dtype=torch.float32, device=self._device)
         angles = torch.arange(positions, device=self._device)[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
+        still = (0, self._spec.head_width // 2 - len(frequencies))
+        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
+        return torch.cat([F.pad(cos, still, value=1.0), F.pad(sin, still)], dim=1)
 
 
 def _extended(tensor: Tensor, dimension: int, size: int) -> Tensor:

@@ -53,7 +53,7 @@ def affordable_pages(decoder: Decoder, pages: int, sharers: int) -> int:
 def _working_bytes(decoder: Decoder) -> int:
     """For the largest step: its activations and logits, in a warm-up and again in the graphs."""
     spec, shard = decoder.spec, decoder.shard
-    activations = STEP_TOKENS * (32 * spec.width + 4 * decoder.dtype.itemsize * len(shard.mlp))
+    activations = STEP_TOKENS * (32 * spec.width + spec.inner_bytes(shard, decoder.dtype.itemsize))
     # The reference ops sort the logits, and keep many more copies of them.
     copies = 6 if decoder.dtype.itemsize == 2 else 16
     return 2 * (activations + copies * 4 * SLOTS * spec.vocabulary + _widened(decoder)) + (1 << 30)

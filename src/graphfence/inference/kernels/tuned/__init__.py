@@ -5,6 +5,7 @@ predecessors still run. Before `await_inputs` a kernel stores nothing and loads 
 for the whole step: weights, the `Batch` and the cache rows of earlier steps. `locate`, the first
 kernel of a step, is an ordinary launch, and `embed` lets no other start until that has ended.
 At least one program of each kernel waits, so that a wait covers every kernel before it.
+An expert's address is known only after a wait: see `lone_experts` for the one exception.
 """
 
 from graphfence.inference.kernels.tuned.adjust import adjust
@@ -12,24 +13,41 @@ from graphfence.inference.kernels.tuned.advance import advance
 from graphfence.inference.kernels.tuned.attend import attend
 from graphfence.inference.kernels.tuned.best_token import best_token
 from graphfence.inference.kernels.tuned.embed import embed
+from graphfence.inference.kernels.tuned.experts import (
+    expert_linear,
+    experts_gate_up,
+    experts_project,
+    experts_project_into,
+)
 from graphfence.inference.kernels.tuned.gate_up import gate_up
 from graphfence.inference.kernels.tuned.locate import locate
 from graphfence.inference.kernels.tuned.project import head, project, project_into, total
 from graphfence.inference.kernels.tuned.qkv import qkv
+from graphfence.inference.kernels.tuned.qkv_across import qkv_normed, qkv_squares
+from graphfence.inference.kernels.tuned.rms_norm import add_norm
+from graphfence.inference.kernels.tuned.route import route
 from graphfence.inference.kernels.tuned.threshold import threshold
 
 __all__ = [
+    "add_norm",
     "adjust",
     "advance",
     "attend",
     "best_token",
     "embed",
+    "expert_linear",
+    "experts_gate_up",
+    "experts_project",
+    "experts_project_into",
     "gate_up",
     "head",
     "locate",
     "project",
     "project_into",
     "qkv",
+    "qkv_normed",
+    "qkv_squares",
+    "route",
     "threshold",
     "total",
 ]

@@ -1,4 +1,4 @@
-"""Norm, the gate and up projections and SwiGLU: in one kernel for a small batch."""
+"""Norm, the gate and up projections and their activation: in one kernel for a small batch."""
 
 import torch.nn.functional as F
 import triton
@@ -8,20 +8,29 @@ from torch import Tensor
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.formats import packed
 from graphfence.inference.kernels.matrix import Matrix
-from graphfence.inference.kernels.ops import SMALL_BATCH
+from graphfence.inference.kernels.ops import SILU, SMALL_BATCH, Activation
+from graphfence.inference.kernels.tuned.activation import activate
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
-from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.weights import Operand, widened
 
 _BLOCK = 2048
 
 
-def gate_up(hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float) -> Tensor:
-    return gated_product(hidden, norm_weight, *matrix.operands, matrix.bias, eps)
+def gate_up(
+    hidden: Tensor,
+    norm_weight: Tensor | None,
+    matrix: Matrix,
+    eps: float,
+    activation: Activation = SILU,
+) -> Tensor:
+    return gated_product(hidden, norm_weight, *matrix.operands, matrix.bias, eps, *activation)
 
 
-def _output(hidden: Tensor, norm: Tensor, tensors: list[Tensor], format: str, *_: object) -> Tensor:
+def _output(
+    hidden: Tensor, norm: Tensor | None, tensors: list[Tensor], format: str, *_: object
+) -> Tensor:
     weight = packed(tensors, format)
     return hidden.new_empty((hidden.shape[0], weight.shape[0] // 2), dtype=weight.dtype)
 
@@ -29,29 +38,41 @@ def _output(hidden: Tensor, norm: Tensor, tensors: list[Tensor], format: str, *_
 @custom_op(_output)
 def gated_product(
     hidden: Tensor,
-    norm: Tensor,
+    norm: Tensor | None,
     tensors: list[Tensor],
     format: str,
     bias: Tensor | None,
     eps: float,
+    kind: str,
+    alpha: float,
+    limit: float,
 ) -> Tensor:
     weight, out = packed(tensors, format), _output(hidden, norm, tensors, format)
     tokens, columns = out.shape
     if tokens <= SMALL_BATCH:
-        launch(_gate_up, hidden, norm, weight, eps, bias, out)
+        launch(_gate_up, hidden, norm, weight, eps, bias, out, kind, alpha, limit)
     else:
-        projected = F.linear(rms_norm(hidden, norm, eps), widened(weight), bias)
-        _swiglu[(triton.cdiv(columns, _BLOCK), tokens)](projected, out, columns, _BLOCK)
+        projected = F.linear(narrowed(hidden, norm, eps, weight.dtype), widened(weight), bias)
+        grid = (triton.cdiv(columns, _BLOCK), tokens)
+        _swiglu[grid](projected, out, kind, alpha, limit, columns, _BLOCK)
     return out
 
 
 @triton.jit
-def _swiglu(projected: tl.tensor, out: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _swiglu(
+    projected: tl.tensor,
+    out: tl.tensor,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     token, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     gates = projected + token * 2 * N + columns
     gate = tl.load(gates, mask=columns < N).to(tl.float32)
     up = tl.load(gates + N, mask=columns < N).to(tl.float32)
-    tl.store(out + token * N + columns, gate * tl.sigmoid(gate) * up, mask=columns < N)
+    tl.store(out + token * N + columns, activate(gate, up, KIND, ALPHA, LIMIT), mask=columns < N)
 
 
 @triton.jit
@@ -62,6 +83,9 @@ def _gate_up(
     eps: float,
     bias: tl.tensor,
     out: tl.tensor,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BATCH: tl.constexpr,
@@ -87,4 +111,4 @@ def _gate_up(
     members = tl.arange(0, VECTORS)[:, None]
     columns = first + tl.arange(0, ROWS // 2)[None, :]
     inside = (members < BATCH) & (columns < HALF)
-    tl.store(out + members * HALF + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+    tl.store(out + members * HALF + columns, activate(gate, up, KIND, ALPHA, LIMIT), mask=inside)

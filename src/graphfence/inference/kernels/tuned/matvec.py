@@ -13,7 +13,7 @@ from triton.language.extra.cuda import num_threads
 from graphfence.inference.kernels.formats import Packed
 from graphfence.inference.kernels.tuned import narrow_matvec, tiles
 from graphfence.inference.kernels.tuned.dependent import launch_options, prefetch, release_next
-from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.weights import Operand, operand
 
 
@@ -28,9 +28,9 @@ def launch(
 ) -> None:
     """Runs `kernel` over all rows of `weight`, on `x`, normalized first if there is a `norm`."""
     batch, (rows, columns) = x.shape[0], weight.shape
-    if batch > 1 and norm is not None:
+    if batch > 1:
         # Tensor cores want 16-bit operands, and each program would redo the whole batch's norm.
-        x, norm = rms_norm(x, norm, eps), None
+        x, norm = narrowed(x, norm, eps, weight.dtype), None
     members = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
     tile = tiles.product(rows, columns, members, tiles.shared_memory(weight.device), weight.format)
     kernel[(triton.cdiv(rows, tile["ROWS"]),)](

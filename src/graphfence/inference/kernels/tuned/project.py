@@ -11,7 +11,7 @@ from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply
-from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.weights import Operand, widened
 
 
@@ -56,8 +56,7 @@ def product(
         out = _output(x, norm, tensors)
         launch(_project, x, norm, weight, eps, bias, residual, out, scale)
         return out
-    if norm is not None:
-        x = rms_norm(x, norm, eps)
+    x = narrowed(x, norm, eps, weight.dtype)
     if residual is not None:
         out = torch.addmm(residual, x, widened(weight).T, out_dtype=torch.float32, alpha=scale)
     else:

@@ -12,14 +12,14 @@ from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
 from graphfence.inference.kernels.tuned.project import product
-from graphfence.inference.kernels.tuned.rms_norm import rms_norm
+from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.rotate_and_cache import destination, rotate_and_cache
 from graphfence.inference.kernels.tuned.weights import Operand, widened
 
 
 def qkv(
     hidden: Tensor,
-    norm_weight: Tensor,
+    norm_weight: Tensor | None,
     matrix: Matrix,
     head_norms: tuple[Tensor, Tensor] | None,
     eps: float,
@@ -35,7 +35,7 @@ def qkv(
 
 
 def _output(
-    hidden: Tensor, norm: Tensor, tensors: list[Tensor], format: str, *rest: Tensor
+    hidden: Tensor, norm: Tensor | None, tensors: list[Tensor], format: str, *rest: Tensor
 ) -> Tensor:
     _, kv_heads, _, width = rest[-1].shape
     heads = tensors[0].shape[0] // width - 2 * kv_heads
@@ -45,7 +45,7 @@ def _output(
 @custom_op(_output, mutates=["keys", "values"])
 def rotated_product(
     hidden: Tensor,
-    norm: Tensor,
+    norm: Tensor | None,
     tensors: list[Tensor],
     format: str,
     bias: Tensor | None,
@@ -62,7 +62,7 @@ def rotated_product(
     _, kv_heads, _, width = keys.shape
     places = (rotation, positions, cache_rows, queries, keys, values)
     if len(hidden) > SMALL_BATCH:
-        projected = F.linear(rms_norm(hidden, norm, eps), widened(weight), bias)
+        projected = F.linear(narrowed(hidden, norm, eps, weight.dtype), widened(weight), bias)
     elif query_norm is not None:
         # A per-head norm needs the whole head, and a program of the fused kernel has a few rows.
         projected = product(hidden, norm, tensors, format, bias, None, eps, 1.0)

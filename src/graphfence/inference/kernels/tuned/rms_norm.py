@@ -1,5 +1,6 @@
-"""RMS norm of the float32 residual stream into the weights' dtype."""
+"""RMS norm of float32 rows: into the weights' dtype, or added to the residual stream."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,16 +9,35 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 
 
-def _output(x: Tensor, norm: Tensor, *_: object) -> Tensor:
-    return norm.new_empty(x.shape)
-
-
-@custom_op(_output)
+@custom_op(lambda x, norm, _: norm.new_empty(x.shape))
 def rms_norm(x: Tensor, norm: Tensor, eps: float) -> Tensor:
-    out, width = _output(x, norm), x.shape[-1]
+    return narrowed(x, norm, eps, norm.dtype)
+
+
+def narrowed(x: Tensor, norm: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    """`x` as tensor cores take it, normalized if there is a `norm`."""
+    if norm is None and x.dtype == dtype:
+        return x
+    return _launch(x, norm, None, x.new_empty(x.shape, dtype=dtype), eps)
+
+
+def add_norm(hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+    return added_norm(hidden, x, norm_weight, eps)
+
+
+@custom_op(lambda hidden, *_: hidden.new_empty(hidden.shape))
+def added_norm(hidden: Tensor, x: Tensor, norm: Tensor, eps: float) -> Tensor:
+    return _launch(x, norm, hidden.contiguous(), hidden.new_empty(hidden.shape), eps)
+
+
+def _launch(
+    x: Tensor, norm: Tensor | None, residual: Tensor | None, out: Tensor, eps: float
+) -> Tensor:
+    width = x.shape[-1]
     _rms_norm[(x.numel() // width,)](
         x.contiguous(),
         norm,
+        residual,
         out,
         eps,
         width,
@@ -32,6 +52,7 @@ def rms_norm(x: Tensor, norm: Tensor, eps: float) -> Tensor:
 def _rms_norm(
     x: tl.tensor,
     norm: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
@@ -41,8 +62,15 @@ def _rms_norm(
     release_next(PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    weights = tl.load(norm + columns, mask=inside).to(tl.float32)
+    if norm is not None:
+        weights = tl.load(norm + columns, mask=inside).to(tl.float32)
     await_inputs(PDL)
     offsets = tl.program_id(0) * WIDTH + columns
     row = tl.load(x + offsets, mask=inside, other=0.0)
-    tl.store(out + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * weights, mask=inside)
+    if residual is not None:
+        added = tl.load(residual + offsets, mask=inside)
+    if norm is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * weights
+    if residual is not None:
+        row += added
+    tl.store(out + offsets, row, mask=inside)

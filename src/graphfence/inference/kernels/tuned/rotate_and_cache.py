@@ -1,4 +1,4 @@
-"""Per-head norms, RoPE and the cache write, after a projection that ran on its own."""
+"""QK norms, RoPE and the cache write, after a projection that ran on its own."""
 
 import triton
 import triton.language as tl
@@ -21,11 +21,14 @@ def rotate_and_cache(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
+    squares: Tensor | None = None,
+    all_queries: int = 0,
 ) -> None:
+    """The norms are by head, or with `squares` across all heads: see `Ops.qkv_squares`."""
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     _rotate_and_cache[(tokens, triton.cdiv(heads + 2 * kv_heads, _BLOCK_HEADS))](
         *(projected, query_norm, key_norm, eps, rotation, positions, cache_rows),
-        *(queries, keys, values),
+        *(queries, keys, values, squares, all_queries, 0 if squares is None else squares.shape[1]),
         *(heads, kv_heads, width, _BLOCK_HEADS, triton.next_power_of_2(width // 2)),
         **launch_options(keys.device),
     )
@@ -63,6 +66,9 @@ def _rotate_and_cache(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    squares: tl.tensor,
+    ALL_QUERIES: tl.constexpr,
+    TABLE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -88,8 +94,17 @@ def _rotate_and_cache(
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
     if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH + eps)
-        norm = tl.where(head < HEADS, query_norm + column, key_norm + column)
+        if squares is None:
+            scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH + eps)
+            norm = tl.where(head < HEADS, query_norm + column, key_norm + column)
+        else:
+            places = tl.arange(0, triton.next_power_of_2(TABLE))
+            sums = tl.load(squares + token * TABLE + places, mask=places < TABLE, other=0.0) / WIDTH
+            of_queries = tl.sum(tl.where(places < ALL_QUERIES, sums, 0.0)) / ALL_QUERIES
+            of_keys = tl.sum(tl.where(places < ALL_QUERIES, 0.0, sums)) / (TABLE - ALL_QUERIES)
+            scale = tl.rsqrt(tl.where(head < HEADS, of_queries, of_keys) + eps)
+            key = key_norm + tl.minimum(head - HEADS, KV_HEADS - 1) * WIDTH
+            norm = tl.where(head < HEADS, query_norm + head * WIDTH, key) + column
         low = tl.where(rotated, low * scale * tl.load(norm, mask=inside).to(tl.float32), low)
         high = tl.where(
             rotated, high * scale * tl.load(norm + HALF, mask=inside).to(tl.float32), high
