@@ -16,7 +16,7 @@ from graphfence import InputError, parallelize
 # Of 6 query heads, 2 ranks get 4 and 2. Each of the 2 KV heads is needed by some of 3 ranks.
 SHAPES = [(2, {"num_key_value_heads": 3}), (3, {})]
 FAMILIES = ["llama", "qwen3_moe", "gemma3_text", "phi3", "olmo2", "gpt_oss"]
-MORE_FAMILIES = ["qwen2", "mixtral", "cohere", "glm4", "llama4_text", "starcoder2", "granitemoe"]
+MORE_FAMILIES = ["qwen2", "mixtral", "cohere", "glm4", "llama4_text", "starcoder2", "olmoe"]
 
 
 @pytest.mark.parametrize(("ranks", "changes"), SHAPES)
@@ -38,7 +38,7 @@ def test_tied_embeddings_are_sharded_and_stay_tied():
 
 
 def test_latent_attention_generates_and_refuses_to_train():
-    for result in on_ranks(compare, "deepseek_v3"):
+    for result in on_ranks(compare, "deepseek_v2"):
         assert result["logits"] < 1e-5 and result["same tokens"]
         assert "cannot be trained" in result["training"]
 
