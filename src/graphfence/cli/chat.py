@@ -17,34 +17,39 @@ from graphfence.launch.rank import is_first_rank
 if TYPE_CHECKING:
     from graphfence.inference.checkpoints.tokenizer import Message
     from graphfence.inference.engine.engine import Engine
+    from graphfence.inference.engine.generation import Generation
+    from graphfence.inference.engine.harmony import Channels, Harmony
     from graphfence.inference.engine.model import Call
 
 log = logging.getLogger(__name__)
-_NEW_TOKENS = 1024
+_NEW_TOKENS, _NEW_TOKENS_WITH_REASONING = 1024, 8192
 _HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends."
 
 
 @with_groups
 def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
     """Hold a conversation with a model in the terminal."""
+    from graphfence.inference.engine.harmony import find_harmony
     from graphfence.inference.engine.model import Call
 
     with progress():
         settings, model = setting_flags.settings(), model_flags.open()
         if not is_first_rank():
             return model.follow()
+        harmony = find_harmony(model.tokenizer)
         if "max_new_tokens" not in model.checkpoint.generation:
-            settings.setdefault("max_new_tokens", _NEW_TOKENS)
+            most = _NEW_TOKENS_WITH_REASONING if harmony else _NEW_TOKENS
+            settings.setdefault("max_new_tokens", most)
         call = Call(model, settings, setting_flags.system)
         # A template that is missing or fails is found before the weights load.
         call.request([{"role": "user", "content": "a"}])
         engine = model.start(leads=True)
     # Progress would land in the middle of the conversation, so from here on only notes show.
     with closing(engine), progress(__name__):
-        _converse(engine, call, typed=sys.stdin.isatty())
+        _converse(engine, call, harmony, typed=sys.stdin.isatty())
 
 
-def _converse(engine: "Engine", call: "Call", typed: bool) -> None:
+def _converse(engine: "Engine", call: "Call", harmony: "Harmony | None", typed: bool) -> None:
     messages: list[Message] = []
     for turn in _turns(typed):
         if turn.strip() == "/clear":
@@ -52,7 +57,7 @@ def _converse(engine: "Engine", call: "Call", typed: bool) -> None:
             continue
         asked = [*messages, {"role": "user", "content": turn}]
         try:
-            answer = _answer(engine, call, asked, typed)
+            answer = _answer(engine, call, harmony, asked, typed)
         except InputError as error:
             if not typed:
                 raise
@@ -81,13 +86,27 @@ def _turns(typed: bool) -> Iterator[str]:
             yield turn
 
 
-def _answer(engine: "Engine", call: "Call", messages: list["Message"], typed: bool) -> str:
+def _answer(
+    engine: "Engine",
+    call: "Call",
+    harmony: "Harmony | None",
+    messages: list["Message"],
+    typed: bool,
+) -> str:
     """After Ctrl-C, as much as there is."""
+    from graphfence.inference.engine.generation import Generation
+    from graphfence.inference.engine.harmony import Channels
     from graphfence.inference.engine.running import pieces
 
-    generation = call.model.begin(call.request(messages))
+    model, request, channels = call.model, call.request(messages), None
+    if harmony is not None:
+        request = harmony.request(request, bool(call.settings.get("ignore_eos")))
+        channels = Channels(harmony, request.prompt)
+    generation = Generation(request, model.tokenizer, model.checkpoint.spec.vocabulary, channels)
     try:
         engine.submit(generation)
+        if channels is not None:
+            _show_reasoning(engine, generation, channels)
         print_pieces(pieces(engine, generation))
     except KeyboardInterrupt:
         if not typed:
@@ -96,3 +115,19 @@ def _answer(engine: "Engine", call: "Call", messages: list["Message"], typed: bo
     if generation.finish_reason == "length":
         log.warning("the answer was cut at %d tokens", len(generation.token_ids))
     return generation.text
+
+
+def _show_reasoning(engine: "Engine", generation: "Generation", channels: "Channels") -> None:
+    """On standard error, until the answer begins."""
+    shown = 0
+
+    def ready() -> bool:
+        return generation.done or bool(generation.text) or len(channels.reasoning) > shown
+
+    try:
+        while not (generation.done or generation.text):
+            engine.run_until(ready)
+            print(channels.reasoning[shown:], end="", file=sys.stderr, flush=True)
+            shown = len(channels.reasoning)
+    finally:
+        print(end="\n\n" if shown else "", file=sys.stderr)

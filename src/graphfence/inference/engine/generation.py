@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from graphfence.errors import GraphfenceError
+from graphfence.inference.checkpoints.detokenizer import TextStream
 from graphfence.inference.checkpoints.tokenizer import Tokenizer
 from graphfence.inference.engine.grammar import Matcher
 from graphfence.inference.scheduling.request import Request
@@ -33,7 +34,13 @@ class Generation:
     before its text, and `done` last, so read them in the opposite order.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, vocabulary: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        vocabulary: int,
+        stream: TextStream | None = None,
+    ) -> None:
         self.request = request
         self.token_ids: list[int] = []
         # Whole characters, and no part of a stop string.
@@ -50,7 +57,9 @@ class Generation:
         self.error: BaseException | None = None
         self.done = False
         self._vocabulary = vocabulary
-        self._stream = None if tokenizer is None else tokenizer.stream(request.keeps_special_tokens)
+        self._stream = stream or (
+            tokenizer.stream(request.keeps_special_tokens) if tokenizer else None
+        )
         # The end of the text, while it may be the start of a stop string.
         self._held = ""
         self._matcher = None

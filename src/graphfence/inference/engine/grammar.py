@@ -40,6 +40,13 @@ def schema_grammar(schema: Any) -> str:
     return _compile(text)
 
 
+def joined_grammar(rules: Mapping[str, str], parts: Mapping[str, str]) -> str:
+    """Of rules in Lark's syntax, where `@name` stands for one of `parts`."""
+    lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+    grammars = [{**json.loads(part)["grammars"][0], "name": name} for name, part in parts.items()]
+    return json.dumps({"grammars": [{"lark_grammar": lark}, *grammars]})
+
+
 class Matcher:
     """One sequence's place in a grammar. A failure is raised as one of our errors."""
 

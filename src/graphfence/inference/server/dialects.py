@@ -7,6 +7,7 @@ from typing import Any
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.tokenizer import Message, Tokenizer
+from graphfence.inference.engine.harmony import Harmony, find_harmony
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,8 @@ class Dialect:
     thought: tuple[str, str] | None
     # The checkpoint's own description of its answers, where `calls` is None.
     response_template: dict[str, Any] | None
+    # A format that is more than marks in a text. With it, `calls` and `thought` are None.
+    harmony: Harmony | None = None
 
 
 def find_dialect(tokenizer: Tokenizer) -> Dialect | None:
@@ -79,6 +82,8 @@ def find_dialect(tokenizer: Tokenizer) -> Dialect | None:
     offer = _tried(tokenizer, turns[:1], tools)
     answer = _tried(tokenizer, turns, tools).replace("[CALL_ID]abcdef123", "")
     shows_tools, shows_calls = "offered_probe" in offer, "called_probe" in answer
+    if harmony := find_harmony(tokenizer):
+        return Dialect(template, None, shows_tools, shows_calls, None, None, harmony)
 
     def fits(form: CallFormat) -> bool:
         if shows_calls:

@@ -70,6 +70,8 @@ def _shortcoming(dialect: Dialect | None) -> str | None:
     forced = 'A named or "required" tool_choice is enforced'
     if dialect is None:
         return "this model has no chat template, so it answers only /v1/completions"
+    if dialect.harmony is not None:
+        return None
     if not dialect.shows_tools:
         return (
             "this model's chat template ignores tools, so they are listed in the first message, "

@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphfence.errors import InputError
-from graphfence.inference.engine.grammar import MAX_SCHEMA_CHARACTERS, schema_grammar
+from graphfence.inference.engine.grammar import (
+    MAX_SCHEMA_CHARACTERS,
+    joined_grammar,
+    schema_grammar,
+)
 from graphfence.inference.server.dialects import CallFormat
 from graphfence.inference.server.protocol import Function
 
@@ -34,13 +38,8 @@ def tool_grammar(
             if piece
         )
 
-    schemas = [_parameters(each) if forced or each.strict else {} for each in functions]
-    if len(json.dumps(schemas)) > MAX_SCHEMA_CHARACTERS:
-        raise InputError(f"the parameters have more than {MAX_SCHEMA_CHARACTERS:,} characters")
-    parts = {
-        f"arguments{index}": schema_grammar({"type": "object", **schema})
-        for index, schema in enumerate(schemas)
-    }
+    arguments = argument_grammars(functions, forced).values()
+    parts = {f"arguments{index}": grammar for index, grammar in enumerate(arguments)}
     named = " | ".join(
         f"{spelt(function.name + form.between)} @{part}"
         for function, part in zip(functions, parts, strict=True)
@@ -64,9 +63,14 @@ def tool_grammar(
         rules["start"] = f"({prose})* ({spelt(marker)} calls)?"
     else:
         rules |= {"start": "TEXT | opened calls", "opened[lazy]": f"TEXT {json.dumps(marker)}"}
-    lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-    grammars = [{**json.loads(part)["grammars"][0], "name": name} for name, part in parts.items()]
-    return json.dumps({"grammars": [{"lark_grammar": lark}, *grammars]})
+    return joined_grammar(rules, parts)
+
+
+def argument_grammars(functions: Sequence[Function], forced: bool) -> dict[str, str]:
+    schemas = {each.name: _parameters(each) if forced or each.strict else {} for each in functions}
+    if len(json.dumps(list(schemas.values()))) > MAX_SCHEMA_CHARACTERS:
+        raise InputError(f"the parameters have more than {MAX_SCHEMA_CHARACTERS:,} characters")
+    return {name: schema_grammar({"type": "object", **schema}) for name, schema in schemas.items()}
 
 
 def _parameters(function: Function) -> dict[str, Any]:

@@ -1,23 +1,24 @@
 """From a request's body to generations. It tokenizes and compiles, so not on the event loop."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.tokenizer import Message as Turn
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.grammar import schema_grammar
+from graphfence.inference.engine.harmony import Channels, Harmony
 from graphfence.inference.engine.settings import Prompt, check_settings, encode_prompt
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.server.choices import ChatChoice, Choice, TextChoice
-from graphfence.inference.server.dialects import HERMES, Dialect, spell_out
+from graphfence.inference.server.conversation import callable_functions, conversation
+from graphfence.inference.server.dialects import HERMES, Dialect
 from graphfence.inference.server.errors import ApiError, blaming, refusal
+from graphfence.inference.server.harmony import ChannelParser
 from graphfence.inference.server.parsing import MarkupParser, Parser, TemplateParser
-from graphfence.inference.server.protocol import Body, ChatBody, CompletionBody, Function, Message
+from graphfence.inference.server.protocol import Body, ChatBody, CompletionBody, Function
 from graphfence.inference.server.served import ServedModel
-from graphfence.inference.server.tool_grammar import tool_grammar
+from graphfence.inference.server.tool_grammar import argument_grammars, tool_grammar
 
 # Over all choices of a request. Each log-probability counts as one more.
 MAX_REQUEST_TOKENS = 2**24
@@ -61,13 +62,47 @@ def chat_choices(model: ServedModel, body: ChatBody, context: int) -> list[Choic
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs logprobs to be true")
     request = _settings(model, body, body.top_logprobs if body.logprobs else None)
-    functions = _callable(body)
-    tokens = _tokens(model, "messages", *_conversation(dialect, body))
+    functions = callable_functions(body)
+    tokens = _tokens(model, "messages", *conversation(dialect, body))
     field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
     limit = _limit("messages", tokens, field, getattr(body, field), context)
     if getattr(body, field) is None and "max_new_tokens" in model.checkpoint.generation:
         limit = min(limit, request.limit)
+    request = replace(request, prompt=tokens, limit=limit)
+    _checked_size(0, request, body.n)
+    if dialect.harmony is not None:
+        return _harmony_choices(model, dialect.harmony, body, request, functions)
+    return _markup_choices(model, dialect, body, request, functions)
 
+
+def _harmony_choices(
+    model: ServedModel,
+    harmony: Harmony,
+    body: ChatBody,
+    request: Request,
+    functions: Sequence[Function],
+) -> list[Choice]:
+    forced = bool(functions) and body.tool_choice != "auto"
+    held = forced or request.grammar is not None or any(each.strict for each in functions)
+    with blaming(culprit := "tools" if functions else "response_format"):
+        arguments = argument_grammars(functions, forced) if held else None
+        request = harmony.request(request, body.ignore_eos, arguments, forced)
+    names, several = {function.name for function in functions}, body.parallel_tool_calls
+    choices: list[Choice] = []
+    for index in range(body.n):
+        channels = Channels(harmony, request.prompt, names)
+        generation = _generation(model, request, index, culprit, channels)
+        choices.append(ChatChoice(model, generation, index, ChannelParser(channels), several))
+    return choices
+
+
+def _markup_choices(
+    model: ServedModel,
+    dialect: Dialect,
+    body: ChatBody,
+    request: Request,
+    functions: Sequence[Function],
+) -> list[Choice]:
     forced = bool(functions) and body.tool_choice != "auto"
     form = (dialect.calls or (HERMES if forced else None)) if functions else None
     # A grammar leaves no room for reasoning before the answer.
@@ -93,7 +128,7 @@ def chat_choices(model: ServedModel, body: ChatBody, context: int) -> list[Choic
             )
 
     # A template may have opened the reasoning itself.
-    text = model.tokenizer.decode(tokens[-_PROMPT_END_TOKENS:], True)
+    text = model.tokenizer.decode(request.prompt[-_PROMPT_END_TOKENS:], True)
 
     def parser() -> Parser | None:
         if dialect.response_template is not None and not constrained:
@@ -106,10 +141,7 @@ def chat_choices(model: ServedModel, body: ChatBody, context: int) -> list[Choic
 
     parsers = [parser() for _ in range(body.n)]
     keeps = parsers[0] is not None
-    request = replace(
-        request, prompt=tokens, limit=limit, grammar=grammar, keeps_special_tokens=keeps
-    )
-    _checked_size(0, request, body.n)
+    request = replace(request, grammar=grammar, keeps_special_tokens=keeps)
     several = body.parallel_tool_calls
     return [
         ChatChoice(model, _generation(model, request, index, culprit), index, each, several)
@@ -167,68 +199,9 @@ def _checked_size(earlier: int, request: Request, n: int) -> int:
     return size
 
 
-def _generation(model: ServedModel, request: Request, index: int, culprit: str) -> Generation:
+def _generation(
+    model: ServedModel, request: Request, index: int, culprit: str, stream: Channels | None = None
+) -> Generation:
     request = replace(request, sampling=replace(request.sampling, index=index))
     with blaming(culprit):
-        return Generation(request, model.tokenizer, model.checkpoint.spec.vocabulary)
-
-
-def _callable(body: ChatBody) -> list[Function]:
-    """The functions that the answer may call."""
-    functions = [Function.model_validate(tool["function"]) for tool in body.tools]
-    choice = body.tool_choice
-    if len({function.name for function in functions}) < len(functions):
-        raise refusal("tools", "two functions have the same name")
-    if choice == "required" and not functions:
-        raise refusal("tool_choice", "a call is required, but there are no tools")
-    if isinstance(choice, str):
-        return [] if choice == "none" else functions
-    if named := [function for function in functions if function.name == choice.function.name]:
-        return named
-    raise refusal("tool_choice", f"{choice.function.name} is not among the tools")
-
-
-def _conversation(dialect: Dialect, body: ChatBody) -> tuple[list[Turn], dict[str, Any]]:
-    """The messages, and the template's other variables."""
-    variables = dict(body.chat_template_kwargs)
-    if "tools" in variables:
-        raise refusal("chat_template_kwargs", "cannot set tools: use the field tools")
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in dialect.template:
-            reason = "this model's chat template does not read it: leave it out"
-            raise refusal("reasoning_effort", reason, "unsupported_parameter")
-        variables["reasoning_effort"] = body.reasoning_effort
-    # A model that sees tools calls them, and nothing would parse the call.
-    tools = [] if body.tool_choice == "none" else body.tools
-    if tools and dialect.shows_tools:
-        variables["tools"] = tools
-    turns = [_turn(dialect, message) for message in body.messages]
-    return spell_out(dialect, turns, tools), variables
-
-
-def _turn(dialect: Dialect, message: Message) -> Turn:
-    turn = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
-    turn["content"] = "".join(part.text for part in message.content or ())
-    if message.role == "developer" and "developer" not in dialect.template:
-        turn["role"] = "system"
-    if message.tool_calls:
-        turn["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {
-                    "name": call.function.name,
-                    "arguments": _values(call.function.arguments),
-                },
-            }
-            for call in message.tool_calls
-        ]
-    return turn
-
-
-def _values(arguments: str | dict[str, Any]) -> Any:
-    """Templates take an object. A call that was cut short comes back as the text that it is."""
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments
+        return Generation(request, model.tokenizer, model.checkpoint.spec.vocabulary, stream)
