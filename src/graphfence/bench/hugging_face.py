@@ -9,39 +9,17 @@ import torch
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.pretrained import load_pretrained
-from graphfence.inference.checkpoints.seeded import ROPE_THETA, SeededWeights
+from graphfence.inference.checkpoints.seeded_peer import seeded_peer
+from graphfence.inference.checkpoints.shapes import seeded_config
 
 
 def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
     """A checkpoint's weights must have been fetched."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
     if checkpoint.origin is not None:
         loaded = load_pretrained(checkpoint.origin, device, dtype)
         # Ours is merged, and a peer that ran its adapter apart would be timed at a disadvantage.
         return loaded.merge_and_unload() if checkpoint.adapter else loaded
-    spec = checkpoint.spec
-    fields: dict[str, Any] = {
-        "vocab_size": spec.vocabulary,
-        "hidden_size": spec.width,
-        "intermediate_size": spec.mlp,
-        "num_hidden_layers": len(spec.layers),
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "max_position_embeddings": spec.context,
-        "rms_norm_eps": spec.eps,
-        "tie_word_embeddings": spec.tied,
-        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
-    }
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**fields), dtype=dtype)
-    for name, parameter in model.named_parameters():
-        shape = tuple(parameter.shape)
-        for start in range(0, shape[0], 2048):
-            rows = range(shape[0])[start : start + 2048]
-            block = (rows, *map(range, shape[1:]))
-            SeededWeights().read_into(parameter.data[start : rows.stop], name, shape, block)
-    return model.eval()
+    return seeded_peer(seeded_config(checkpoint.name), checkpoint.spec, device, dtype)
 
 
 @contextmanager

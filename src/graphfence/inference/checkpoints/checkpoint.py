@@ -18,7 +18,8 @@ from graphfence.inference.checkpoints.files import (
 from graphfence.inference.checkpoints.merged import adapted_vocabulary
 from graphfence.inference.checkpoints.pretrained import Origin
 from graphfence.inference.checkpoints.quantized import Quantization, read_quantization
-from graphfence.inference.checkpoints.seeded import PREFIX, seeded_spec
+from graphfence.inference.checkpoints.seeded import seeded_spec
+from graphfence.inference.checkpoints.shapes import PREFIX, seeded_config
 from graphfence.inference.checkpoints.stored import has_weights
 from graphfence.inference.models.spec import Spec
 
@@ -55,7 +56,8 @@ def open_checkpoint(
     if model.startswith(PREFIX):
         if adapter is not None or revision is not None:
             raise InputError(f"a {PREFIX} model takes no adapter and has no revision")
-        return Checkpoint(model, seeded_spec(model), quantization=read_quantization({}, weights))
+        quantization = read_quantization(seeded_config(model), weights)
+        return Checkpoint(model, seeded_spec(model), quantization=quantization)
     named = find_files(model, revision)
     lora = _open_lora(named, None if adapter is None else os.fspath(adapter))
     files = _base_of(named, lora, revision) if lora and named.has(ADAPTER_CONFIG) else named

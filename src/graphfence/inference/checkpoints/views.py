@@ -34,10 +34,12 @@ class ExpertEntry(Entry):
     transposed: bool
 
     def read(self, block: tuple[range, ...]) -> Tensor:
-        stored = self.mapped()[self.expert]
+        return self.within(self.mapped())[tuple(slice(part.start, part.stop) for part in block)]
+
+    def within(self, whole: Tensor) -> Tensor:
+        stored = whole[self.expert]
         stored = stored.T if self.transposed else stored.flatten(1) if stored.dim() > 2 else stored
-        own = stored[self.rows.start : self.rows.stop : self.rows.step]
-        return own[tuple(slice(part.start, part.stop) for part in block)]
+        return stored[self.rows.start : self.rows.stop : self.rows.step]
 
 
 def plain_entries(entries: Mapping[str, Entry], spec: Spec) -> dict[str, Entry]:

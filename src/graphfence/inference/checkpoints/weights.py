@@ -55,7 +55,8 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     """Downloads the weights if need be, and checks every tensor's name, dtype and shape."""
     stated = checkpoint.quantization or Quantization()
     if checkpoint.files is None:
-        return Weights(checkpoint.spec, SeededWeights(), repack=stated.repack or stated.layout)
+        source = SeededWeights.of(checkpoint.spec)
+        return Weights(checkpoint.spec, source, repack=stated.repack or stated.layout)
     spec = checkpoint.spec
     stored = StoredWeights(plain_entries(open_weights(checkpoint.files).entries, spec))
     if stated.layout is not None:
