@@ -10,9 +10,9 @@ from graphfence.inference.engine.start import start_engine
 from graphfence.inference.runtime.options import resolve_options
 
 
-def engine_of(checkpoint, mode="eager", cache_tokens=None, dtype=None, device="cpu"):
+def engine_of(checkpoint, mode="eager", cache_tokens=None, dtype=None, device="cpu", **rest):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    options = resolve_options(mode, device, dtype, cache_tokens=cache_tokens)
+    options = resolve_options(mode, device, dtype, cache_tokens=cache_tokens, **rest)
     return closing(start_engine(checkpoint, options, ranks))
 
 

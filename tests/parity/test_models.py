@@ -36,6 +36,17 @@ def wrong_weight_in_layer_1():
     return mock.patch.object(models, "load_decoder", load)
 
 
+def one_bit_off():
+    load = models.load_decoder
+
+    def nudged(*arguments):
+        decoder = load(*arguments)
+        decoder.norm.data = decoder.norm.nextafter(torch.tensor(9.0))
+        return decoder
+
+    return mock.patch.object(models, "load_decoder", nudged)
+
+
 def read_before_the_wait():
     def early(group, x):
         if group.name is None:
@@ -69,15 +80,16 @@ def no_capture():
     return mock.patch.object(decoder_subject, "make_runner", make)
 
 
-def compare(fault, modes, dtype):
+def compare(fault, modes, dtype, exact):
     weights = find_weights(open_checkpoint("random:micro"))
-    experiment = Experiment(weights, resolve_options("eager", "cpu", dtype), modes, None)
+    options = resolve_options("eager", "cpu", dtype, exact=exact)
+    experiment = Experiment(weights, options, modes, None)
     with globals()[fault]() if fault else nullcontext():
         return models.compare_modes(experiment)
 
 
-def outcome_of(fault=None, modes=("eager",), dtype="float32"):
-    first, second = on_ranks(compare, fault and fault.__name__, modes, dtype)
+def outcome_of(fault=None, modes=("eager",), dtype="float32", exact=False):
+    first, second = on_ranks(compare, fault and fault.__name__, modes, dtype, exact)
     assert first == second
     return first
 
@@ -101,6 +113,15 @@ def test_a_wrong_weight_repeats_and_its_layer_is_named(dtype):
     assert {(run.agrees, run.varies, run.first_divergence) for run in runs} == {
         (False, False, "layers.1")
     }
+
+
+def test_exact_allows_no_difference():
+    runs = outcome_of(exact=True).runs
+    assert all(run.agrees for run in runs)
+    assert {run.mode for run in runs if 0 < run.relative_error < 1e-5} == {"reference"}
+    assert {(run.relative_error, run.tolerance) for run in runs if run.ranks == 2} == {(0, 0)}
+    assert outcome_of(one_bit_off).verdict == "agree"
+    assert outcome_of(one_bit_off, exact=True).verdict == "disagree"
 
 
 def test_a_read_before_its_wait_shows_in_every_call():

@@ -20,6 +20,7 @@ class ModelFlags:
     dtype: shared.DtypeOption = None
     collectives: shared.CollectivesOption = "auto"
     cache_tokens: shared.CacheTokensOption = None
+    weights: shared.WeightsOption = None
     exact: shared.ExactOption = False
     draft: shared.DraftOption = None
     draft_tokens: shared.DraftTokensOption = None

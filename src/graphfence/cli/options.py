@@ -34,6 +34,9 @@ CacheTokensOption = Annotated[
 ExactOption = Annotated[
     bool, typer.Option("--exact", help="The same bits in any batch, mode and rank count.")
 ]
+WeightsOption = Annotated[
+    str | None, typer.Option(help="Repack 16-bit weights: fp8, int8, int4 or lossless.")
+]
 DraftOption = Annotated[
     str | None, typer.Option(metavar="ngram|MODEL", help="Speculate. The output stays the same.")
 ]

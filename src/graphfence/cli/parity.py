@@ -29,6 +29,8 @@ def parity(
     collectives: shared.CollectivesOption = "auto",
     adapter: shared.AdapterOption = None,
     revision: shared.RevisionOption = None,
+    weights: shared.WeightsOption = None,
+    exact: shared.ExactOption = False,
     json: JsonOption = None,
 ) -> None:
     """Compare modes and rank counts with one rank, and with transformers."""
@@ -40,6 +42,7 @@ def parity(
         from graphfence.inference.checkpoints.checkpoint import open_checkpoint
         from graphfence.inference.checkpoints.weights import find_weights
         from graphfence.inference.engine.start import resolve_ranks
+        from graphfence.inference.runtime.exact import exact_spec
         from graphfence.inference.runtime.job import job_size
         from graphfence.inference.runtime.memory import require_memory
         from graphfence.inference.runtime.options import resolve_options
@@ -49,12 +52,16 @@ def parity(
         from graphfence.parity.text import render
 
     with progress():
-        checkpoint = open_checkpoint(model, adapter=adapter, revision=revision)
-        options = resolve_options("eager", device, dtype, collectives, checkpoint.dtype)
+        checkpoint = open_checkpoint(model, adapter=adapter, revision=revision, weights=weights)
+        options = resolve_options(
+            "eager", device, dtype, collectives, checkpoint.dtype, exact=exact
+        )
         can_capture = options.backend == "nccl"
         chosen, impossible = choose_modes(None if modes is None else _items(modes), can_capture)
         size = job_size()
         counts = [resolve_ranks(checkpoint, count) for count in counts or [size or 2]]
+        if exact:
+            exact_spec(checkpoint.spec, options.tuned).shards(max(counts))
         if size and counts != [size]:
             raise InputError(
                 f"this job has {size} ranks, and compares only those: leave out --ranks"

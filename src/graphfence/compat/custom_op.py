@@ -7,17 +7,17 @@ import torch
 
 
 def custom_op(
-    fake: Callable[..., Any], mutates: Sequence[str] = ()
+    fake: Callable[..., Any], mutates: Sequence[str] = (), prefix: str = ""
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Like `torch.library.custom_op`, less the seconds that it spends on importing Dynamo."""
 
     def register(body: Callable[..., Any]) -> Callable[..., Any]:
-        name = f"graphfence::{body.__name__}"
+        name = f"graphfence::{prefix}{body.__name__}"
         schema = torch.library.infer_schema(body, mutates_args=mutates)
         torch.library.define(name, schema, tags=[torch.Tag.needs_exact_strides])
         torch.library.impl(name, "default", body)
         torch.library.register_fake(name, fake)
-        return getattr(torch.ops.graphfence, body.__name__).default
+        return getattr(torch.ops.graphfence, prefix + body.__name__).default
 
     return register
 

@@ -13,7 +13,10 @@ from graphfence.inference.checkpoints.pretrained import Origin, PeftMissing, loa
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.build import load_decoder
+from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
+from graphfence.inference.runtime.options import Options
 from graphfence.parallel.group import Group
 from graphfence.parity.compare import (
     Observation,
@@ -62,10 +65,21 @@ def run_one_rank(
             note = f"the comparison with transformers did not run: {one_line(error)}"
             outcome += Outcome(notes=(note,))
         else:
-            outcome += _against_transformers(ours, theirs)
+            outcome += _against(ours, "transformers", theirs)
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return OneRank(results, reference_for(layers, dtype, exact_layers), outcome)
+
+
+def run_exactly(plain: OneRank, weights: Weights, options: Options, place: Place) -> OneRank:
+    """One exact rank becomes the reference, with no tolerance, and is judged by the `plain` one."""
+    decoder = load_decoder(weights, options, Place(Group(), place.device))
+    seen = observe_safely(DecoderSubject(decoder), with_layers=True, one_stream=True)
+    values, layers = (
+        Reference(_on_cpu(each), {name: 0.0 for call in each for name in call}) for each in seen
+    )
+    logits = [each["logits"] for each in values.values]
+    return OneRank(values, layers, plain.outcome + _against(plain.results, "reference", logits))
 
 
 def from_first_rank(own: OneRank | None, party: Party) -> OneRank:
@@ -119,7 +133,7 @@ def _transformers(
     return [model(text, use_cache=False).logits[:, -1].cpu() for text in texts]
 
 
-def _against_transformers(ours: Reference, theirs: Sequence[Tensor]) -> Outcome:
+def _against(ours: Reference, row: str, theirs: Sequence[Tensor]) -> Outcome:
     tolerance, runs = ours.tolerances["logits"], []
     for kind in dict.fromkeys(CALLS):
         error = max(
@@ -127,7 +141,7 @@ def _against_transformers(ours: Reference, theirs: Sequence[Tensor]) -> Outcome:
             for call, seen, logits in zip(CALLS, ours.values, theirs, strict=True)
             if call == kind
         )
-        run = Run(1, "transformers", kind.step, kind.stage, False, error, tolerance, "logits", True)
+        run = Run(1, row, kind.step, kind.stage, False, error, tolerance, "logits", True)
         if error > tolerance:
             run = replace(run, agrees=False, wrong_ranks=(0,), first_divergence="logits")
         runs.append(run)

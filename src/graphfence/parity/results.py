@@ -49,7 +49,8 @@ class Outcome:
 
     def __add__(self, other: "Outcome") -> "Outcome":
         notes = tuple(dict.fromkeys(self.notes + other.notes))
-        return Outcome(self.runs + other.runs, self.not_run + other.not_run, notes)
+        runs = tuple(dict.fromkeys(self.runs + other.runs))
+        return Outcome(runs, self.not_run + other.not_run, notes)
 
     @property
     def verdict(self) -> Literal["agree", "disagree", "incomplete"]:

@@ -43,8 +43,10 @@ def main():
     from graphfence.inference.checkpoints.seeded import seeded_spec
     from graphfence.inference.kernels import tuned
     from graphfence.inference.kernels.reference import Reference
+    from graphfence.inference.kernels.tuned.exact import TunedExact
     from graphfence.inference.models.decoder import Decoder
     from graphfence.inference.runtime.build import make_runner
+    from graphfence.inference.runtime.exact import cut_sums, exact_spec
     from graphfence.inference.scheduling.plan import Admission, Plan
     from graphfence.inference.scheduling.request import Sampling
     from graphfence.parallel.group import Group
@@ -63,8 +65,12 @@ def main():
     for model, shards, size, dtype in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
         ops = Reference(tuned.attend) if dtype == "float32" else tuned
+        if exact := dtype == "exact":
+            spec, ops, dtype = exact_spec(spec, True), TunedExact(shards == "1"), "bfloat16"
         like = torch.device("cpu"), getattr(torch, dtype)
         decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
+        if exact:
+            cut_sums(decoder, True)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)
         runner.grow(2)
         runner._buffers.reach = lambda *_: 1024

@@ -32,7 +32,7 @@ CLAMPED = Activation("clamped", 1.702, 0.8)
 def routed(logits, chosen):
     from graphfence.inference.kernels.tuned.route import best_experts
 
-    return Routing(logits.shape[1], *best_experts(logits.to(DEVICE), chosen, True))
+    return Routing(logits.shape[1], *best_experts(logits.to(DEVICE), chosen, True, False))
 
 
 def router_with(logits, dtype=torch.float16):

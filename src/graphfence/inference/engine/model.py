@@ -17,6 +17,7 @@ from graphfence.inference.engine.generation_config import note_unapplied
 from graphfence.inference.engine.prompts import Prompt, is_conversation, with_system
 from graphfence.inference.engine.settings import check_settings, make_request
 from graphfence.inference.engine.start import follow, resolve_ranks, start_engine
+from graphfence.inference.runtime.exact import exact_spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options, resolve_options
 from graphfence.inference.scheduling.request import Request
@@ -60,11 +61,14 @@ def open_model(
     adapter: str | os.PathLike[str] | None,
     revision: str | None,
     cache_tokens: int | None,
+    weights: str | None = None,
     exact: bool = False,
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
 ) -> Model:
-    checkpoint = open_checkpoint(os.fspath(model), adapter=adapter, revision=revision)
+    checkpoint = open_checkpoint(
+        os.fspath(model), adapter=adapter, revision=revision, weights=weights
+    )
     options = resolve_options(
         *(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens),
         exact=exact,
@@ -72,6 +76,8 @@ def open_model(
         draft_tokens=draft_tokens,
     )
     ranks = resolve_ranks(checkpoint, ranks)
+    if options.exact:
+        exact_spec(checkpoint.spec, options.tuned).shards(ranks)
     return Model(checkpoint, open_tokenizer(checkpoint), options, ranks)
 
 

@@ -32,7 +32,7 @@ def run_file(call: Call, source: Path, target: Path | None) -> tuple[Rows, int, 
         if target is not None and target.is_file() and target.samefile(source):
             raise InputError("--input and --output are the same file: give another --output")
     given = {**call.settings, **({} if call.system is None else {"system": call.system})}
-    origin = find_origin(model.checkpoint, model.options.dtype, given)
+    origin = find_origin(model.checkpoint, model.options, given)
     with open_input(source) as lines, open_rows(target, origin, _survey(lines)) as rows:
         left = len(rows.done) - rows.count
         if rows.count and left:

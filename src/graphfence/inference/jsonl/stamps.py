@@ -16,6 +16,7 @@ from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from graphfence.inference.checkpoints.tokenizer import tokenizer_paths
+from graphfence.inference.runtime.options import Options
 
 VERSION = "1"
 # Of a file of weights. Training changes nearly every weight, and reading all would take minutes.
@@ -38,7 +39,7 @@ class Origin:
         if version != VERSION:
             return "was written by another version of graphfence"
         if parts[:1] != [self.model]:
-            return "is from another model, adapter or dtype"
+            return "is from another model, adapter, dtype, --weights or --exact"
         if parts[1:2] != [self.settings]:
             return "was made with other settings"
         return None
@@ -48,9 +49,11 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=4).digest())
 
 
-def find_origin(checkpoint: Checkpoint, dtype: str, settings: Mapping[str, Any]) -> Origin:
+def find_origin(checkpoint: Checkpoint, options: Options, settings: Mapping[str, Any]) -> Origin:
     """`settings` are those that were given. A folder counts by what it holds, not by its name."""
-    model = hashlib.blake2b(dtype.encode(), digest_size=4)
+    repack = checkpoint.quantization and checkpoint.quantization.repack
+    numbers = options.dtype + (repack or "") + " exact" * options.exact
+    model = hashlib.blake2b(numbers.encode(), digest_size=4)
     if checkpoint.files is None:
         model.update(checkpoint.name.encode())
     try:

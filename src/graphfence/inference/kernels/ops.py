@@ -20,6 +20,8 @@ PIECE_TOKENS = 128
 REACHES = (256, 512, 1024, 1536, 2048, 2064)
 # The most parts into which attention divides the decodes of a batch.
 MAX_SPLITS = 128
+# The most terms of an exact sum on the tuned path.
+MAX_TUNED_TERMS = 512
 # The columns of `settings`, float32 [slots, columns]. A top-k of 0 turns all three cuts off.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, ADJUSTS, REPETITION, PRESENCE, FREQUENCY = range(8)
 SETTINGS = 8

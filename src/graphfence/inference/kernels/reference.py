@@ -260,11 +260,11 @@ def _rotate_and_cache(
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(keys.dtype)
 
     page, offset = batch.rows // PAGE_TOKENS, batch.rows % PAGE_TOKENS
     keys[page, :, offset] = rotate(key)
-    values[page, :, offset] = value
+    values[page, :, offset] = value.to(values.dtype)
     return rotate(query)
 
 

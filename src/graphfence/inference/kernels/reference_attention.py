@@ -98,7 +98,8 @@ def _mix_exactly(
 ) -> Tensor:
     """A query's result does not depend on the other queries, or on the rows hidden from it."""
     grouped = query.reshape(key.shape[1], -1, query.shape[-1])
-    scores = exact_sums.product(grouped, key[0]).view(-1, *visible.shape) * scale
+    scores = exact_sums.product(exact_sums.halves(grouped), key[0])
+    scores = scores.reshape(-1, *visible.shape) * scale
     scores.masked_fill_(~visible, -torch.inf)
     sink = scores.new_tensor(-torch.inf) if sinks is None else sinks.double()[:, None, None]
     peak = scores.amax(-1, keepdim=True).maximum(sink)
@@ -109,7 +110,8 @@ def _mix_exactly(
     weights = weights.view(*grouped.shape[:2], -1) * steps.mT
     # Chunks begin at the same positions, wherever the rows do.
     weights, whole = (F.pad(each, (oldest % exact_sums.CHUNK, 0)) for each in (weights, whole.mT))
-    return (exact_sums.product(weights, whole).view(query.shape[1:]) / total)[None]
+    mixed = exact_sums.product(exact_sums.halves(weights), whole)
+    return (mixed.reshape(query.shape[1:]) / total)[None]
 
 
 def _rows(cache: Tensor, pages: Tensor, tokens: range) -> Tensor:

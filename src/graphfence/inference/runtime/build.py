@@ -1,6 +1,7 @@
 """Puts a rank's decoder together: kernels, collectives and weights."""
 
 import logging
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,14 +9,17 @@ from torch import Tensor
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.weights import Weights
+from graphfence.inference.kernels.exact import Exact
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.exact import cut_sums, exact_spec
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Runner
+from graphfence.parallel.group import Group
 from graphfence.parallel.symmetric import symmetric_obstacle, verified_buffer
 
 log = logging.getLogger(__name__)
@@ -23,10 +27,15 @@ log = logging.getLogger(__name__)
 
 @torch.inference_mode(False)
 def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
+    if options.exact:
+        weights = replace(weights, spec=exact_spec(weights.spec, options.tuned))
     spec, dtype = weights.spec, options.torch_dtype
     require_memory(weights, place.group.size, place.device, dtype)
     buffer = _symmetric_buffer(spec.width, options, place)
-    decoder = Decoder(spec, place.group, _ops(options), place.device, dtype, buffer, deferred=True)
+    ops = _ops(options, place.group)
+    decoder = Decoder(spec, place.group, ops, place.device, dtype, buffer, deferred=True)
+    if options.exact:
+        cut_sums(decoder, options.tuned)
     load_shard(decoder, weights)
     return decoder
 
@@ -36,12 +45,16 @@ def make_runner(decoder: Decoder, mode: str, keeps_logits: bool = False) -> Runn
     return Runner(decoder, MODE_CLASSES[mode](decoder.device), keeps_logits)
 
 
-def _ops(options: Options) -> Ops:
+def _ops(options: Options, group: Group) -> Ops:
     if options.device == "cpu":
-        return reference
+        return Exact() if options.exact else reference
     # Triton comes only with CUDA builds of PyTorch.
     from graphfence.inference.kernels import tuned
 
+    if options.exact:
+        from graphfence.inference.kernels.tuned.exact import TunedExact
+
+        return TunedExact(alone=group.name is None)
     return tuned if options.tuned else Reference(tuned.attend, tuned.expert_linear)
 
 
@@ -52,7 +65,9 @@ def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | No
         asked = options.collectives == "symmetric"
         if reason := symmetric_obstacle(place.group, place.device, may_share_gpu=asked):
             raise GraphfenceError(reason)
-        return verified_buffer((SMALL_BATCH, width), place.group, place.device)
+        # An exact sum travels as three limbs.
+        shape = (SMALL_BATCH, 3, width) if options.exact else (SMALL_BATCH, width)
+        return verified_buffer(shape, place.group, place.device)
     except GraphfenceError as error:
         if options.collectives == "symmetric":
             raise

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphfence.inference.kernels.exact_scores import join_tallies, tally
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 
@@ -14,6 +15,10 @@ def score(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
     A small vocabulary leaves some of the best at minus infinity.
     """
     first, width = decoder.first_token, logits.shape[1]
+    if decoder.spec.mlp_chunk:
+        peaks = decoder.group.stack(logits.amax(1)).amax(0)
+        tallies = decoder.group.stack(tally(logits, peaks, tokens, first, MAX_LOGPROBS))
+        return join_tallies(tallies, peaks)
     column, held = column_of(tokens, first, width)
     own = torch.where(held[:, None], logits.gather(1, column[:, None]), -torch.inf)
     padded = F.pad(logits, (0, MAX_LOGPROBS), value=-torch.inf) if width < MAX_LOGPROBS else logits

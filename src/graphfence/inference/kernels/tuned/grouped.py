@@ -19,7 +19,13 @@ from graphfence.inference.kernels.tuned.weights import Operand, load_tile, opera
 
 
 def launch(
-    kernel: Any, x: Tensor, weight: Packed, groups: Tensor, out: Tensor, *arguments: object
+    kernel: Any,
+    x: Tensor,
+    weight: Packed,
+    groups: Tensor,
+    out: Tensor,
+    *arguments: object,
+    **options: bool,
 ) -> None:
     """`out` is [tokens, chosen, outputs], and `x` is [tokens, chosen or 1, columns]."""
     (tokens, chosen, outputs), count = out.shape[:3], len(groups)
@@ -35,6 +41,7 @@ def launch(
         N=outputs,
         K=weight.shape[1],
         **tile,
+        **options,
         **launch_options(weight.device),
     )
 
@@ -132,8 +139,9 @@ def grouped_gate_up(
             gate = tl.dot(load_tile(weight, rows, start, K, COLUMNS), inputs, gate)
             up = tl.dot(load_tile(weight, rows + N, start, K, COLUMNS), inputs, up)
         if bias is not None:
-            gate += tl.load(bias + rows).to(tl.float32)[:, None]
-            up += tl.load(bias + rows + N).to(tl.float32)[:, None]
+            # With one tile, Triton would make a plain addition the start of the running sum.
+            gate = tl.fma(gate, 1.0, tl.load(bias + rows).to(tl.float32)[:, None])
+            up = tl.fma(up, 1.0, tl.load(bias + rows + N).to(tl.float32)[:, None])
         inner = activate(gate, up, KIND, ALPHA, LIMIT) * tl.load(shares + pairs)[None, :]
         places = out + pairs.to(tl.int64)[None, :] * N + wanted[:, None]
         tl.store(places, inner, mask=real[None, :] & (wanted < N)[:, None])

@@ -8,6 +8,7 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import Batch, HeadTable
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.tuned.fixed_point import UNFUSED
 from graphfence.inference.kernels.tuned.project import product
 from graphfence.inference.kernels.tuned.rotate_and_cache import rotate_and_cache
 
@@ -45,7 +46,7 @@ def _squares(projected: Tensor, fields: list[int]) -> Tensor:
 def head_squares(projected: Tensor, fields: list[int]) -> Tensor:
     out = _squares(projected, fields)
     _head_squares[(len(out), triton.cdiv(out.shape[1], _BLOCK_HEADS))](
-        projected.contiguous(), out, *fields, _BLOCK_HEADS, **launch_options(out.device)
+        projected.contiguous(), out, *fields, _BLOCK_HEADS, **UNFUSED, **launch_options(out.device)
     )
     return out
 
@@ -59,10 +60,10 @@ def _queries(projected: Tensor, *rest: Tensor) -> Tensor:
 @custom_op(_queries, mutates=["keys", "values"])
 def rotated_across(
     projected: Tensor,
-    squares: Tensor,
+    squares: Tensor | None,
     all_queries: int,
-    query_norm: Tensor,
-    key_norm: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
     eps: float,
     rotation: Tensor,
     positions: Tensor,

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.tuned.fixed_point import UNFUSED
 from graphfence.inference.kernels.tuned.pages import cache_offset
 
 _BLOCK_HEADS = 16
@@ -30,6 +31,7 @@ def rotate_and_cache(
         *(projected, query_norm, key_norm, eps, rotation, positions, cache_rows),
         *(queries, keys, values, squares, all_queries, 0 if squares is None else squares.shape[1]),
         *(heads, kv_heads, width, _BLOCK_HEADS, triton.next_power_of_2(width // 2)),
+        **UNFUSED,
         **launch_options(keys.device),
     )
 

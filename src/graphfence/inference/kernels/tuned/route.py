@@ -19,7 +19,7 @@ def route(
     hidden: Tensor, norm_weight: Tensor, router: Matrix, eps: float, chosen: int, renormalizes: bool
 ) -> Routing:
     logits = product(hidden, norm_weight, *router.operands, router.bias, None, eps, 1.0)
-    return Routing(router.shape[0], *best_experts(logits, chosen, renormalizes))
+    return Routing(router.shape[0], *best_experts(logits, chosen, renormalizes, False))
 
 
 def _outputs(logits: Tensor, chosen: int, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,8 +29,10 @@ def _outputs(logits: Tensor, chosen: int, *_: object) -> tuple[Tensor, Tensor, T
 
 
 @custom_op(_outputs)
-def best_experts(logits: Tensor, chosen: int, renormalizes: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of a `Routing`. A lone token needs no groups, and they are left unfilled."""
+def best_experts(
+    logits: Tensor, chosen: int, renormalizes: bool, always_groups: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of a `Routing`. A lone token's groups are filled only on request."""
     (experts, weights, groups), (tokens, count) = _outputs(logits, chosen), logits.shape
     # One warp, so that a maximum is one instruction and needs no barrier.
     _best_experts[(tokens,)](
@@ -38,7 +40,7 @@ def best_experts(logits: Tensor, chosen: int, renormalizes: bool) -> tuple[Tenso
         num_warps=1,
         **launch_options(logits.device),
     )
-    if tokens > 1:
+    if tokens > 1 or always_groups:
         group(experts, groups)
     return experts, weights, groups
 

@@ -1,0 +1,74 @@
+"""A product whose bits do not follow its tile, and so not the batch or the shard.
+
+Tensor cores add 16 columns at a time to a running sum. Every tile goes through the columns from
+left to right, so every tile makes the same additions.
+"""
+
+import triton
+import triton.language as tl
+
+from graphfence.inference.kernels.tuned.fixed_point import fixed
+from graphfence.inference.kernels.tuned.weights import Operand, load_tile
+
+
+@triton.jit
+def _step(
+    weight: Operand,
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    start: int,
+    stop: int,
+    product: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """Adds the products of a tile of columns, as far as those are before `stop`."""
+    ALIGNED: tl.constexpr = min(CHUNK & -CHUNK, min(COLUMNS, 32))
+    tile = load_tile(weight, rows, start, K, COLUMNS, ALIGNED)
+    columns = start + tl.arange(0, COLUMNS)
+    places = vectors[None, :] + columns[:, None]
+    if K % COLUMNS == 0 and CHUNK % COLUMNS == 0:
+        x = tl.load(places)
+    else:
+        x = tl.load(places, mask=(columns < stop)[:, None], other=0.0)
+    if CHUNK % COLUMNS != 0:
+        tile = tl.where((columns < stop)[None, :], tile, 0.0)
+    return tl.dot(tile, x, product)
+
+
+@triton.jit
+def whole_product(
+    weight: Operand, rows: tl.tensor, vectors: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """float32 [vectors, rows], where no other rank has any of the columns."""
+    product = tl.zeros([rows.shape[0], vectors.shape[0]], tl.float32)
+    for start in range(0, K, COLUMNS):
+        product = _step(weight, rows, vectors, start, K, product, K, COLUMNS, COLUMNS)
+    return tl.trans(product)
+
+
+@triton.jit
+def chunked_product(
+    weight: Operand,
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    scale: float,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """Fixed-point [vectors, rows]: the sum of a term for each `CHUNK` columns."""
+    STEPS: tl.constexpr = (CHUNK + COLUMNS - 1) // COLUMNS
+    product = tl.zeros([rows.shape[0], vectors.shape[0]], tl.float32)
+    total = tl.zeros(product.shape, tl.float64)
+    # One loop, because only the innermost has its loads run ahead.
+    for step in range((K + CHUNK - 1) // CHUNK * STEPS):
+        first = step // STEPS * CHUNK
+        start = step * COLUMNS if CHUNK % COLUMNS == 0 else first + step % STEPS * COLUMNS
+        stop = K if CHUNK % COLUMNS == 0 else tl.minimum(first + CHUNK, K)
+        product = _step(weight, rows, vectors, start, stop, product, K, COLUMNS, CHUNK)
+        if STEPS == 1 or step % STEPS == STEPS - 1:
+            total += fixed(product, scale)
+            product = tl.zeros(product.shape, tl.float32)
+    return tl.trans(total)

@@ -1,0 +1,44 @@
+"""Where `--exact` cuts a model's sums. The cuts follow the model, and never the rank count."""
+
+from dataclasses import replace
+from typing import Any
+
+from graphfence.errors import InputError
+from graphfence.inference.kernels import exact_sums
+from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
+from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.models.spec import Spec
+
+
+def exact_spec(spec: Spec, tuned: bool) -> Spec:
+    """Long chunks are faster, and there must be one for each rank."""
+    chunk, experts = 256 if tuned else exact_sums.CHUNK, spec.experts
+    narrowest = min(spec.mlp, experts.mlp) if experts else spec.mlp
+    steps = ((spec.heads, 64), (min(spec.heads, 8), 16)) if tuned else ((spec.heads, 1),)
+    for ranks, shortest in steps:
+        while chunk > shortest and -(-narrowest // chunk) < ranks:
+            chunk //= 2
+    terms = max(spec.heads, -(-spec.mlp // chunk))
+    if experts is not None:
+        terms = max(terms, experts.chosen * (-(-experts.mlp // chunk) + experts.bias))
+    # The bias and the residual are terms too.
+    if terms + 2 > (most := MAX_TUNED_TERMS if tuned else exact_sums.MAX_TERMS):
+        raise InputError(
+            f"this model cannot be exact: one of its sums has {terms + 2} parts, "
+            f"and fixed point has room for {most}"
+        )
+    return replace(spec, mlp_chunk=chunk)
+
+
+def cut_sums(decoder: Decoder, tuned: bool) -> None:
+    """Gives a chunk to each matrix whose columns are divided among the ranks."""
+    width = decoder.spec.head_width
+    longest = width if tuned else min(width, exact_sums.CHUNK)
+    of_a_head = next(chunk for chunk in range(longest, 0, -1) if width % chunk == 0)
+    layer: Any
+    for layer in decoder.layers:
+        layer.out.chunk = of_a_head
+        if layer.dense:
+            layer.down.chunk = decoder.spec.mlp_chunk
+        if layer.experts is not None:
+            layer.experts_down.chunk = decoder.spec.mlp_chunk
