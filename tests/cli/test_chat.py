@@ -1,6 +1,10 @@
 """`graphfence chat`. transformers says what each answer must be."""
 
 import io
+import os
+import pty
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +14,8 @@ from commands import run_in_process
 from graphfence.inference.engine.engine import Engine
 
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+IN_A_JOB = [*TORCHRUN, "--nproc-per-node=2", "-m", "graphfence", "chat", "--device=cpu"]
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +82,32 @@ def test_a_model_with_no_template_is_refused_before_it_loads(capsys):
     assert run_in_process("chat", "random:micro", "--device=cpu") == 2
     [line] = capsys.readouterr().err.splitlines()
     assert "no chat template" in line
+
+
+@pytest.mark.slow
+def test_under_torchrun_rank_0_reads_and_prints(folder, answer):
+    command = [*IN_A_JOB, folder, "--max-new-tokens=5", "--system=be"]
+    done = subprocess.run(command, input="one\ntwo\n", capture_output=True, text=True)
+    first = answer("one")
+    assert (done.returncode, done.stdout) == (0, f"{first}\n{answer('one', first, 'two')}\n")
+
+
+@pytest.mark.slow
+def test_under_torchrun_no_rank_has_to_be_killed_after_a_refusal():
+    done = subprocess.run([*IN_A_JOB, "random:micro"], input="", capture_output=True, text=True)
+    assert done.stderr.count("no chat template") == 1 and "forcefully" not in done.stderr
+
+
+@pytest.mark.slow
+def test_under_torchrun_ctrl_c_in_an_answer_ends_every_rank(folder, answer):
+    keyboard, terminal = pty.openpty()
+    command = [*IN_A_JOB, folder, "--max-new-tokens=4000", "--ignore-eos"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, stdin=terminal, **pipes) as job:
+        os.write(keyboard, b"one\n")
+        assert len(job.stdout.read(10)) == 10
+        job.send_signal(signal.SIGINT)
+        said = job.communicate()[1].decode()
+    os.close(keyboard)
+    os.close(terminal)
+    assert "Ctrl-C ends" in said and "forcefully" not in said and "error:" not in said

@@ -12,7 +12,7 @@ from graphfence.cli.output import print_pieces
 from graphfence.cli.settings import SettingFlags
 from graphfence.errors import InputError
 from graphfence.launch.progress import progress
-from graphfence.launch.rank import is_first_rank
+from graphfence.launch.rank import is_first_rank, is_rank
 
 if TYPE_CHECKING:
     from graphfence.inference.checkpoints.tokenizer import Message
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _NEW_TOKENS, _NEW_TOKENS_WITH_REASONING = 1024, 8192
 _HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends."
+_HELP_IN_A_JOB = "/clear starts anew, and /exit, Ctrl-D or Ctrl-C ends."
 
 
 @with_groups
@@ -71,7 +72,7 @@ def _turns(typed: bool) -> Iterator[str]:
         # Importing it gives `input` line editing and a history.
         with suppress(ImportError):
             import readline  # noqa: F401
-        print(_HELP, file=sys.stderr)
+        print(_HELP_IN_A_JOB if is_rank() else _HELP, file=sys.stderr)
     while True:
         try:
             turn = input("> " if typed else "").removeprefix("\ufeff").removesuffix("\r")
@@ -109,7 +110,8 @@ def _answer(
             _show_reasoning(engine, generation, channels)
         print_pieces(pieces(engine, generation))
     except KeyboardInterrupt:
-        if not typed:
+        # torchrun takes Ctrl-C for the end of its job, and kills a rank that goes on.
+        if not typed or is_rank():
             raise
         engine.cancel(generation)
     if generation.finish_reason == "length":

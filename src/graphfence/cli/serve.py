@@ -1,6 +1,5 @@
 """`graphfence serve`."""
 
-import signal
 import sys
 from typing import Annotated
 
@@ -38,8 +37,6 @@ def serve(
         raise InputError("the API key is empty, or is not ASCII: choose another")
     with progress():
         if not is_first_rank():
-            # No handler runs while this rank waits in C++ for a rank 0 that could not listen.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             model.open().follow()
             return
         listener = run.listen(host, port, api_key is not None)

@@ -1,6 +1,7 @@
 """Decides where the ranks run, and starts them."""
 
 import logging
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
@@ -67,6 +68,8 @@ def follow(
     checkpoint: Checkpoint, options: Options, ready: Callable[[], None] = lambda: None
 ) -> None:
     """Works for rank 0's engine until that closes, and from `ready` on leaves signals to it."""
+    # No handler runs while this rank waits in C++ for a rank 0 that has refused its input.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ranks = resolve_ranks(checkpoint, None)
     with closing(Local.load(find_weights(checkpoint), options, ranks)) as local:
         ready()
