@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from types import SimpleNamespace
 from urllib.request import urlopen
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from graphfence.inference.engine.statistics import Statistics
 from graphfence.inference.server.run import Server, listen
 
 KEY = "sk-not-a-secret"
@@ -90,10 +90,7 @@ class ScriptedEngine:
             raise self.lost
 
     def statistics(self):
-        counts = "waiting used_tokens prompt_tokens cached_tokens new_tokens preemptions steps"
-        return SimpleNamespace(
-            running=len(self.open), cache_tokens=2**20, **dict.fromkeys(counts.split(), 0)
-        )
+        return Statistics(running=len(self.open), cache_tokens=2**20)
 
 
 @contextmanager

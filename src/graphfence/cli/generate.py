@@ -99,7 +99,8 @@ def _from_prompts(call: "Call", prompts: list[str], json: Path | None, began: fl
     if (error := first_failure(generations)) is not None:
         raise error
     if is_first_rank():
-        print(f"{_where(model)}\n{_summary(timings)}", file=sys.stderr)
+        kept = _kept(model, timings["tokens_per_step"])
+        print(f"{_where(model)}\n{_summary(timings)}{kept}", file=sys.stderr)
 
 
 def _from_file(call: "Call", source: Path, target: Path | None) -> None:
@@ -107,10 +108,10 @@ def _from_file(call: "Call", source: Path, target: Path | None) -> None:
 
     if not is_first_rank():
         return call.model.follow()
-    rows, tokens, seconds = run_file(call, source, target)
+    rows, tokens, seconds, per_step = run_file(call, source, target)
     if tokens:
         rate = f"{tokens:,} new tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s"
-        print(f"{_where(call.model)}\n{rate}", file=sys.stderr)
+        print(f"{_where(call.model)}\n{rate}{_kept(call.model, per_step)}", file=sys.stderr)
     if rows.errors:
         raise InputError(
             f"{rows.errors:,} of {rows.count:,} lines have an error in {rows.name}, "
@@ -127,6 +128,10 @@ def _where(model: "Model") -> str:
     options = model.options
     kernels = "tuned" if options.tuned else "reference"
     return f"{model.ranks} x {options.device}, {options.dtype}, {options.mode}, {kernels} kernels"
+
+
+def _kept(model: "Model", per_step: float | None) -> str:
+    return f", {per_step:.2f} tokens kept per step" if model.options.draft and per_step else ""
 
 
 def _summary(timings: dict[str, float | None]) -> str:

@@ -1,126 +1,11 @@
 """The scheduler against a plain model, on a pretended device whose cache rows hold their text."""
 
-from collections import deque
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pretend import END, PAGE, Run, plain
 
+from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.request import Request
-from graphfence.inference.scheduling.scheduler import Scheduler
-
-PAGE, END = 4, 0
-
-
-def next_token(text):
-    return hash(tuple(text)) % 11
-
-
-def plain(request):
-    text = list(request.prompt)
-    while len(text) < len(request.prompt) + request.limit:
-        text.append(next_token(text))
-        if text[-1] in request.end_tokens:
-            break
-    return text[len(request.prompt) :]
-
-
-class Device:
-    """It knows only the plans. A row of the cache holds all the text up to its token."""
-
-    def __init__(self):
-        self.rows, self.table, self.last, self.computed = {}, {}, {}, 0
-
-    def row(self, slot, position):
-        return self.table[slot, position // PAGE], position % PAGE
-
-    def run(self, plan):
-        """The tokens chosen, and the pages that each slot wrote."""
-        self.table |= {(slot, index): page for slot, index, page in plan.pages}
-        self.last |= {each.slot: (each.last_position, None) for each in plan.admissions}
-        spans = [(slot, self.last[slot][0], self.last[slot][1:], True) for slot in plan.decodes]
-        spans += [chunk[:4] for chunk in plan.chunks]
-        assert plan.longest == max((self.last[slot][0] + 1 for slot in plan.decodes), default=0)
-        written = {}
-        for slot, start, tokens, _ in spans:
-            for position, token in enumerate(tokens, start):
-                before = self.rows[self.row(slot, position - 1)] if position else ()
-                self.rows[self.row(slot, position)] = (*before, token)
-                written.setdefault(slot, set()).add(self.row(slot, position)[0])
-                self.computed += 1
-        chosen = []
-        for slot, start, tokens, chooses in spans:
-            seen = [self.rows[self.row(slot, at)] for at in range(start + len(tokens))]
-            assert seen == [seen[-1][: at + 1] for at in range(len(seen))]
-            if chooses:
-                assert self.last[slot][0] == len(seen) - 1
-                chosen.append(next_token(seen[-1]))
-                self.last[slot] = len(seen), chosen[-1]
-        return chosen, written
-
-
-class Run:
-    def __init__(self, pages, slots=4, step_tokens=12, depth=1, grows=False):
-        self.most, self.depth, self.step_tokens = pages, depth, step_tokens
-        grow = (lambda wanted: min(wanted, pages)) if grows else None
-        self.scheduler = Scheduler(PAGE, 0 if grows else pages, grow, slots, step_tokens)
-        self.device, self.in_flight = Device(), deque()
-        self.requests, self.tokens, self.open = [], [], []
-
-    def add(self, request):
-        self.scheduler.add(len(self.requests), request)
-        self.open.append(len(self.requests))
-        self.requests.append(request)
-        self.tokens.append([])
-
-    def end(self, owner):
-        self.scheduler.remove(owner)
-        self.open.remove(owner)
-
-    def step(self):
-        scheduler = self.scheduler
-        while len(self.in_flight) < self.depth and (step := scheduler.plan()):
-            chosen, written = self.device.run(step.plan)
-            self.in_flight.append((step, chosen))
-            self.check(step, written)
-        while scheduler.refused:
-            owner, tokens = scheduler.refused.pop()
-            assert tokens == len(self.requests[owner].prompt) + len(self.tokens[owner])
-            assert tokens > self.most * PAGE
-            self.tokens[owner] = None
-            self.open.remove(owner)
-        step, chosen = self.in_flight.popleft() if self.in_flight else (None, [])
-        for seat, token in zip(step.choosing if step else [], chosen, strict=True):
-            if seat.live:
-                scheduler.confirm(seat, token)
-                request, tokens = seat.sequence.request, self.tokens[seat.sequence.owner]
-                tokens.append(token)
-                if token in request.end_tokens or len(tokens) == request.limit:
-                    self.end(seat.sequence.owner)
-
-    def check(self, step, written):
-        plan, seats, pages = step.plan, self.scheduler.running.values(), self.scheduler.pages
-        tokens = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
-        assert 0 < tokens <= self.step_tokens
-        held = {page for seat in seats for page in seat.pages}
-        assert len(held) + pages.free == pages.total and 0 not in held
-        for seat in seats:
-            # Only a newcomer may share a page in the step that fills it.
-            others = (own for slot, own in written.items() if slot != seat.slot)
-            assert seat in step.admitted or not set(seat.pages) & set().union(*others)
-            assert seat.sequence.request.grammar is None or seat.unconfirmed <= 1
-
-    def drain(self):
-        """The oldest is never overtaken for long, however many follow it."""
-        while self.open:
-            oldest = self.open[0]
-            request = self.requests[oldest]
-            for _ in range((len(request.prompt) + request.limit + 2) * (self.depth + 1)):
-                if oldest in self.open:
-                    self.step()
-            assert oldest not in self.open
-        assert self.scheduler.pages.free == self.scheduler.pages.total
-        assert not self.scheduler.busy
-
 
 requests = st.builds(
     Request,
@@ -138,7 +23,16 @@ requests = st.builds(
 events = st.lists(st.one_of(requests, requests, st.integers(1, 6), st.none()), max_size=30)
 
 
-@settings(max_examples=200)
+draftings = st.builds(
+    Drafting,
+    tokens=st.integers(1, 6),
+    context=st.sampled_from([30, 100]),
+    row_cost=st.just(0.01),
+    model_cost=st.sampled_from([0, 0.02]),
+)
+
+
+@settings(max_examples=400)
 @given(
     events,
     st.integers(1, 24),
@@ -146,11 +40,12 @@ events = st.lists(st.one_of(requests, requests, st.integers(1, 6), st.none()), m
     st.integers(7, 30),
     st.integers(1, 3),
     st.booleans(),
+    st.none() | draftings,
 )
 def test_any_traffic_gets_the_plain_models_tokens_and_leaks_nothing(
-    events, pages, slots, step_tokens, depth, grows
+    events, pages, slots, step_tokens, depth, grows, drafting
 ):
-    run, cancelled = Run(pages, slots, step_tokens, depth, grows), set()
+    run, cancelled = Run(pages, slots, step_tokens, depth, grows, drafting), set()
     for event in events:
         if isinstance(event, Request):
             run.add(event)
@@ -206,3 +101,47 @@ def test_a_full_cache_preempts_the_youngest():
     while not run.scheduler.preemptions:
         run.step()
     assert (list(run.scheduler.running), list(run.scheduler.waiting)) == ([0], [1])
+
+
+def drafted_run(wrong_in, requests=1, model_cost=0.2):
+    run = Run(1000, 64, 64, depth=3, drafting=Drafting(4, 1000, 0.02, model_cost))
+    run.device.wrong_in = wrong_in
+    for number in range(requests):
+        run.add(Request((number % 11,), 500 if requests == 1 else 20))
+    run.drain()
+    return run
+
+
+def test_a_right_draft_gives_all_its_tokens_in_every_step():
+    assert len(drafted_run(wrong_in=0).plans) <= 2 + 500 // 5
+
+
+def test_a_draft_that_is_never_right_is_tried_now_and_then():
+    plans = drafted_run(wrong_in=1).plans
+    # A drafted step costs 4 * (0.2 + 0.02) plain ones more.
+    assert 0 < 0.88 * sum(plan.drafts > 0 for plan in plans) <= 0.03 * len(plans)
+    assert any(plan.drafts for plan in plans[-100:])
+
+
+def test_drafting_resumes_when_it_pays_again():
+    run = Run(1000, depth=3, drafting=Drafting(4, 1000, 0.02, 0.2))
+    run.device.wrong_in = 1
+    run.add(Request((1,), 900))
+    for _ in range(100):
+        run.step()
+    run.device.wrong_in = 0
+    run.drain()
+    assert len(run.plans) < 100 + 60 + 800 // 5
+
+
+def test_a_larger_batch_drafts_less_and_then_nothing():
+    found = [drafted_run(0, requests).plans[1].drafts for requests in (8, 16, 32, 33)]
+    assert found == [4, 3, 1, 0]
+
+
+def test_the_draft_model_takes_in_a_shared_prefix_once():
+    run = Run(pages=40, step_tokens=100, drafting=Drafting(2, 100, 0.01, 0.1))
+    for last in range(3):
+        run.add(Request((7,) * 16 + (last,), 5))
+        run.drain()
+    assert sum(len(chunk.tokens) for plan in run.plans for chunk in plan.catch_up) == 16

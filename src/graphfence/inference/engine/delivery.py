@@ -4,15 +4,59 @@ import math
 
 from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.statistics import Statistics
+from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Result
+from graphfence.inference.scheduling.drafting import DROPPED
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
+from graphfence.inference.scheduling.speculating import Speculating
 
 
 def deliver(
-    step: Step[Generation], result: Result, scheduler: Scheduler[Generation], dtype: str
+    step: Step[Generation],
+    result: Result,
+    scheduler: Scheduler[Generation],
+    counts: Statistics,
+    options: Options,
 ) -> dict[Generation, None]:
     """Returns those that changed. One that has ended or was preempted since gets nothing."""
+    changed = _deliver_prompts(step, result, options)
+    counts.compile_seconds += result.compile_seconds
+    drafts, decodes = step.plan.drafts, len(step.plan.decodes)
+    given, kept = [0] * len(step.choosing), [0] * len(step.choosing)
+    for index, seat in enumerate(step.choosing):
+        if not seat.live:
+            continue
+        changed[generation := seat.sequence.owner] = None
+        first = index * (1 + drafts)
+        tokens = result.tokens[first : first + 1 + drafts]
+        given[index] = len(tokens) - tokens.count(DROPPED)
+        for row, token in enumerate(tokens[: given[index]], first):
+            if row > first and not generation.takes_unmasked(token):
+                break
+            if token < 0:
+                generation.fail(_not_finite(f"new token {len(generation.token_ids)}", options))
+                break
+            scheduler.confirm(seat, token)
+            kept[index] += 1
+            if generation.request.logprobs is None:
+                generation.add(token)
+            else:
+                scores = result.scores[row]
+                generation.add(token, scores[0], _alternatives(scores, generation))
+        counts.decodes += index < decodes
+        counts.drafted_tokens += drafts
+    counts.new_tokens += sum(kept)
+    if drafts:
+        assert isinstance(scheduler, Speculating)
+        counts.kept_drafts += scheduler.settle(step, given, kept)
+    return changed
+
+
+def _deliver_prompts(
+    step: Step[Generation], result: Result, options: Options
+) -> dict[Generation, None]:
     changed: dict[Generation, None] = {}
     for place in result.prompt_scores.keys() | result.prompt_logits.keys():
         seat, position = step.chunked[place], step.plan.chunks[place].position
@@ -21,25 +65,14 @@ def deliver(
         changed[generation := seat.sequence.owner] = None
         # After a preemption, the first of them have been delivered before.
         if place in result.prompt_logits:
+            if options.exact and not result.prompt_logits[place].isfinite().all():
+                generation.fail(_not_finite("the prompt", options))
             generation.add_logits(position, result.prompt_logits[place])
         known = len(generation.prompt_logprobs) - position
         for row in result.prompt_scores.get(place, [])[max(known, 0) :]:
             if math.isnan(row[0]):
-                generation.fail(_not_finite("the prompt", dtype))
+                generation.fail(_not_finite("the prompt", options))
             generation.add_score(row[0], _alternatives(row, generation))
-    for index, (seat, token) in enumerate(zip(step.choosing, result.tokens, strict=False)):
-        if not seat.live:
-            continue
-        changed[generation := seat.sequence.owner] = None
-        if token < 0:
-            generation.fail(_not_finite(f"new token {len(generation.token_ids)}", dtype))
-            continue
-        scheduler.confirm(seat, token)
-        if generation.request.logprobs is None:
-            generation.add(token)
-        else:
-            row = result.scores[index]
-            generation.add(token, row[0], _alternatives(row, generation))
     return changed
 
 
@@ -49,8 +82,8 @@ def _alternatives(row: list[float], generation: Generation) -> list[tuple[int, f
     return [(int(token), logprob) for token, logprob in pairs if logprob > -math.inf]
 
 
-def _not_finite(what: str, dtype: str) -> InputError:
-    return InputError(
-        f"the logits for {what} are not finite in torch.{dtype}: "
-        "use a wider dtype, or check the weights"
-    )
+def _not_finite(what: str, options: Options) -> InputError:
+    remedy = "use a wider dtype, or check the weights"
+    if options.exact:
+        remedy = f"a fixed-point sum may have overflowed, so leave out --exact, {remedy}"
+    return InputError(f"the logits for {what} are not finite in torch.{options.dtype}: {remedy}")

@@ -6,15 +6,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.engine.agreement import Agreement, News
 from graphfence.inference.engine.delivery import deliver
 from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.statistics import Statistics
 from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.runtime.options import Options
+from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
+from graphfence.inference.scheduling.speculating import Speculating
 from graphfence.inference.workers.protocol import Workers
 from graphfence.launch.interrupts import interrupts_held
 
@@ -23,22 +26,6 @@ log = logging.getLogger(__name__)
 _STEPS_A_ROUND = 8
 # A cache that grows starts with this many pages, so that short calls never move it.
 _FIRST_PAGES = 256
-
-
-@dataclass(slots=True)
-class Statistics:
-    """The first four are of this moment, and the others count from the start."""
-
-    waiting: int = 0
-    running: int = 0
-    cache_tokens: int = 0
-    used_tokens: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    new_tokens: int = 0
-    preemptions: int = 0
-    steps: int = 0
-    compile_seconds: float = 0.0
 
 
 class Engine:
@@ -53,9 +40,12 @@ class Engine:
         options: Options,
         pages: int | None = None,
         agreement: Agreement | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
+        if options.draft is not None and drafting is None:
+            raise InputError("a part of a model that runs alone takes no --draft: leave it out")
         self._workers, self._options, self._agreement = workers, options, agreement
-        self._grows = pages is None
+        self._grows, self._drafting = pages is None, drafting
         self._scheduler = self._new_scheduler(pages or 0)
         self._submitted: deque[tuple[Generation, bool]] = deque()
         self._cancelled: deque[Generation] = deque()
@@ -160,9 +150,9 @@ class Engine:
                     changed |= self._refuse()
                     if result is not None:
                         step = self._in_flight.popleft()
-                        self._counts.compile_seconds += result.compile_seconds
-                        self._counts.new_tokens += sum([seat.live for seat in step.choosing])
-                        changed |= deliver(step, result, self._scheduler, self._options.dtype)
+                        changed |= deliver(
+                            step, result, self._scheduler, self._counts, self._options
+                        )
                     self._retire([each for each in changed if each.done])
                 return list(changed)
             except BaseException as error:
@@ -265,7 +255,8 @@ class Engine:
             return workers.grow(max(wanted, _FIRST_PAGES))
 
         workers = self._workers
-        return Scheduler(PAGE_TOKENS, pages, grow if self._grows else None)
+        cache = PAGE_TOKENS, pages, grow if self._grows else None
+        return Scheduler(*cache) if self._drafting is None else Speculating(self._drafting, *cache)
 
     def _require_usable(self) -> None:
         self._require_own_process()

@@ -110,6 +110,8 @@ class Generation:
 
     def add_logits(self, position: int, logits: Tensor) -> None:
         """After a preemption they start over."""
+        if self.done:
+            return
         if position == 0:
             self.logits.clear()
         self.logits.append(logits)
@@ -125,6 +127,15 @@ class Generation:
             except GraphfenceError as error:
                 self.fail(error)
         return b"\xff" * ((self._vocabulary + 31) // 32 * 4)
+
+    def takes_unmasked(self, token: int) -> bool:
+        """Whether a token that was chosen after a draft, and so with no mask, is its next."""
+        if self._matcher is not None and not self.done:
+            if token < 0 or not self.request.keeps_drafts:
+                return False
+            if not self.allowed()[token // 8] >> token % 8 & 1:
+                return False
+        return not self.done
 
     def fail(self, error: BaseException) -> None:
         if not self.done:

@@ -9,6 +9,7 @@ from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.engine.agreement import Agreement
+from graphfence.inference.engine.drafts import open_draft
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.spec import Spec
@@ -43,12 +44,13 @@ def start_engine(
 ) -> Engine:
     """In a job every rank calls this, unless it is `serving`: then all but rank 0 `follow`."""
     log.info("loading %s", checkpoint.name)
+    draft, drafting = open_draft(checkpoint, options)
     weights, agreement = find_weights(checkpoint), None
     workers: Workers
     if ranks not in (1, job_size()):
-        workers = Spawned(weights, options, ranks)
+        workers = Spawned(weights, options, ranks, draft)
     else:
-        workers = local = Local.load(weights, options, ranks)
+        workers = local = Local.load(weights, options, ranks, draft)
         if (store := local.place.store) is not None and serving:
             workers = Leading(local)
         elif store is not None:
@@ -61,7 +63,7 @@ def start_engine(
         elif serving:
             pages = workers.grow(_server_pages(checkpoint.spec, options))
         stack.pop_all()
-    return Engine(workers, options, pages, agreement)
+    return Engine(workers, options, pages, agreement, drafting)
 
 
 def follow(
@@ -71,7 +73,8 @@ def follow(
     # No handler runs while this rank waits in C++ for a rank 0 that has refused its input.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ranks = resolve_ranks(checkpoint, None)
-    with closing(Local.load(find_weights(checkpoint), options, ranks)) as local:
+    draft, _ = open_draft(checkpoint, options)
+    with closing(Local.load(find_weights(checkpoint), options, ranks, draft)) as local:
         ready()
         follow_calls(local)
 

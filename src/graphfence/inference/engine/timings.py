@@ -35,14 +35,18 @@ class Stopwatch:
                 midway = len(each.request.prompt) + len(each.token_ids) - count // 2
                 elements += spec.cache_per_step(shard, midway) * count
         tokens = sum(decoded.values())
+        counts = self._engine.statistics()
+        # A step reads the target once, however many tokens it keeps.
+        elements = round(elements / counts.tokens_per_step)
         gigabytes = elements * model.options.torch_dtype.itemsize / 1e9
         return {
             "load_seconds": self._load_seconds,
-            "compile_seconds": self._engine.statistics().compile_seconds,
+            "compile_seconds": counts.compile_seconds,
             "prefill_seconds": self._prefilled - self._loaded,
             "decode_seconds": seconds if tokens else 0.0,
             "tokens_per_second": tokens / seconds if tokens else None,
             "gigabytes_per_second": gigabytes / seconds if tokens else None,
+            "tokens_per_step": counts.tokens_per_step if tokens else None,
         }
 
     def _now(self) -> float:

@@ -25,8 +25,8 @@ from graphfence.inference.jsonl.stamps import find_origin
 log = logging.getLogger(__name__)
 
 
-def run_file(call: Call, source: Path, target: Path | None) -> tuple[Rows, int, float]:
-    """The rows, and this run's new tokens and the seconds that they took."""
+def run_file(call: Call, source: Path, target: Path | None) -> tuple[Rows, int, float, float]:
+    """The rows, and this run's new tokens, the seconds that they took, and the tokens a step."""
     model = call.model
     with suppress(OSError):
         if target is not None and target.is_file() and target.samefile(source):
@@ -39,10 +39,11 @@ def run_file(call: Call, source: Path, target: Path | None) -> tuple[Rows, int, 
             log.warning("%s has %d of the %d rows: resuming", target, rows.count, len(rows.done))
         # The other ranks of a job wait for this one's engine, whether or not there is work.
         if not left and not model.in_job:
-            return rows, 0, 0.0
+            return rows, 0, 0.0, 1.0
         with closing(model.start(leads=True)) as engine:
             began = time.perf_counter()
-            return rows, _run_lines(engine, call, lines, rows), time.perf_counter() - began
+            tokens = _run_lines(engine, call, lines, rows)
+            return rows, tokens, time.perf_counter() - began, engine.statistics().tokens_per_step
 
 
 def _survey(lines: Input) -> array:

@@ -31,8 +31,9 @@ def threshold(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
     ordered = logits.sort(dim=-1, descending=True).values
     in_top_k = ordered >= ordered.gather(1, top_k.long().clamp(1, logits.shape[1]) - 1)
     mass = torch.exp((ordered - ordered[:, :1]) / own[ops.TEMPERATURE]) * in_top_k
-    above = mass.cumsum(-1) - mass
-    in_top_p = (above < top_p * mass.sum(-1, keepdim=True)) | (top_p >= 1)
+    # Unlike `sum`, this adds in an order that does not follow the batch.
+    running = mass.cumsum(-1)
+    in_top_p = (running - mass < top_p * running[:, -1:]) | (top_p >= 1)
     kept = in_top_k & in_top_p & (mass >= own[ops.MIN_P])
     floor = torch.where(kept, ordered, torch.inf).amin(-1)
     return torch.where(top_k[:, 0] > 0, floor, -torch.inf)

@@ -1,6 +1,6 @@
 """A step's inputs and results, at addresses that stay put for captured graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from graphfence.inference.kernels.ops import (
     SMALL_BATCH,
 )
 from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.slots import FIRST_SPARE
 from graphfence.inference.runtime.transfers import staged
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Plan
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
@@ -66,21 +67,25 @@ class Buffers:
         adopt(self._layout)
         adopt(self._arrivals)
 
+    @property
+    def pads(self) -> bool:
+        return self._device.type == "cuda"
+
     def size(self, tokens: int, chunked: bool = False) -> int:
         """Chunks never take the small batch's kernels, so no prompt length compiles new ones."""
-        if self._device.type != "cuda":
+        if not self.pads:
             return tokens
         least = max(tokens, SMALL_BATCH + 1) if chunked else tokens
         return next(size for size in SIZES if size >= least)
 
     def reach(self, size: int, longest: int) -> int:
-        if size > 1 or self._device.type != "cuda":
+        if size > 1 or not self.pads:
             return REACHES[-1]
         return next((reach for reach in REACHES if reach >= longest), REACHES[-1])
 
     def shapes(self) -> list[tuple[int, int]]:
         """Every size and reach that needs a graph or a compilation of its own, largest first."""
-        if self._device.type != "cuda":
+        if not self.pads:
             return [(2, REACHES[-1]), (1, REACHES[-1])]
         return [(size, REACHES[-1]) for size in SIZES[:0:-1]] + [(1, reach) for reach in REACHES]
 
@@ -122,6 +127,16 @@ class Buffers:
         inputs[_CHOOSING_INDEX, : len(choosing)] = choosing
         inputs[_CHOOSING_SLOTS, : len(choosing)] = inputs[_SLOTS, choosing]
         self._inputs.copy_(staged(inputs, self._device), non_blocking=True)
+
+    def seat(self, decodes: Sequence[int]) -> None:
+        """For a step that drafts: the device lays out its rows, which choose in spare slots."""
+        inputs = np.zeros(self._inputs.shape, np.int32)
+        inputs[_CHOOSING_INDEX, : len(decodes)] = decodes
+        inputs[_CHOOSING_SLOTS, :SMALL_BATCH] = FIRST_SPARE + np.arange(SMALL_BATCH)
+        self._inputs.copy_(staged(inputs, self._device), non_blocking=True)
+
+    def seats(self, count: int) -> Tensor:
+        return self._inputs[_CHOOSING_INDEX, :count]
 
     def _first(self, tensor: Tensor, size: int) -> Tensor:
         # Detached, or torch.compile would also guard on the shape of the base.

@@ -9,8 +9,12 @@ from torch import Tensor
 
 from graphfence.inference.kernels import noise, ops
 from graphfence.inference.models.decoder import Decoder
+from graphfence.inference.runtime.scores import column_of
 from graphfence.inference.runtime.transfers import upload
 from graphfence.inference.scheduling.plan import SLOTS, Admission
+
+# Each row of a step that drafts has a slot of its own, from here on.
+FIRST_SPARE = SLOTS + 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,22 +35,23 @@ class Adjustments:
     allowed: Tensor
 
 
-def new_slots(device: torch.device) -> Slots:
+def new_slots(device: torch.device, spare: int) -> Slots:
+    count = FIRST_SPARE + spare
     return Slots(
-        torch.zeros(SLOTS + 1, dtype=torch.int32, device=device),
-        torch.zeros(SLOTS + 1, dtype=torch.int32, device=device),
-        torch.zeros(SLOTS + 1, dtype=torch.int64, device=device),
-        torch.zeros((SLOTS + 1, ops.SETTINGS), dtype=torch.float32, device=device),
+        torch.zeros(count, dtype=torch.int32, device=device),
+        torch.zeros(count, dtype=torch.int32, device=device),
+        torch.zeros(count, dtype=torch.int64, device=device),
+        torch.zeros((count, ops.SETTINGS), dtype=torch.float32, device=device),
     )
 
 
-def new_adjustments(decoder: Decoder) -> Adjustments:
-    device, shape = decoder.device, (SLOTS + 1, len(decoder.shard.vocabulary))
+def new_adjustments(decoder: Decoder, spare: int) -> Adjustments:
+    device, shape = decoder.device, (FIRST_SPARE + spare, len(decoder.shard.vocabulary))
     words = -(-decoder.spec.vocabulary // 32)
     return Adjustments(
         torch.empty(shape, dtype=torch.int32, device=device),
         torch.empty(shape, dtype=torch.float32, device=device),
-        torch.empty((SLOTS + 1, words), dtype=torch.int32, device=device),
+        torch.empty((shape[0], words), dtype=torch.int32, device=device),
     )
 
 
@@ -61,6 +66,11 @@ def admit(slots: Slots, admissions: Sequence[Admission], vocabulary: int) -> Non
     slots.noise_keys[which] = keys
     settings = [_settings(each, vocabulary) for each in admissions]
     slots.settings[which] = upload(settings, np.float32, device)
+
+
+def rewind(slots: Slots, last_tokens: Sequence[tuple[int, int]]) -> None:
+    which, tokens = upload(last_tokens, np.int32, slots.last_tokens.device).T
+    slots.last_tokens[which] = tokens
 
 
 def _settings(admission: Admission, vocabulary: int) -> list[float]:
@@ -95,3 +105,26 @@ def allow(adjustments: Adjustments, masks: Sequence[tuple[int, str]]) -> None:
     which = upload([slot for slot, _ in masks], np.int64, device)
     words = [np.frombuffer(bytes.fromhex(mask), "<i4") for _, mask in masks]
     adjustments.allowed[which] = upload(words, np.int32, device)
+
+
+def adjust_drafts(adjustments: Adjustments, slots: Tensor, drafts: Tensor, held: range) -> None:
+    """Gives each row's spare slot the tables of its sequence, as if its `drafts` were kept.
+
+    They are [rows, any], and negative for none. After a draft, a grammar's mask is not known.
+    """
+    counts, bias, allowed = (
+        table.narrow(0, FIRST_SPARE, len(slots))
+        for table in (adjustments.counts, adjustments.bias, adjustments.allowed)
+    )
+    column, is_held = column_of(drafts, held.start, len(held))
+    counts.copy_(adjustments.counts[slots]).scatter_add_(1, column, 2 * is_held.int())
+    bias.copy_(adjustments.bias[slots])
+    unknown = (drafts >= 0).any(1, keepdim=True)
+    allowed.copy_(adjustments.allowed[slots].masked_fill(unknown, -1))
+
+
+def count_kept(adjustments: Adjustments, slots: Tensor, chosen: Tensor, held: range) -> None:
+    """A token that was dropped is negative."""
+    column, is_held = column_of(chosen, held.start, len(held))
+    places = slots.long() * len(held) + column
+    adjustments.counts.view(-1).scatter_add_(0, places, 2 * is_held.int())

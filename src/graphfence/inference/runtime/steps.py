@@ -1,5 +1,6 @@
 """What runs on the device, as plain functions. A mode compiles or captures them."""
 
+import itertools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,11 +21,27 @@ class Needs(NamedTuple):
     logprobs: bool = False
 
 
-def forward(decoder: Decoder, given: Given, slots: Slots, cache: Cache, table: Tensor) -> Tensor:
+ALL_NEEDS = [
+    Needs(draws, cuts, adjusts, logprobs)
+    for adjusts, logprobs, draws, cuts in itertools.product((False, True), repeat=4)
+    if draws or not cuts
+]
+
+
+def forward(
+    decoder: Decoder,
+    given: Given,
+    slots: Slots,
+    cache: Cache,
+    table: Tensor,
+    history: Tensor | None,
+) -> Tensor:
     last = slots.last_tokens, slots.last_positions
     tokens, positions, rows = decoder.ops.locate(
         given.tokens, given.positions, given.slots, *last, table, given.first_pages
     )
+    if history is not None:
+        history[rows] = tokens
     rest = given.layout, table, given.arrivals, given.first_pages
     batch = Batch(tokens, positions, given.slots, rows, *rest)
     return decoder(batch, cache)

@@ -21,6 +21,8 @@ class Pages:
         self._resting: OrderedDict[int, None] = OrderedDict()
         self._by_name: dict[bytes, int] = {}
         self._names: dict[int, bytes] = {}
+        # The full pages that the draft model has filled too.
+        self.drafted: set[int] = set()
         self.grow(total)
 
     @property
@@ -42,6 +44,7 @@ class Pages:
             page, _ = self._resting.popitem(last=False)
             del self._by_name[self._names.pop(page)]
         self._holders[page] = 1
+        self.drafted.discard(page)
         return page
 
     def find(self, names: Iterable[bytes]) -> list[int]:

@@ -35,14 +35,22 @@ class Chunk(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Tokens are chosen for the `decodes`, which are slots, and then for the chunks that choose."""
+    """Tokens are chosen for the `decodes`, which are slots, and then for the chunks that choose.
+
+    A step with `drafts` has no chunks, and gives `1 + drafts` tokens for each decode.
+    """
 
     admissions: tuple[Admission, ...] = ()
     # New entries of the page table: (slot, index, page).
     pages: tuple[tuple[int, int, int], ...] = ()
     decodes: tuple[int, ...] = ()
     chunks: tuple[Chunk, ...] = ()
-    # The context of the longest that decodes, with its new token.
+    # The context of the longest that decodes, with its new token. After drafts, a bound on it.
     longest: int = 0
     # (slot, the bits of the tokens that its grammar allows, in hexadecimal)
     masks: tuple[tuple[int, str], ...] = ()
+    drafts: int = 0
+    # What the draft model takes in first, having sat out the steps that brought it.
+    catch_up: tuple[Chunk, ...] = ()
+    # (slot, its last token), where the host kept fewer than the device. Each is admitted again.
+    rewinds: tuple[tuple[int, int], ...] = ()

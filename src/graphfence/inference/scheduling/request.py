@@ -61,3 +61,11 @@ class Request:
     grammar: str | None = None
     # Whether the text keeps special tokens, which mark some models' tool calls and reasoning.
     keeps_special_tokens: bool = False
+
+    @property
+    def keeps_drafts(self) -> bool:
+        """A token after a draft is chosen with no mask, and kept if the grammar allows it.
+
+        That is the masked choice too, unless a cut was made, which the mask would have moved.
+        """
+        return self.grammar is None or not self.sampling.cuts

@@ -47,8 +47,12 @@ class Seat(Generic[Owner]):
     planned: int
     published: int
     decodes: bool = False
+    # While drafted steps are in flight, this and `planned` count every draft as kept.
     unconfirmed: int = 0
     live: bool = True
+    # The tokens that the draft model is known to have, and whether the seat's last step drafted.
+    drafted: int = 0
+    drafts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +129,8 @@ class Scheduler(Generic[Owner]):
         # Attention takes them in this order, and ends soonest if the longest starts first.
         decoding.sort(key=lambda seat: -seat.planned)
         slots = tuple([seat.slot for seat in decoding])
-        admissions, longest = tuple(map(_admission, admitted)), decoding[0].planned if slots else 0
+        admissions = tuple(map(admission_of, admitted))
+        longest = decoding[0].planned if slots else 0
         plan = Plan(admissions, tuple(self._entries), slots, tuple(chunks), longest)
         ending = [seat for seat, chunk in zip(chunked, chunks, strict=True) if chunk.chooses]
         return Step(plan, admitted, chunked, decoding + ending)
@@ -161,9 +166,12 @@ class Scheduler(Generic[Owner]):
             self.waiting.move_to_end(youngest.sequence.owner, last=False)
             self.preemptions += 1
         if seat.live:
-            seat.pages.append(self.pages.take())
-            self._entries.append((seat.slot, len(seat.pages) - 1, seat.pages[-1]))
+            self._add_page(seat)
         return seat.live
+
+    def _add_page(self, seat: Seat[Owner]) -> None:
+        seat.pages.append(self.pages.take())
+        self._entries.append((seat.slot, len(seat.pages) - 1, seat.pages[-1]))
 
     def _admit(self) -> Seat[Owner] | None:
         while self.waiting and self._free_slots:
@@ -245,7 +253,7 @@ class Scheduler(Generic[Owner]):
         self.refused.append((sequence.owner, len(sequence.tokens)))
 
 
-def _admission(seat: Seat[Owner]) -> Admission:
+def admission_of(seat: Seat[Owner]) -> Admission:
     request, tokens = seat.sequence.request, seat.sequence.tokens
     adjusts = request.sampling.adjusts or request.grammar is not None
     known = (request.prompt, tuple(tokens[len(request.prompt) :])) if adjusts else ((), ())

@@ -13,6 +13,10 @@ _GAUGES = {
     "running": ("requests_running", "Sequences that hold pages."),
     "cache_tokens": ("cache_tokens", "The size of the cache."),
     "used_tokens": ("cache_used_tokens", "The part of the cache that running sequences hold."),
+    "tokens_per_step": (
+        "tokens_per_step",
+        "That a sequence has kept, on average. 1 with no draft.",
+    ),
 }
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not."),
@@ -20,6 +24,9 @@ _COUNTERS = {
     "new_tokens": ("generated_tokens", "Tokens generated."),
     "preemptions": ("preemptions", "Times that a sequence gave up its pages to a full cache."),
     "steps": ("steps", "Steps of the engine."),
+    "decodes": ("decodes", "Steps after the prompt, counted once for each sequence."),
+    "drafted_tokens": ("drafted_tokens", "Tokens drafted."),
+    "kept_drafts": ("kept_draft_tokens", "Tokens that drafts have gained."),
 }
 _SECONDS = [round(base * 10.0**power, 4) for power in range(-3, 2) for base in (1, 2, 3, 5, 7.5)]
 

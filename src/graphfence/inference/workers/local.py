@@ -4,17 +4,23 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import torch
 
+from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import Weights
+from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import Place, alone, joined
 from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_explained
+from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Result, Runner
+from graphfence.inference.runtime.speculator import Draft, Speculator
 from graphfence.inference.scheduling.plan import Plan
+from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +36,21 @@ class Local:
         runner.on_compile = lambda: log.info("compiling")
 
     @classmethod
-    def load(cls, weights: Weights, options: Options, ranks: int) -> Self:
+    def load(
+        cls, weights: Weights, options: Options, ranks: int, draft: Draft | None = None
+    ) -> Self:
         with ExitStack() as stack:
             place = stack.enter_context(joined(options)) if ranks > 1 else alone(options)
             with out_of_memory_explained(place.group.rank):
-                runner = make_runner(load_decoder(weights, options, place), options.mode)
+                runner = _runner(load_decoder(weights, options, place), draft, options, place)
             return cls(runner, place, stack.pop_all().close)
 
     def grow(self, pages: int, least: int = 0) -> int:
         runner, group, device = self._runner, self.place.group, self.place.device
         sharers = group.size if device.type == "cpu" or self.place.shares_gpu else 1
-        pages = min(pages, affordable_pages(runner.decoder, runner.cache.pages, sharers))
+        held = runner.cache.pages
+        more = affordable_pages(runner.decoder, held, sharers) - held
+        pages = min(pages, held + int(more * runner.cache.share))
         if group.name is not None:
             # The runner's stream may still be running collectives of this group.
             runner.synchronize()
@@ -73,3 +83,18 @@ class Local:
             vars(self).pop("_runner").close()
         finally:
             self._leave()
+
+
+def _runner(decoder: Decoder, draft: Draft | None, options: Options, place: Place) -> Runner:
+    if draft is None:
+        return make_runner(decoder, options.mode)
+    model = None
+    if draft.weights is not None:
+        try:
+            draft.weights.spec.shards(place.group.size)
+        except InputError:
+            # It has fewer heads than there are ranks.
+            place = replace(place, group=Group())
+        # A draft's rounding changes no output.
+        model = load_decoder(draft.weights, replace(options, exact=False), place)
+    return Speculator(decoder, MODE_CLASSES[options.mode](decoder.device), draft.tokens, model)

@@ -13,6 +13,7 @@ from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Result
+from graphfence.inference.runtime.speculator import Draft
 from graphfence.inference.scheduling.plan import Plan
 from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive, send
 from graphfence.launch.interrupts import interrupts_held
@@ -25,7 +26,7 @@ _SHUTDOWN_SECONDS = 5
 class Spawned:
     """Ctrl-C comes only between messages, so that the ranks stay in step and can go on."""
 
-    def __init__(self, weights: Weights, options: Options, ranks: int) -> None:
+    def __init__(self, weights: Weights, options: Options, ranks: int, draft: Draft | None) -> None:
         key = secrets.token_hex()
         self._workers: list[Connection] = []
         # The answers that were asked for and not yet read. All but the last were interrupted.
@@ -40,7 +41,7 @@ class Spawned:
                     time.sleep(_POLL_SECONDS)
                 address = running.store.get(address_key(rank)).decode()
                 self._workers.append(Client(address, "AF_UNIX", authkey=key.encode()))
-                send(self._workers[-1], (weights, options, ranks))
+                send(self._workers[-1], (weights, options, ranks, draft))
             for rank in range(ranks):
                 self._owed = 1
                 self._hear(rank)

@@ -1,0 +1,87 @@
+"""Opens a draft, refuses one that does not suit its target, and estimates what drafting costs."""
+
+import logging
+from dataclasses import dataclass
+
+from graphfence.errors import InputError
+from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from graphfence.inference.checkpoints.tokenizer import open_tokenizer
+from graphfence.inference.checkpoints.weights import Weights, find_weights
+from graphfence.inference.models.spec import Spec
+from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.speculator import Draft
+from graphfence.inference.scheduling.drafting import Drafting
+
+log = logging.getLogger(__name__)
+NGRAM = "ngram"
+
+
+@dataclass(frozen=True, slots=True)
+class _Device:
+    # The tokens to draft unless the user says.
+    from_text: int
+    from_model: int
+    # What one more row adds to a step of one.
+    row_cost: float
+    # A layer's kernels take as long to start as so many weights take to read.
+    layer_weights: float
+
+
+_DEVICES = {"cuda": _Device(7, 4, 0.017, 17e6), "cpu": _Device(3, 3, 0.15, 1e6)}
+
+
+def open_draft(target: Checkpoint, options: Options) -> tuple[Draft | None, Drafting | None]:
+    """What the ranks load, and what the scheduler goes by."""
+    if options.draft is None:
+        return None, None
+    device, spec = _DEVICES[options.device], target.spec
+    # A further row also reads experts of its own.
+    row_cost = device.row_cost + _step_cost(spec, device, 2) / _step_cost(spec, device) - 1
+    if options.draft == NGRAM:
+        tokens = options.draft_tokens or device.from_text
+        return Draft(tokens), Drafting(tokens, spec.context, row_cost)
+    weights = _draft_model(options.draft, target)
+    cost = _step_cost(weights.spec, device) / _step_cost(spec, device)
+    if cost >= 1:
+        log.warning("the draft is no quicker than its target, so it cannot save time")
+    tokens, context = options.draft_tokens or device.from_model, weights.spec.context
+    drafting = Drafting(tokens, min(spec.context, context), row_cost, cost)
+    return Draft(tokens, weights), drafting
+
+
+def _draft_model(name: str, target: Checkpoint) -> Weights:
+    try:
+        draft = open_checkpoint(name)
+        if (difference := _difference(draft, target)) is None:
+            return find_weights(draft)
+    except InputError as error:
+        raise InputError(f"--draft takes {NGRAM} or a model, and {error}") from error
+    raise InputError(
+        f"the draft has another vocabulary: {difference}. "
+        f"Use a smaller model of the target's family, or --draft {NGRAM}"
+    )
+
+
+def _difference(draft: Checkpoint, target: Checkpoint) -> str | None:
+    """The models of one family differ in their padding, and in the names of added tokens."""
+    sizes = draft.spec.vocabulary, target.spec.vocabulary
+    opened = map(open_tokenizer, (draft, target))
+    tokenizers = [each.pretrained for each in opened if each and each.pretrained is not None]
+    needed = max(sizes)
+    if len(tokenizers) == 2:
+        ours, theirs = ({n: text for text, n in each.get_vocab().items()} for each in tokenizers)
+        added = {token for each in tokenizers for token in each.added_tokens_decoder}
+        ordinary = (ours.keys() | theirs.keys()) - added
+        if differing := [token for token in ordinary if ours.get(token) != theirs.get(token)]:
+            token = min(differing)
+            return (
+                f"its token {token} is {ours.get(token)!r}, and the target's {theirs.get(token)!r}"
+            )
+        needed = min(needed, len(theirs))
+    if min(sizes) < needed:
+        return f"it has {sizes[0]:,} tokens, and the target {sizes[1]:,}"
+    return None
+
+
+def _step_cost(spec: Spec, device: _Device, rows: int = 1) -> float:
+    return spec.weights_per_step(spec.shards(1)[0], rows) + device.layer_weights * len(spec.layers)
