@@ -26,8 +26,10 @@ KINDS = {
     "fp8": {"code": "fp8"},
     "fp8 in blocks": {"code": "fp8", "group": 128, "skew": 48},
     "int8": {"code": "int8"},
+    "int8 with one zero": {"code": "int8", "zeros": True},
     "int8 with zeros": {"code": "int8", "group": 24, "skew": 3, "zeros": True},
     "int4": {"code": "int4", "group": 128, "zeros": True, "scale_dtype": "bfloat16"},
+    "int4 in small groups": {"code": "int4", "group": 8},
     "int4 by rows": {"code": "int4", "scale_dtype": "float16"},
     "int4 scattered": {"code": "int4", "group": 32, "zeros": True, "orders": 2},
     "mxfp4": {"code": "fp4", "group": 32, "skew": 16, "scale_dtype": "uint8"},
@@ -111,7 +113,7 @@ def test_a_tile_has_the_values(kind, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("tokens", "columns"), [(1, 2100), (1, 35), (3, 600), (32, 256)])
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 2100), (1, 1024), (1, 35), (3, 600), (32, 256)])
 def test_products(kind, dtype, tokens, columns):
     matrix, plain = narrow(kind, 14, columns, dtype)
     x, residual = draw(tokens, columns, dtype=dtype), draw(tokens, 14)

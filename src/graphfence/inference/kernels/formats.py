@@ -11,6 +11,7 @@ A weight is `(code - zero) * scale` in float32, rounded once to the activations'
 
 import functools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
@@ -55,6 +56,11 @@ class Format:
     @property
     def middle(self) -> int:
         return 1 << BITS[self.code] - 1 if self.code.startswith("int") else 0
+
+    @property
+    def span(self) -> int:
+        """So many aligned columns, a power of two, always have one scale."""
+        return 1 if self.orders else math.gcd(self.group, self.skew, ALIGNMENT)
 
     def tensors(self, rows: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
         """The shape and dtype of each tensor that this format has."""

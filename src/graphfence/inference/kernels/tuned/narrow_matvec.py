@@ -2,17 +2,17 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
-from graphfence.inference.kernels.tuned.dependent import release_next
+from graphfence.inference.kernels.tuned.codes import as_scales, as_zeros, lifts, raw_codes
+from graphfence.inference.kernels.tuned.dependent import prefetch, release_next
 from graphfence.inference.kernels.tuned.weights import (
-    DROP,
     Operand,
-    as_scales,
-    as_zeros,
-    lifts,
+    load_outliers,
+    load_planes,
     load_scales,
     load_words,
-    raw_codes,
+    scale_places,
     scaled,
 )
 
@@ -28,14 +28,48 @@ def first_tile(
     PDL: tl.constexpr,
 ) -> tl.tuple:
     release_next(PDL)
-    if HOLDS:
-        held = (
-            load_words(weight, rows, 0, K, COLUMNS),
-            load_scales(weight, rows, 0, K, COLUMNS, weight.SPAN),
-        )
-    else:
-        held = 0.0  # type: ignore[assignment]
+    held = _load_pieces(weight, rows, 0, K, COLUMNS) if HOLDS else ()
+    # In words. Rows and their planes start at multiples of 4.
+    PLANE: tl.constexpr = weight.STRIDE // weight.PLANES
+    HELD: tl.constexpr = HOLDS * COLUMNS // weight.EACH
+    if PDL and AHEAD > 0 and PLANE > HELD:
+        # A part for each thread: with fewer, threads would repeat one another's requests.
+        PARTS: tl.constexpr = max(1, num_threads() // rows.shape[0])
+        PART: tl.constexpr = max(4, min(AHEAD // weight.EACH, PLANE - HELD) // PARTS // 4 * 4)
+        parts = tl.minimum(HELD + tl.arange(0, PARTS) * PART, PLANE - PART)
+        starts = weight.data + rows.to(tl.int64)[:, None] * weight.STRIDE + parts[None, :]
+        for plane in tl.static_range(weight.PLANES):
+            prefetch(starts + plane * PLANE, 4 * PART)
     return held
+
+
+@triton.jit
+def _load_pieces(
+    weight: Operand, rows: tl.tensor, start: int, K: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    PIECE: tl.constexpr = min(weight.PIECE, max(8, COLUMNS // 32))
+    PIECES: tl.constexpr = COLUMNS // PIECE
+    WORDS: tl.constexpr = PIECE // weight.EACH
+    # Rows and pieces are one dimension. As two, Triton would spread a warp over the rows.
+    firsts = start + tl.arange(0, rows.shape[0] * PIECES) % PIECES * PIECE
+    starts = _each_piece(rows.to(tl.int64) * weight.STRIDE, PIECES) + firsts // weight.EACH
+    places = tl.multiple_of(starts, WORDS)[:, None] + tl.arange(0, WORDS)[None, :]
+    words = load_planes(weight, weight.data + places, (firsts < K)[:, None])
+    # Scales that change inside a piece would not fit into registers beside the next tile.
+    factors = ()
+    if weight.GROUP and weight.SPAN >= 8:
+        factors = load_scales(
+            weight,
+            tl.ravel(scale_places(weight, rows, start, K, COLUMNS, PIECE), can_reorder=False),
+        )
+    return words, factors
+
+
+@triton.jit
+def _each_piece(by_row: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
+    return tl.reshape(
+        tl.broadcast_to(by_row[:, None], by_row.shape[0], PIECES), by_row.shape[0] * PIECES
+    )
 
 
 @triton.jit
@@ -49,36 +83,43 @@ def times_vector(
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Scale and zero stay out of the inner sum: a span gives `s * (sum(q * x) - z * sum(x))`."""
+    """A thread has one piece of each row, and meets the others only at the end.
+
+    Scale and zero stay out of the inner sum: a piece gives `s * (sum(q * x) - z * sum(x))`.
+    """
+    PIECE: tl.constexpr = min(weight.PIECE, max(8, COLUMNS // 32))
+    PIECES: tl.constexpr = COLUMNS // PIECE
     ROWS: tl.constexpr = rows.shape[0]
-    SPAN: tl.constexpr = weight.SPAN
-    SPANS: tl.constexpr = COLUMNS // SPAN
-    sums = tl.zeros([ROWS, SPANS], tl.float32)
-    squares = tl.zeros([1, SPANS], tl.float32)
-    words, factors = held
+    sums = tl.zeros([ROWS, PIECES], tl.float32)
+    totals = tl.zeros([1, PIECES], tl.float32)
+    squares = tl.zeros([1, PIECES], tl.float32)
     for start in range(0, K, COLUMNS):
-        # The next tile is under way while this one is multiplied.
-        next_words = load_words(weight, rows, start + COLUMNS, K, COLUMNS)
-        next_factors = load_scales(weight, rows, start + COLUMNS, K, COLUMNS, SPAN)
-        columns = start + tl.arange(0, COLUMNS)[None, :]
-        vector = tl.load(x + columns, mask=columns < K, other=0.0).to(tl.float32)
+        words, factors = held
+        if K > COLUMNS:
+            # The next tile is under way while this one is multiplied.
+            held = _load_pieces(weight, rows, start + COLUMNS, K, COLUMNS)
+        firsts = start + tl.arange(0, PIECES)[None, :, None] * PIECE
+        vector = _load_vector(x, firsts, K, COLUMNS, PIECE)
         if norm is not None:
-            squares += _by_span(vector * vector, SPAN)
-            vector *= tl.load(norm + columns, mask=columns < K, other=0.0).to(tl.float32)
-        if weight.CODE == "native fp8":
-            partial = _by_span(raw_codes(weight, words) * vector, SPAN)
+            squares += tl.sum(vector * vector, 2)
+            vector *= _load_vector(norm, firsts, K, COLUMNS, PIECE)
+        if weight.SPAN < 8:
+            tile = scaled(weight, words, rows, start, K, COLUMNS, 1)
+            sums += tl.sum(tl.reshape(tile, [ROWS, PIECES, PIECE]) * vector, 2)
         else:
-            lifted = vector * lifts(weight, COLUMNS)
-            partial = _by_span(raw_codes(weight, words) * lifted, SPAN) * DROP
-        if weight.zeros is not None:
-            partial -= as_zeros(factors[1]) * _by_span(vector, SPAN)
-        elif weight.MIDDLE:
-            partial -= weight.MIDDLE * _by_span(vector, SPAN)
-        sums += partial * as_scales(factors[0])
-        words, factors = next_words, next_factors
+            lifted = vector * lifts(weight.CODE, PIECE)[None, None, :]
+            codes = tl.reshape(raw_codes(weight.CODE, words), [ROWS, PIECES, PIECE])
+            partial, total = tl.sum(codes * lifted, 2), tl.sum(vector, 2)
+            if weight.GROUP:
+                sums += _scale(weight, partial, total, factors)
+            else:
+                sums += partial
+                totals += total
     product = tl.sum(sums, 1)
+    if not weight.GROUP:
+        product = _scale(weight, product, tl.sum(totals, 1), load_scales(weight, rows))
     if weight.CODE == "lossless":
-        places, missing = _outliers(weight, rows)
+        places, missing = _outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
         found = tl.load(x + places).to(tl.float32)
         if norm is not None:
             found *= tl.load(norm + places).to(tl.float32)
@@ -89,19 +130,51 @@ def times_vector(
 
 
 @triton.jit
-def _by_span(tile: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // SPAN, SPAN]), 2)
+def _scale(weight: Operand, partial: tl.tensor, total: tl.tensor, factors: tl.tuple) -> tl.tensor:
+    partial *= weight.DROP
+    if weight.zeros is not None:
+        partial -= tl.reshape(as_zeros(factors[1]), partial.shape) * total
+    elif weight.MIDDLE:
+        partial -= weight.MIDDLE * total
+    return partial * tl.reshape(as_scales(factors[0]), partial.shape)
 
 
 @triton.jit
-def _outliers(weight: Operand, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """[rows, room]: each one's column, and what it adds to the number that its code makes."""
-    places = tl.arange(0, triton.next_power_of_2(weight.OUTLIERS))[None, :]
-    starts = weight.outliers + rows[:, None] * weight.OUTLIERS
-    outliers = tl.load(starts + places, mask=places < weight.OUTLIERS, other=0)
+def _load_vector(
+    x: tl.tensor, firsts: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr, PIECE: tl.constexpr
+) -> tl.tensor:
+    """float32 [1, pieces, PIECE]. Triton would spread a load of over 16 bytes across threads."""
+    if PIECE * x.dtype.element_ty.primitive_bitwidth <= 128:
+        columns = firsts + tl.arange(0, PIECE)[None, None, :]
+        if K % COLUMNS == 0:
+            loaded = tl.load(x + columns).to(tl.float32)
+        else:
+            loaded = tl.load(x + columns, mask=columns < K, other=0.0).to(tl.float32)
+    else:
+        low = _load_vector(x, firsts, K, COLUMNS, PIECE // 2)
+        high = _load_vector(x, firsts + PIECE // 2, K, COLUMNS, PIECE // 2)
+        loaded = tl.reshape(tl.permute(tl.join(low, high), 0, 1, 3, 2), 1, firsts.shape[1], PIECE)
+    return loaded
+
+
+@triton.jit
+def _outliers(
+    weight: Operand, rows: tl.tensor, first: int, COUNT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[rows, COUNT]: each one's column, and what it adds to the number that its code makes."""
+    outliers, places = (
+        load_outliers(weight, rows, first, COUNT),
+        first + tl.arange(0, COUNT)[None, :],
+    )
     counted = (places + 1).to(tl.float32) / 128 * tl.load(weight.scales + rows)[:, None]
     values = (outliers & -65536).to(tl.float32, bitcast=True)
     return outliers & 65535, tl.where(outliers == 0, 0.0, values - counted)
+
+
+@triton.jit
+def _most_outliers(weight: Operand, rows: tl.tensor) -> tl.tensor:
+    outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
+    return tl.max(tl.sum((outliers != 0).to(tl.int32), 1))
 
 
 @triton.jit
@@ -133,8 +206,11 @@ def times_batch(
     if SLICES > 1:
         product = tl.sum(product, 0)
     if weight.CODE == "lossless":
-        places, missing = _outliers(weight, rows)
-        wanted = (missing != 0)[:, :, None]
-        found = tl.load(vectors[None, None, :] + places[:, :, None], mask=wanted, other=0.0)
-        product += tl.sum(missing[:, :, None] * found.to(tl.float32), 1)
+        # A row's outliers come first in its room, and most of the room is empty.
+        index, most = 0, _most_outliers(weight, rows)
+        while index < most:
+            place, missing = _outliers(weight, rows, index, 1)
+            found = tl.load(vectors[None, :] + place, mask=missing != 0, other=0.0)
+            product += missing * found.to(tl.float32)
+            index += 1
     return tl.trans(product)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
-from graphfence.inference.kernels.formats import Format
+from graphfence.inference.kernels.formats import BITS, Format
+from graphfence.inference.kernels.tuned import narrow_tiles
 
 Tile = dict[str, int]
 
@@ -87,22 +88,18 @@ def product(
     rows: int, columns: int, vectors: int, memory: int, format: Format | None = None
 ) -> Tile:
     """For a [rows, columns] weight times so many `vectors`: the nearest shape's, cut to fit."""
-    if format is not None:
-        return _narrow_product(rows, columns, vectors, memory, format)
-    table = _PRODUCTS[1 if vectors == 1 else 8 if vectors <= 16 else 32]
+    tables = _PRODUCTS if format is None else narrow_tiles.PRODUCTS[BITS[format.code]]
+    table = tables[1 if vectors == 1 else 8 if vectors <= 16 else 32]
     wanted = math.log(rows), math.log(columns)
     nearest = min(table, key=lambda shape: math.dist(wanted, list(map(math.log, shape))))
     tile = dict(zip(_NAMES, table[nearest], strict=True))
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(columns)))
+    if format is not None:
+        tile = narrow_tiles.fitted(tile, vectors, format)
+        # A widened tile passes through shared memory too.
+        memory -= 2 * tile["ROWS"] * tile["COLUMNS"]
     while vectors > 1 and _pipeline_bytes(tile, columns, vectors) > memory:
         tile["COLUMNS"] //= 2
-    return tile
-
-
-def _narrow_product(rows: int, columns: int, vectors: int, memory: int, format: Format) -> Tile:
-    sizes = (8, 1024, 1, 1, 4096, 1, 1) if vectors == 1 else (16, 256, 4, 0, 0, 4, 3)
-    tile = dict(zip(_NAMES, sizes, strict=True))
-    tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(columns)))
     return tile
 
 
