@@ -4,7 +4,9 @@ Prints, as JSON, what each launch would have run. Triton's interpreter must be o
 """
 
 import json
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
@@ -13,6 +15,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 CAPABILITY, MEMORY = int(sys.argv[1]), int(sys.argv[2]) * 1024
+INT4 = {"code": "int4", "group": 128, "zeros": True, "scale_dtype": "bfloat16"}
+NARROW = {
+    "fp8": {"code": "fp8"},
+    "blocks": {"code": "fp8", "group": 128},
+    "int8": {"code": "int8"},
+    "int4": INT4,
+    "skewed": INT4 | {"skew": 48},
+    "scattered": INT4 | {"orders": 2},
+    "mxfp4": {"code": "fp4", "group": 32, "scale_dtype": "uint8"},
+    "lossless": {"code": "lossless", "outliers": 16},
+}
 
 
 class Driver:
@@ -29,12 +42,34 @@ class Driver:
 launches, run = {}, triton.JITFunction.run
 
 
+def spills(kernel):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(kernel.asm["cubin"])
+        command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
+        return b" STACK:0 " not in subprocess.check_output(command)
+
+
+def make_narrow(decoder, kind):
+    """Gives the layers' matrices one of `NARROW`, with no values."""
+    from graphfence.inference.kernels.formats import Format, Packed
+    from graphfence.inference.kernels.matrix import Matrix
+
+    for name, matrix in decoder.layers.named_modules():
+        if isinstance(matrix, Matrix) and not name.endswith("router"):
+            (rows, columns), fields = matrix.shape, NARROW[kind]
+            groups = -(-(columns + fields.get("skew", 0)) // fields.get("group", columns))
+            format = Format(columns=columns, dtype="bfloat16", groups=groups, **fields)
+            tensors = format.tensors(rows).items()
+            matrix.hold(Packed(format, **{key: torch.empty(s, dtype=d) for key, (s, d) in tensors}))
+
+
 def compile_only(self, *args, warmup, **options):
     kernel = run(self, *args, warmup=True, **options)
     launches[kernel.hash] = {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "early": kernel.metadata.launch_pdl,
+        "spills": spills(kernel),
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
     }
 
@@ -57,18 +92,21 @@ def main():
     gate = tuned.dependent.launches_early
     tuned.dependent.launches_early = lambda _: gate(torch.device("cuda", 0))
     torch.cuda.get_device_capability = lambda _: divmod(CAPABILITY, 10)
+    tuned.weights.converts_fp8 = lambda _: CAPABILITY >= 89
     tuned.tiles.shared_memory = lambda device: MEMORY
     # A CPU has no product from 16 bits to float32.
     torch.mm = lambda x, weight, **_: torch.empty(len(x), weight.shape[1])
     torch.addmm = lambda residual, *_, **__: residual
     F.linear = lambda x, weight, _: x.new_empty(len(x), len(weight))
-    for model, shards, size, dtype in (case.split(",") for case in sys.argv[3:]):
+    for model, shards, size, dtype, *narrow in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
         ops = Reference(tuned.attend) if dtype == "float32" else tuned
         if exact := dtype == "exact":
             spec, ops, dtype = exact_spec(spec, True), TunedExact(shards == "1"), "bfloat16"
         like = torch.device("cpu"), getattr(torch, dtype)
         decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
+        for kind in narrow:
+            make_narrow(decoder, kind)
         if exact:
             cut_sums(decoder, True)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)

@@ -113,7 +113,9 @@ def test_a_tile_has_the_values(kind, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("tokens", "columns"), [(1, 2100), (1, 1024), (1, 35), (3, 600), (32, 256)])
+@pytest.mark.parametrize(
+    ("tokens", "columns"), [(1, 2100), (1, 1024), (1, 35), (3, 600), (32, 256)]
+)
 def test_products(kind, dtype, tokens, columns):
     matrix, plain = narrow(kind, 14, columns, dtype)
     x, residual = draw(tokens, columns, dtype=dtype), draw(tokens, 14)

@@ -1,0 +1,38 @@
+"""The kernels on narrow weights, compiled for cards that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+KINDS = ("fp8", "blocks", "int8", "int4", "skewed", "scattered", "mxfp4", "lossless")
+OURS = {"_qkv", "_gate_up", "_project", "_widen"}
+
+
+def slow(capability, kib, *steps):
+    cases = [f"{step},{kind}" for step in steps for kind in KINDS]
+    return pytest.param(capability, kib, cases, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kib", "cases"),
+    [
+        (90, 227, ["8b,1,1,bfloat16,int4", "8b,1,1,bfloat16,fp8"]),
+        slow(90, 227, *(f"8b,1,{size},bfloat16" for size in (1, 8, 64, 128)), "70b,1,1,bfloat16"),
+        slow(86, 99, "1b,3,1,bfloat16", "8b,1,16,bfloat16", "8b,1,64,bfloat16"),
+    ],
+)
+def test_they_fit_the_card_and_spill_no_register(capability, kib, cases):
+    script = Path(__file__).with_name("compile_for.py")
+    printed = subprocess.check_output(
+        [sys.executable, script, str(capability), str(kib), *cases],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+    )
+    launches = [kernel for kernel in json.loads(printed) if kernel["name"] in OURS]
+    assert len(launches) >= 3 * len(cases)
+    for kernel in launches:
+        assert kernel["shared"] <= kib * 1024 and not kernel["spills"], kernel
