@@ -1,6 +1,7 @@
 """The tuned exact products: on a GPU, or in the interpreter with a tensor core's order."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,8 +18,10 @@ from inference.kernels.test_tuned import (
 )
 from tensor_cores import ordered_dot
 
+from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.load import load_shard
+from graphfence.inference.checkpoints.seeded import seeded_spec
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import Routing
@@ -28,7 +31,7 @@ from graphfence.inference.kernels.tuned.exact import TunedExact
 from graphfence.inference.kernels.tuned.route import best_experts
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.cache import PagedCache
-from graphfence.inference.runtime.exact import cut_sums, exact_spec
+from graphfence.inference.runtime.exact import cut_sums, exact_spec, require_fixed_order
 from graphfence.parallel.group import Group
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -141,3 +144,14 @@ def test_a_traced_decoder_gives_transformers_logits_and_a_lone_token_s_bits(fami
     found = logits(torch.compile(decoder, backend="aot_eager", fullgraph=True), [5, 77])
     assert relative_error(found, torch.cat([logits_of(peer, [5]), logits_of(peer, [77])])) < 3e-3
     assert torch.equal(logits(decoder, [77]), found[1:])
+
+
+def test_a_card_whose_order_follows_the_tile_is_refused():
+    spec = exact_spec(replace(seeded_spec("random:micro"), width=16), True)
+    decoder = Decoder(spec, Group(0, 8), SHARED, torch.device(DEVICE), HALF)
+    cut_sums(decoder, True)
+    decoder.layers[0].out.weight.normal_()
+    require_fixed_order(decoder)
+    decoder.ops = Mock(project=lambda x, *rest: SHARED.project(x, *rest) * (1 + len(x) * 1e-15))
+    with pytest.raises(InputError, match="cannot be exact"):
+        require_fixed_order(decoder)

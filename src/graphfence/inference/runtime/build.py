@@ -13,7 +13,7 @@ from graphfence.inference.kernels.exact import Exact
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.exact import cut_sums, exact_spec
+from graphfence.inference.runtime.exact import cut_sums, exact_spec, require_fixed_order
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.modes import MODE_CLASSES
@@ -37,6 +37,8 @@ def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
     if options.exact:
         cut_sums(decoder, options.tuned)
     load_shard(decoder, weights)
+    if options.exact and options.tuned:
+        require_fixed_order(decoder)
     return decoder
 
 

@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from graphfence.errors import InputError
 from graphfence.inference.kernels import exact_sums
 from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
+from graphfence.inference.scheduling.plan import STEP_TOKENS
 
 
 def exact_spec(spec: Spec, tuned: bool) -> Spec:
@@ -42,3 +45,18 @@ def cut_sums(decoder: Decoder, tuned: bool) -> None:
             layer.down.chunk = decoder.spec.mlp_chunk
         if layer.experts is not None:
             layer.experts_down.chunk = decoder.spec.mlp_chunk
+
+
+def require_fixed_order(decoder: Decoder) -> None:
+    """A card has other instructions for large tiles, and no manual says that they add alike."""
+    layer: Any = decoder.layers[0]
+    generator = torch.Generator(decoder.device).manual_seed(0)
+    x = torch.empty((STEP_TOKENS, layer.out.shape[1]), device=decoder.device, dtype=decoder.dtype)
+    x.normal_(std=16, generator=generator)
+    few, many = (decoder.ops.project(rows, layer.out, None, 1.0)[:8] for rows in (x[:8], x))
+    agree = (few.nan_to_num() == many.nan_to_num()).all()
+    if not decoder.group.stack(agree.int()[None]).all():
+        raise InputError(
+            "this GPU cannot be exact, since its tensor cores add large and small tiles in "
+            "different orders: leave out --exact, or use --device cpu"
+        )

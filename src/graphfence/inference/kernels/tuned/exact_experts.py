@@ -37,7 +37,9 @@ def ordered_gated_experts(
 ) -> Tensor:
     out, weight = _inner(x, tensors, format, shares, groups), packed(tensors, format)
     rest = bias, shares, kind, alpha, limit
-    grouped.launch(grouped.grouped_gate_up, x[:, None], weight, groups, out, *rest, **UNFUSED)
+    grouped.launch(
+        grouped.grouped_gate_up, x[:, None], weight, groups, out, *rest, EXACT=True, **UNFUSED
+    )
     return out
 
 

@@ -69,7 +69,7 @@ def fixed_product(
 
 def _launch(kernel: Any, x: Tensor, weight: Packed, chunk: int, *arguments: object) -> None:
     tokens, (rows, columns) = len(x), weight.shape
-    tile = exact_tiles.product(rows, columns, tokens, chunk, tiles.shared_memory(weight.device))
+    tile = exact_tiles.product(weight, tokens, chunk, tiles.shared_memory(weight.device))
     # Programs that start together share rows, which are then read from memory once.
     kernel[(triton.cdiv(tokens, tile["VECTORS"]), triton.cdiv(rows, tile["ROWS"]))](
         *(x.contiguous(), operand(weight), tokens, *arguments),

@@ -1,7 +1,11 @@
-"""Tile sizes of the exact products. No choice here changes a result."""
+"""Tile sizes of the exact products: reasoned, not measured. No choice here changes a result.
+
+`benchmarks/tune_exact.py` searches them.
+"""
 
 from triton import cdiv, next_power_of_2
 
+from graphfence.inference.kernels.formats import Packed
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned.tiles import Tile
 
@@ -23,8 +27,9 @@ TILES = {
 _PROGRAMS = 128
 
 
-def product(rows: int, columns: int, tokens: int, chunk: int, memory: int) -> Tile:
-    """For a [rows, columns] weight, cut to fit into so many bytes of shared `memory`."""
+def product(weight: Packed, tokens: int, chunk: int, memory: int) -> Tile:
+    """Cut to fit into so many bytes of shared `memory`."""
+    rows, columns = weight.shape
     choices = next(each for most, each in TILES[chunk > 0].items() if tokens <= most)
     for choice in choices:
         tile = dict(zip(NAMES, choice, strict=True))
@@ -32,6 +37,10 @@ def product(rows: int, columns: int, tokens: int, chunk: int, memory: int) -> Ti
         if cdiv(rows, tile["ROWS"]) * cdiv(tokens, tile["VECTORS"]) >= _PROGRAMS:
             break
     tile["COLUMNS"] = min(tile["COLUMNS"], max(32, next_power_of_2(chunk or columns)))
+    if weight.format is not None:
+        # A narrow tile is widened in registers, and its scales take shared memory too.
+        tile["COLUMNS"] = min(tile["COLUMNS"], max(32, 1024 * tile["num_warps"] // tile["ROWS"]))
+        tile["num_stages"] = min(tile["num_stages"], 4)
     stage = 2 * (tile["ROWS"] + tile["VECTORS"]) * tile["COLUMNS"]
     # One stage is left for a narrow matrix's widened tile.
     tile["num_stages"] = max(1, min(tile["num_stages"], memory // stage - 1))

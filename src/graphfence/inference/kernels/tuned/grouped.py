@@ -15,6 +15,7 @@ from graphfence.inference.kernels.formats import Packed
 from graphfence.inference.kernels.tuned import expert_tiles, tiles
 from graphfence.inference.kernels.tuned.activation import activate
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.tuned.in_order import ordered_tile
 from graphfence.inference.kernels.tuned.weights import Operand, load_tile, operand
 
 
@@ -124,6 +125,7 @@ def grouped_gate_up(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
+    EXACT: tl.constexpr = False,
 ) -> None:
     ACROSS: tl.constexpr = (N + ROWS - 1) // ROWS
     release_next(PDL)
@@ -136,8 +138,8 @@ def grouped_gate_up(
         gate, up = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
         for start in range(0, K, COLUMNS):
             inputs = load_inputs(starts, start, K, COLUMNS)
-            gate = tl.dot(load_tile(weight, rows, start, K, COLUMNS), inputs, gate)
-            up = tl.dot(load_tile(weight, rows + N, start, K, COLUMNS), inputs, up)
+            gate = tl.dot(ordered_tile(weight, rows, start, K, COLUMNS, 32, EXACT), inputs, gate)
+            up = tl.dot(ordered_tile(weight, rows + N, start, K, COLUMNS, 32, EXACT), inputs, up)
         if bias is not None:
             # With one tile, Triton would make a plain addition the start of the running sum.
             gate = tl.fma(gate, 1.0, tl.load(bias + rows).to(tl.float32)[:, None])

@@ -12,6 +12,27 @@ from graphfence.inference.kernels.tuned.weights import Operand, load_tile
 
 
 @triton.jit
+def ordered_tile(
+    weight: Operand,
+    rows: tl.tensor,
+    start: int,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr = 32,
+    ORDERED: tl.constexpr = True,
+) -> tl.tensor:
+    """`load_tile`, for a product that keeps neighbouring columns together.
+
+    Where Triton sees that a small tile was unpacked from bytes, it deals 32 columns to two
+    instructions in turns. It does not look past a reduction, not even one of a single element.
+    """
+    tile = load_tile(weight, rows, start, K, COLUMNS, ALIGNED)
+    if ORDERED and weight.CODE != "plain":
+        tile = tl.sum(tile[:, :, None], 2)
+    return tile
+
+
+@triton.jit
 def _step(
     weight: Operand,
     rows: tl.tensor,
@@ -25,7 +46,7 @@ def _step(
 ) -> tl.tensor:
     """Adds the products of a tile of columns, as far as those are before `stop`."""
     ALIGNED: tl.constexpr = min(CHUNK & -CHUNK, min(COLUMNS, 32))
-    tile = load_tile(weight, rows, start, K, COLUMNS, ALIGNED)
+    tile = ordered_tile(weight, rows, start, K, COLUMNS, ALIGNED)
     columns = start + tl.arange(0, COLUMNS)
     places = vectors[None, :] + columns[:, None]
     if K % COLUMNS == 0 and CHUNK % COLUMNS == 0:
