@@ -51,7 +51,7 @@ class SeededWeights:
             return cls()
         # Random attention adds much the same to every token, and all would take the same experts.
         # So a token's own embedding is made to outweigh what the layers add.
-        return cls((spec.width * len(spec.layers)) ** 0.5, spec.family == "gpt_oss")
+        return cls(spec.width**0.5 * len(spec.layers) / 3, spec.family == "gpt_oss")
 
     def read_into(
         self, out: Tensor, name: str, shape: tuple[int, ...], block: tuple[range, ...]
