@@ -91,7 +91,7 @@ MORE_FAMILIES = {
         "shared_intermediate_size": 53,
         "mamba_n_heads": 2,
     },
-    "mixtral": {"sliding_window": 5, **_EXPERTS},
+    "mixtral": {"head_dim": 8, "sliding_window": 5, **_EXPERTS},
     "olmo2": {"attention_bias": True},
     "olmo3": {**_WINDOWS, **_TWO_ROPES},
     "phi3": {

@@ -86,12 +86,16 @@ def _generate(spec: Spec, dtype: torch.dtype, mode: str) -> None:
 
 
 def _plan(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
-    rows = [["rank", "query heads", "KV heads", "MLP columns", "vocabulary", "weights", "cache"]]
+    parts = {"query heads": "query", "KV heads": "kv"}
+    parts |= {"MLP columns": "mlp"} if any(layer.dense for layer in spec.layers) else {}
+    parts |= {"each expert's columns": "experts"} if spec.experts else {}
+    parts |= {"vocabulary": "vocabulary"}
+    rows = [["rank", *parts, "weights", "cache"]]
     for rank, shard in enumerate(spec.shards(ranks)):
-        parts = (shard.query, shard.kv, shard.mlp, shard.vocabulary)
+        spans = (_span(getattr(shard, name)) for name in parts.values())
         weights = _size(spec.weights_held(shard) * dtype.itemsize)
         cache = _size(spec.cache_per_step(shard, 1) * dtype.itemsize)
-        rows.append([str(rank), *map(_span, parts), weights, f"{cache} a token"])
+        rows.append([str(rank), *spans, weights, f"{cache} a token"])
     return table(rows)
 
 

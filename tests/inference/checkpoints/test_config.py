@@ -12,6 +12,7 @@ from checkpoints import (
     ALL_FAMILIES,
     EAGER,
     FAMILIES,
+    MORE_FAMILIES,
     edit,
     logits_of,
     prompt_of,
@@ -41,19 +42,32 @@ ROPES = [
 # For fields that are neither a switch nor a number, or where any other number will not do.
 VALUES = {
     "architectures": [["LlamaForTokenClassification"], None],
+    "attn_logit_softcapping": [2.0],
     "dtype": ["float16"],
+    "final_logit_softcapping": [2.0],
     "head_dim": [12],
     "hidden_act": ["gelu", "swish"],
+    "hidden_activation": ["gelu", "silu", "gelu_new"],
     "id2label": [{"0": "a"}],
     "label2id": [{"a": 0}],
     "layer_types": [[FULL, SLIDING], [SLIDING, FULL], [FULL, "chunked_attention"], None],
+    # transformers requires their product to stay, even where no layer has a use for them.
+    "mamba_d_head": ["auto"],
+    "mamba_expand": [],
+    "mamba_n_heads": [],
     "max_window_layers": [0, 2],
+    "mlp_only_layers": [[], [1], [0, 1]],
+    "no_rope_layer_interval": [1, 2],
+    "no_rope_layers": [[0, 1], [1], None],
     "num_attention_heads": [18],
+    "num_experts_per_tok": [1, 5, 7],
     "num_key_value_heads": [3, 9],
+    "position_embedding_type": ["nope", None],
     "problem_type": ["regression"],
     "rms_norm_eps": [0.1],
     "rope_parameters": [each["rope_parameters"] for each in ROPES],
     "sliding_window": [3, None, 0],
+    "time_step_limit": [[0.0, 1.0]],
     "transformers_version": ["4.30.0"],
     **{f"{token}_token_id": [3] for token in ("bos", "eos", "pad")},
 }
@@ -75,8 +89,12 @@ UNDECLARED = {
 # These shape the tensors, so the weights are written again to suit them.
 SHAPING = {"head_dim", "num_attention_heads", "num_hidden_layers", "num_key_value_heads"}
 SHAPING |= {"hidden_size", "intermediate_size", "vocab_size", "attention_bias", "mlp_bias"}
+SHAPING |= {"num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only_layers"}
+SHAPING |= {"moe_intermediate_size", "shared_intermediate_size"}
 # A refusal would be an easy way out, so these must run.
 SUPPORTED = SHAPING | {"rms_norm_eps", "max_window_layers", "rope_theta", "rope_scaling"}
+SUPPORTED |= {"norm_topk_prob", "query_pre_attn_scalar", "swiglu_alpha", "swiglu_limit"}
+SUPPORTED |= {"position_embedding_type", "no_rope_layer_interval"}
 
 
 def changes(config):
@@ -89,7 +107,18 @@ def changes(config):
             assert isinstance(value, bool | int | float), f"VALUES has nothing for {name}"
             yield name, not value if isinstance(value, bool) else value * 2 or type(value)(1)
     for name in sorted(UNDECLARED.keys() - declared):
-        yield from ((name, other) for other in UNDECLARED[name])
+        values = UNDECLARED[name]
+        if (config.model_type, name) == ("phi3", "rope_scaling"):
+            values = [{**config.rope_parameters, "short_factor": [2.0, 1.0, 3.0]}]
+        yield from ((name, other) for other in values)
+
+
+def following(family, name):
+    """The lists whose lengths follow this field."""
+    own = ALL_FAMILIES[family]
+    if name == "num_hidden_layers":
+        return {each: own[each] * 2 for each in ("layer_types", "no_rope_layers") if each in own}
+    return rope("default", partial_rotary_factor=0.5) if family == "phi3" else {}
 
 
 def fault(folder, name, may_refuse):
@@ -108,19 +137,22 @@ def test_every_family_is_tried():
     assert {*ALL_FAMILIES, "gemma3"} == set(ours.FAMILIES)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, *(pytest.param(each, marks=pytest.mark.slow) for each in MORE_FAMILIES)]
+)
 def test_each_field_is_applied_or_refused_by_name(family, tmp_path):
     config = write_checkpoint(tmp_path / "same", family).config
     original, faults = (tmp_path / "same" / "config.json").read_text(), {}
     for index, (name, value) in enumerate(changes(config)):
         folder = tmp_path / "same"
         if name in SHAPING:
-            layers = {"layer_types": None} if name == "num_hidden_layers" else {}
-            write_checkpoint(folder := tmp_path / str(index), family, **{name: value}, **layers)
+            fields = {name: value, **following(family, name)}
+            write_checkpoint(folder := tmp_path / str(index), family, **fields)
         else:
             (folder / "config.json").write_text(original)
             # Where it is stated, it overrules the fields that it is derived from.
             derived = ["layer_types"] * (name in ("max_window_layers", "use_sliding_window"))
+            derived += ["no_rope_layers"] * (name == "no_rope_layer_interval")
             edit(folder / "config.json", derived, **{name: value})
         faults[name, json.dumps(value)] = fault(folder, name, name not in SUPPORTED)
     assert {change: found for change, found in faults.items() if found} == {}

@@ -37,6 +37,8 @@ def read_rope(config: Any, layer_type: str | None = None, partial: bool = False)
         )
     if kind == "default":
         return Rope(default_frequencies(rope["rope_theta"], int(width * share)))
+    # These functions fail on the None that Mixtral's and Ministral's configs leave here.
+    config.head_dim = width
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     return Rope(tuple(frequencies.tolist()), float(scale))
 

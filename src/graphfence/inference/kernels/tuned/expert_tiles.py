@@ -1,40 +1,42 @@
 """Tile sizes for experts: reasoned, not measured. `benchmarks/tune_experts.py` searches them."""
 
+from collections.abc import Mapping
+from math import inf
+
 from triton import next_power_of_2
 
 from graphfence.inference.kernels.formats import Packed
 from graphfence.inference.kernels.tuned.tiles import Tile
 
 LONE_NAMES = ("ROWS", "COLUMNS", "num_warps")
-# By whether it is the gate and up projection, and by whether the weights are narrow.
+# By whether it is the gate and up projection, whether the weights are narrow, and a bound on the
+# columns. A down projection sums once for each expert, which one warp does with no barrier.
 LONE = {
-    (True, False): (8, 2048, 4),
-    (False, False): (2, 1024, 4),
-    (True, True): (8, 1024, 1),
-    (False, True): (2, 1024, 1),
+    (True, False): {inf: (8, 2048, 4)},
+    (False, False): {1024: (2, 256, 1), inf: (2, 2048, 4)},
+    (True, True): {inf: (2, 1024, 1)},
+    (False, True): {inf: (2, 1024, 1)},
 }
 GROUPED_NAMES = ("PAIRS", "ROWS", "COLUMNS", "num_warps", "num_stages")
 # By the same two, and by a bound on the pairs that an expert has on average.
 GROUPED = {
-    (True, False): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 4), 1e9: (128, 128, 64, 8, 3)},
-    (False, False): {8: (16, 64, 128, 4, 4), 48: (64, 128, 64, 4, 4), 1e9: (128, 128, 64, 4, 3)},
-    (True, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 3), 1e9: (128, 128, 64, 8, 3)},
-    (False, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 3), 1e9: (128, 128, 64, 8, 3)},
+    (True, False): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 4), inf: (128, 128, 64, 8, 3)},
+    (False, False): {8: (16, 64, 128, 4, 4), 48: (64, 128, 64, 4, 4), inf: (128, 128, 64, 4, 3)},
+    (True, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 3), inf: (128, 128, 64, 8, 3)},
+    (False, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 3), inf: (128, 128, 64, 8, 3)},
 }
 
 
 def lone(gated: bool, weight: Packed) -> Tile:
     """For one token: see `lone_experts`."""
-    tile = dict(zip(LONE_NAMES, LONE[gated, weight.format is not None], strict=True))
+    tile = _within(LONE[gated, weight.format is not None], weight.shape[1], LONE_NAMES)
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(weight.shape[1])))
     return tile
 
 
 def grouped(gated: bool, pairs: float, weight: Packed, memory: int) -> Tile:
     """For experts with so many `pairs` each, cut to fit the shared `memory`: see `grouped`."""
-    table = GROUPED[gated, weight.format is not None]
-    row = table[min(bound for bound in table if bound >= pairs)]
-    tile = dict(zip(GROUPED_NAMES, row, strict=True))
+    tile = _within(GROUPED[gated, weight.format is not None], pairs, GROUPED_NAMES)
     if weight.dtype.itemsize == 4:
         # Without tensor cores, the operands of a product are all in registers.
         tile |= {"PAIRS": 16, "ROWS": 64, "COLUMNS": 32, "num_warps": 4}
@@ -42,3 +44,7 @@ def grouped(gated: bool, pairs: float, weight: Packed, memory: int) -> Tile:
     while tile["COLUMNS"] > 32 and column_bytes * tile["COLUMNS"] * tile["num_stages"] > memory:
         tile["COLUMNS"] //= 2
     return tile
+
+
+def _within(table: Mapping[float, tuple[int, ...]], size: float, names: tuple[str, ...]) -> Tile:
+    return dict(zip(names, table[min(bound for bound in table if bound >= size)], strict=True))
