@@ -38,6 +38,23 @@ def test_the_plan_the_memory_and_the_traffic_of_a_70b(check):
     assert "78 of the 80 layers repeat" in result.stdout
 
 
+def test_the_plan_of_narrow_experts(check):
+    result, fields = check("--model", "random:gpt-oss-20b", "--ranks", "2", "--mode", "eager")
+    assert (result.exit_code, fields["verdict"]) == (0, "clean")
+    # Half of 19.1 billion weights of 4.25 bits, and of 1.8 billion of 16.
+    last = "1 32-63 4-7 1440-2879 100544-201087 6.9 GB 24.6 kB a token"
+    assert last.split() in [line.split() for line in result.stdout.splitlines()]
+    assert "each expert's columns" in result.stdout and "49 all_reduce" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["micro-experts", "olmo3-7b"])
+def test_inductors_schedule_of_experts_and_of_norms_across_ranks_is_clean(check, model):
+    result, fields = check("--model", f"random:{model}", "--ranks", "2")
+    assert (result.exit_code, fields["verdict"]) == (0, "clean")
+    assert fields["coverage"]["compiled_graphs"] == 8
+
+
 def test_inductors_schedule_of_our_decoder_is_clean(check):
     result, fields = check("--model", "random:micro", "--ranks", "2")
     assert (result.exit_code, fields["verdict"]) == (0, "clean")

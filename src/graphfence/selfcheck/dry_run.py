@@ -16,6 +16,8 @@ from graphfence.compat.dispatch import DispatchMode
 from graphfence.compat.fake import fake_rank
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.checkpoints.seeded import SeededWeights
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
@@ -39,7 +41,7 @@ _LAYERS_OF_A_KIND = 2
 
 def check_dry(checkpoint: Checkpoint, ranks: int, options: Options) -> Report:
     spec, dtype = checkpoint.spec, options.torch_dtype
-    plan = _plan(spec, ranks, dtype)
+    plan = _plan(checkpoint, ranks, dtype)
     if ranks == 1:
         raise InputError("one rank has no collective to check: use --ranks 2 or more")
     short = _shortened(spec)
@@ -85,7 +87,10 @@ def _generate(spec: Spec, dtype: torch.dtype, mode: str) -> None:
             runner.launch(plan)
 
 
-def _plan(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
+def _plan(checkpoint: Checkpoint, ranks: int, dtype: torch.dtype) -> str:
+    spec, layout = checkpoint.spec, checkpoint.quantization and checkpoint.quantization.layout
+    # Of any other layout, only the tensors say which matrices are narrow.
+    held = Weights(spec, SeededWeights(), repack=layout if layout == "mxfp4" else None)
     parts = {"query heads": "query", "KV heads": "kv"}
     parts |= {"MLP columns": "mlp"} if any(layer.dense for layer in spec.layers) else {}
     parts |= {"each expert's columns": "experts"} if spec.experts else {}
@@ -93,9 +98,11 @@ def _plan(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
     rows = [["rank", *parts, "weights", "cache"]]
     for rank, shard in enumerate(spec.shards(ranks)):
         spans = (_span(getattr(shard, name)) for name in parts.values())
-        weights = _size(spec.weights_held(shard) * dtype.itemsize)
+        weights = _size(held.bytes_held(shard, dtype))
         cache = _size(spec.cache_per_step(shard, 1) * dtype.itemsize)
         rows.append([str(rank), *spans, weights, f"{cache} a token"])
+    if layout and not held.repack:
+        return f"{table(rows)}\nweights are counted as if unquantized: in {layout} they take less"
     return table(rows)
 
 

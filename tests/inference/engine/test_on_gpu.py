@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from checkpoints import FAMILIES, SMOL, logits_of, prompt_of, relative_error, write_checkpoint
+from checkpoints import (
+    EAGER,
+    FAMILIES,
+    SMOL,
+    logits_of,
+    prompt_of,
+    relative_error,
+    write_checkpoint,
+)
 from on_rank import answer_of, engine_of, run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -71,7 +79,8 @@ def forced_logits(driven, sequences, start):
 
 def assert_as_accurate_as_transformers(model, sequences, start, dtype):
     def theirs(dtype):
-        peer = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).cuda()
+        peer = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), **EAGER)
+        peer.cuda()
         return torch.stack([logits_of(peer, tokens)[start - 1 :] for tokens in sequences])
 
     exact = theirs("float32")

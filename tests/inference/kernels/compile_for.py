@@ -100,7 +100,7 @@ def main():
     F.linear = lambda x, weight, _: x.new_empty(len(x), len(weight))
     for model, shards, size, dtype, *narrow in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
-        ops = Reference(tuned.attend) if dtype == "float32" else tuned
+        ops = Reference(tuned.attend, tuned.expert_linear) if dtype == "float32" else tuned
         if exact := dtype == "exact":
             spec, ops, dtype = exact_spec(spec, True), TunedExact(shards == "1"), "bfloat16"
         like = torch.device("cpu"), getattr(torch, dtype)

@@ -35,6 +35,26 @@ def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, ca
         assert kernel["early"] == kernel["waits"], kernel
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "kib"), [(90, 227), (86, 99)])
+def test_the_kernels_of_other_families_fit_the_card(capability, kib):
+    models = ["30b-a3b,1,{},bfloat16", "gpt-oss-20b,4,{},bfloat16,mxfp4"]
+    models += ["olmo3-7b,3,{},bfloat16", "gemma3-12b,4,{},bfloat16"]
+    cases = [model.format(size) for model in models for size in (1, 8, 512)]
+    script = Path(__file__).with_name("compile_for.py")
+    printed = subprocess.check_output(
+        [sys.executable, script, str(capability), str(kib), *cases, "30b-a3b,8,8,float32"],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+    )
+    launches = json.loads(printed)
+    own = {"lone_gate_up", "lone_project", "grouped_gate_up", "grouped_product", "_head_squares"}
+    assert own <= {kernel["name"] for kernel in launches}
+    for kernel in launches:
+        assert kernel["shared"] <= kib * 1024, kernel
+        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ORDINARY), kernel
+        assert not (kernel["spills"] and kernel["name"] in own and capability >= 90), kernel
+
+
 @pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])
 def test_an_amd_card_is_sent_nothing_of_nvidia_s_launch(capability, monkeypatch):
     from graphfence.inference.kernels.tuned.dependent import launch_options
