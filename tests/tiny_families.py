@@ -112,5 +112,5 @@ def compare(family, changes=None):
         "training": training_error(sharded, whole, tokens),
         "share": sharded.num_parameters() / whole.num_parameters(),
         "tied": sharded.get_input_embeddings().weight is sharded.get_output_embeddings().weight,
-        "warnings": [str(each.message) for each in said if each.category is UserWarning],
+        "warnings": [str(each.message) for each in said],
     }

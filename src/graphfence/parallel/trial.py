@@ -22,6 +22,8 @@ from graphfence.parallel.experts import expert_shards
 from graphfence.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 _TOKENS = 7
+# By the version of transformers.
+_CACHE_NAMES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,9 +117,9 @@ class Trial:
         for _ in range(steps):
             result = model(**inputs, use_cache=True, return_dict=True)
             outputs.append(result[0])
-            if (cache := result.get("past_key_values")) is None:
+            if not (cache := {key: each for key, each in result.items() if key in _CACHE_NAMES}):
                 break
-            inputs |= {name: tokens[:, :1], "past_key_values": cache}
+            inputs |= {name: tokens[:, :1], **cache}
         return outputs
 
     def _record(self, name: str, layer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
