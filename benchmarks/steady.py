@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from graphfence.inference.checkpoints.seeded import seeded_spec
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.load import load_shard
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels import tuned
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
@@ -16,14 +18,16 @@ from graphfence.parallel.group import Group
 
 # How many tokens each sequence can still take.
 ROOM = 64
+DEVICE = torch.device("cuda", 0)
 
 
 def random_runner(model: str, shards: int = 1, layers: int | None = None, **changes) -> Runner:
-    spec = seeded_spec(model)
-    spec = replace(spec, layers=spec.layers[:layers], tied=True, **changes)
-    decoder = Decoder(spec, Group(0, shards), tuned, torch.device("cuda", 0), torch.bfloat16)
-    for parameter in decoder.parameters():
-        parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    """`model` may end in a value of `--weights`, as `random:8b+int4` does."""
+    name, _, narrow = model.partition("+")
+    weights = find_weights(open_checkpoint(name, weights=narrow or None))
+    spec = replace(weights.spec, layers=weights.spec.layers[:layers], tied=True, **changes)
+    decoder = Decoder(spec, Group(0, shards), tuned, DEVICE, torch.bfloat16, deferred=True)
+    load_shard(decoder, replace(weights, spec=spec))
     return make_runner(decoder, "graph")
 
 

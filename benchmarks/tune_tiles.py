@@ -3,7 +3,8 @@
     python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
 KIND is products, lone, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT
-its position. A candidate is judged by its mean loss against the best, over the contexts.
+its position. A candidate is judged by its mean loss against the best, over the contexts. A MODEL
+such as `8b+int4` has narrow weights, whose table is `kernels/tuned/narrow_tiles.py`.
 
 Dependent launches overlap, so a kernel timed alone misleads. For a small batch each candidate is
 timed inside a captured step of a few layers, one kernel at a time, starting from the current table.
@@ -26,7 +27,7 @@ from steady import random_runner, seat, spread
 
 from graphfence.inference.kernels import tuned
 from graphfence.inference.kernels.ops import SMALL_BATCH
-from graphfence.inference.kernels.tuned import tiles
+from graphfence.inference.kernels.tuned import narrow_tiles, tiles
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
 
@@ -48,6 +49,15 @@ BATCH = [
     *[(16, 512, 1, 4, 4), (32, 256, 4, 4, 4), (32, 256, 1, 4, 4), (32, 512, 1, 4, 4)],
     *[(64, 128, 1, 4, 4), (64, 128, 1, 4, 6), (64, 256, 1, 4, 4), (128, 128, 1, 8, 3)],
     *[(16, 512, 8, 8, 4), (16, 1024, 8, 8, 2), (16, 1024, 8, 8, 4), (16, 2048, 8, 8, 1)],
+]
+# rows, columns for each thread, warps
+NARROW_VECTOR = [
+    *[(4, 32, 1), (4, 32, 2), (4, 32, 4), (8, 16, 1), (8, 32, 1), (8, 32, 2), (8, 32, 4)],
+    *[(8, 32, 8), (16, 16, 1), (16, 32, 1), (16, 32, 2), (16, 32, 4), (2, 32, 8), (4, 32, 8)],
+]
+NARROW_BATCH = [
+    *[(16, 256, 4, 4, 4), (16, 512, 4, 4, 4), (16, 1024, 8, 8, 3), (32, 256, 4, 4, 4)],
+    *[(32, 256, 1, 8, 3), (32, 512, 8, 8, 3), (64, 128, 1, 4, 4), (64, 256, 1, 4, 3)],
 ]
 # members, tokens, warps
 LONE = [
@@ -92,6 +102,21 @@ def product_candidates(columns, batch):
     ]
 
 
+def narrow_candidates(format, batch):
+    if batch > 1:
+        names = ("ROWS", "COLUMNS", "SLICES", "num_warps", "num_stages")
+        found = [dict(zip(names, tile, strict=True)) for tile in NARROW_BATCH]
+        return [{**tile, "HOLDS": 0, "AHEAD": ahead} for tile in found for ahead in (0, 4096)]
+    piece = narrow_tiles.piece(format)
+    shapes = sorted({(rows, 32 * min(each, piece) * w, w) for rows, each, w in NARROW_VECTOR})
+    return [
+        {"ROWS": rows, "COLUMNS": width, "SLICES": 1, "HOLDS": 1, "AHEAD": ahead, "num_warps": w}
+        for rows, width, w in shapes
+        if width < 2 * format.columns
+        for ahead in ((0, 8192) if width < format.columns else (0,))
+    ]
+
+
 def candidates(decoder, kind, batch):
     if kind == "prefill":
         names = ("QUERIES", "TOKENS", "num_warps", "num_stages")
@@ -110,8 +135,12 @@ def candidates(decoder, kind, batch):
         return {kind: [dict(zip(names, tile, strict=True)) for tile in found]}
     layer = decoder.layers[0]
     matrices = (layer.qkv, layer.out, layer.gate_up, layer.down, decoder.embedding)
-    shapes = [matrix.shape for matrix in matrices]
-    return {shape: product_candidates(shape[1], batch) for shape in shapes}
+    return {
+        matrix.shape: narrow_candidates(matrix.format, batch)
+        if matrix.format
+        else product_candidates(matrix.shape[1], batch)
+        for matrix in matrices
+    }
 
 
 class Keeping(Eager):

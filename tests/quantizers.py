@@ -1,10 +1,19 @@
 """Tiny quantized checkpoints, each written and read back by the library that defines its format."""
 
-import torch
-from checkpoints import edit, write_checkpoint
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
+from pathlib import Path
 
+import torch
+from checkpoints import EAGER, edit, write_checkpoint
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoModelForCausalLM,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+)
+
+# Written by libraries that the tests cannot install. The scripts are there too.
+RECORDED = Path(__file__).parent / "inference" / "checkpoints" / "recorded"
 # At 3 ranks the shards' edges are at 48 and 96 of 128 columns, and at 144 and 272 of 384.
 SIZES = {
     "hidden_size": 128,
@@ -62,5 +71,23 @@ def write_block_fp8(folder, block, scale_fmt="float", family="llama", **sizes):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     edit(folder / "config.json", quantization_config=config.to_dict())
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=FineGrainedFP8Config(dequantize=True)
+        folder,
+        dtype=torch.float32,
+        quantization_config=FineGrainedFP8Config(dequantize=True),
+        **EAGER,
     )
+
+
+def write_mxfp4(folder):
+    """Every byte is a pair of codes, so random ones stand in for a writer, which needs a GPU."""
+    write_checkpoint(folder, "gpt_oss", **SIZES | {"intermediate_size": 160})
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = experts, outputs, inputs // 32
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, groups, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    settings = {"quantization_config": Mxfp4Config(dequantize=True), **EAGER}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings).float()

@@ -37,6 +37,35 @@ def test_a_mixed_load_counts_its_tokens_beside_transformers(tmp_path, capsys):
     assert "the limit is" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("weights", "row"), [("int8", (256, 704, 4)), ("lossless", (384, 1056, 20))]
+)
+def test_narrow_weights_are_counted_as_they_lie(weights, row, tmp_path, capsys):
+    arguments = ["--weights", weights, "--against", "wide", "--repeats", "1"]
+    assert run_in_process(*BENCH, *arguments, "--json", tmp_path / "out") == 0
+    ours, wide = json.loads((tmp_path / "out").read_text())["results"]
+    # The rows of 256 columns and of 688, and what each row has beside its codes.
+    short, long, beside = 2 * (512 + 256 + 2 * 688) + 1000, 2 * 256, row[2]
+    cache = 4 * 2 * 2 * 4 * 32 * 20
+    assert ours["bytes_per_step"] == short * (row[0] + beside) + long * (row[1] + beside) + cache
+    assert wide["bytes_per_step"] == 4 * (short * 256 + long * 688) + cache
+    assert f"{weights} weights" in capsys.readouterr().out
+
+
+def test_the_int8_peer_runs_the_same_model(monkeypatch):
+    from graphfence.bench.contenders import Setup, in_turn
+    from graphfence.inference.runtime.options import resolve_options
+
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    checkpoint = open_checkpoint("random:micro", weights="int8")
+    setup = Setup(checkpoint, resolve_options(device="cpu"), rectangle=(1, 20))
+    ours, theirs = (
+        generate([prompt_of(9)], [8])[0].token_ids
+        for _, generate in in_turn(setup, ["inductor-int8"])
+    )
+    assert ours == theirs and len(set(ours)) > 1
+
+
 def test_one_shard_is_labelled(capsys):
     assert run_in_process(*BENCH, "--shard-of", "4", "--against", "none", "--repeats", "1") == 0
     assert "collectives are left out" in capsys.readouterr().out
@@ -58,6 +87,8 @@ def test_transformers_is_given_the_same_seeded_model():
         (["--requests", "4", "--lengths", "9:1025"], "context is 2048"),
         (["--requests", "4", "--against", "inductor"], "static shapes"),
         (["--context", "2048"], "context is 2048"),
+        (["--draft", "ngram", "--shard-of", "2"], "leave out --draft or --shard-of"),
+        (["--against", "wide"], "a run without --weights"),
         (["--ranks", "2", "--shard-of", "2"], "leave out either"),
         (["--ranks", "2", "--against", "inductor"], "runs on one rank"),
     ],

@@ -16,7 +16,7 @@ def read_bandwidth(device: torch.device) -> float:
     if on_gpu:
         from graphfence.inference.kernels.tuned.project import product
 
-        readers.append(lambda: product(vector, None, matrix, None, None, 0.0, 1.0))
+        readers.append(lambda: product(vector, None, [matrix], "", None, None, 0.0, 1.0))
     passes = 20 if on_gpu else 1
     return matrix.nbytes / min(_seconds(read, passes) for read in readers for _ in range(4))
 

@@ -1,4 +1,4 @@
-"""The `inductor` baseline: gpt-fast's recipe applied to our reference ops."""
+"""The `inductor` baselines: gpt-fast's recipe applied to our reference ops."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.errors import InputError
+from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
-from graphfence.inference.kernels.reference import Reference, reference
+from graphfence.inference.kernels.reference import Reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.modes import Call, Compiled, Function, Trees
 from graphfence.inference.runtime.runner import Result, Runner
@@ -42,17 +43,30 @@ class _OnGpu(_OnCpu, Trees):
 
 
 class Baseline(Runner):
-    """For sequences of at most `longest` tokens."""
+    """For sequences of at most `longest` tokens. Its matrices are plain, or int8 by rows."""
 
     def __init__(self, decoder: Decoder, longest: int) -> None:
         self._mode = (_OnGpu if decoder.device.type == "cuda" else _OnCpu)(decoder.device)
         super().__init__(decoder, self._mode)
         self._static = Reference(partial(_attend, -(-longest // PAGE_TOKENS)))
+        self._eager = Reference()
+        narrow = [each for each in decoder.modules() if isinstance(each, Matrix) and each.format]
+        for matrix in narrow:
+            signed = matrix.packed.values[:, : matrix.shape[1]] ^ 128
+            matrix.signed = torch.nn.Parameter(signed.view(torch.int8), requires_grad=False)
+        if narrow:
+            self._static.linear = self._eager.linear = _int8_linear
 
     def launch(self, plan: Plan) -> Callable[[], Result]:
         self._mode.prefills = bool(plan.chunks)
-        self.decoder.ops = reference if plan.chunks else self._static
+        self.decoder.ops = self._eager if plan.chunks else self._static
         return super().launch(plan)
+
+
+def _int8_linear(x: Tensor, matrix: Any, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
+    """Inductor fuses the conversion into its matrix-vector product."""
+    out = F.linear(x, matrix.signed[rows].to(x.dtype)) * matrix.scales[rows, 0].to(x.dtype)
+    return out if bias is None else out + bias
 
 
 def _attend(

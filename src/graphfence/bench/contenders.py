@@ -13,12 +13,14 @@ from graphfence.bench.baseline import Baseline
 from graphfence.bench.hugging_face import generate_continuously, transformers_model
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.checkpoints.narrow import share_read
 from graphfence.inference.checkpoints.tokenizer import open_tokenizer
-from graphfence.inference.checkpoints.weights import find_weights
+from graphfence.inference.checkpoints.weights import Weights, find_weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.settings import make_request
 from graphfence.inference.engine.start import start_engine
+from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
@@ -28,7 +30,8 @@ from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 OURS = "graphfence"
-PEERS = ("inductor", "transformers", *MODES, "nccl", "plain")
+_INDUCTORS = ("inductor", "inductor-int8")
+PEERS = (*_INDUCTORS, "transformers", *MODES, "nccl", "plain", "wide")
 
 # Takes prompts and each one's number of new tokens, and returns when they are on the host.
 Generate = Callable[[list[list[int]], list[int]], object]
@@ -51,6 +54,8 @@ def in_turn(setup: Setup, peers: Sequence[str]) -> Iterator[tuple[str, Generate]
     """Refuses now what cannot run. Let go of each before asking for the next."""
     if setup.ranks > 1 and setup.shard_of > 1:
         raise InputError("--shard-of times one rank alone: leave out either it or --ranks")
+    if setup.options.draft is not None and setup.shard_of > 1:
+        raise InputError("one shard alone cannot check a draft: leave out --draft or --shard-of")
     make_request(setup.checkpoint, None, [0], {"max_new_tokens": 1, **setup.sampling})
     setup.checkpoint.spec.shards(setup.ranks * setup.shard_of)
     waiting = {name: _contender(name, setup) for name in (OURS, *peers)}
@@ -71,25 +76,32 @@ def _contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
     """Loading waits until the result is entered."""
     if name not in (OURS, *PEERS):
         raise InputError(f"there is no peer {name!r}: use any of {', '.join(PEERS)}")
-    if name in ("inductor", "transformers") and setup.ranks > 1:
+    if name in (*_INDUCTORS, "transformers") and setup.ranks > 1:
         raise InputError(f"the {name} peer runs on one rank: leave out --ranks, or the peer")
     if name == "transformers":
         if setup.shard_of > 1:
             raise InputError("transformers cannot run one shard: leave out --shard-of, or the peer")
         return _transformers(setup)
-    if name == "inductor" and setup.rectangle is None:
-        raise InputError("the inductor peer has static shapes: leave out --requests, or the peer")
+    if name in _INDUCTORS and setup.rectangle is None:
+        raise InputError(f"the {name} peer has static shapes: leave out --requests, or the peer")
+    if name in _INDUCTORS and setup.checkpoint.spec.experts is not None:
+        raise InputError(f"the {name} peer has no experts: leave it out")
+    if name == "wide":
+        stated = setup.checkpoint.quantization
+        if stated is None or stated.repack is None:
+            raise InputError("the wide peer is a run without --weights: add that, or leave it out")
+        setup = replace(setup, checkpoint=replace(setup.checkpoint, quantization=None))
     options = setup.options
     mode = name if name in MODES else options.mode
     collectives = name if name == "nccl" else options.collectives
     options = resolve_options(**{**asdict(options), "mode": mode, "collectives": collectives})
-    if name in ("inductor", "plain"):
+    if name in (*_INDUCTORS, "plain"):
         options = replace(options, exact=False, draft=None, draft_tokens=None)
-    return _ours(replace(setup, options=options), baseline=name == "inductor")
+    return _ours(replace(setup, options=options), name)
 
 
 @contextmanager
-def _ours(setup: Setup, baseline: bool) -> Iterator[Generate]:
+def _ours(setup: Setup, name: str) -> Iterator[Generate]:
     checkpoint, tokenizer = setup.checkpoint, open_tokenizer(setup.checkpoint)
 
     def generate(prompts: list[list[int]], counts: list[int]) -> object:
@@ -105,16 +117,41 @@ def _ours(setup: Setup, baseline: bool) -> Iterator[Generate]:
                 raise generation.error
         return generations
 
-    with closing(_engine(setup, baseline)) as engine:
+    with closing(_engine(setup, name)) as engine:
         yield generate
 
 
-def _engine(setup: Setup, baseline: bool) -> Engine:
-    options = setup.options
+def weights_of(name: str, weights: Weights) -> Weights:
+    """As that contender holds them."""
+    if name in (*_INDUCTORS, "transformers", "wide"):
+        return replace(weights, quantized={}, repack="int8" if name == "inductor-int8" else None)
+    return weights
+
+
+def weight_bytes(setup: Setup, weights: Weights, batch: int) -> int:
+    """What a decode step reads of the largest shard."""
+    group = Group(0, setup.ranks * setup.shard_of)
+    dtype = setup.options.torch_dtype
+    if weights.repack != "lossless":
+        return weights.bytes_per_step(weights.spec.shards(group.size)[0], dtype, batch)
+    # Only the values tell which matrices stay wide, and how much room the outliers take.
+    decoder = load_decoder(weights, setup.options, replace(alone(setup.options), group=group))
+    return round(
+        sum(
+            tensor.nbytes * share_read(weights.spec, f"{name}.weight", batch)
+            for name, matrix in decoder.named_modules()
+            if isinstance(matrix, Matrix)
+            for tensor in matrix.operands[0]
+        )
+    )
+
+
+def _engine(setup: Setup, name: str) -> Engine:
+    options, baseline = setup.options, name in _INDUCTORS
     if setup.shard_of == 1 and not baseline:
         return start_engine(setup.checkpoint, options, setup.ranks)
     place = replace(alone(options), group=Group(0, setup.shard_of))
-    decoder = load_decoder(find_weights(setup.checkpoint), options, place)
+    decoder = load_decoder(weights_of(name, find_weights(setup.checkpoint)), options, place)
     if not baseline or setup.rectangle is None:
         return Engine(Local(make_runner(decoder, options.mode), place), options)
     batch, longest = setup.rectangle

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from graphfence.bench.bandwidth import read_bandwidth
-from graphfence.bench.contenders import Generate, Setup, in_turn
+from graphfence.bench.contenders import Generate, Setup, in_turn, weight_bytes, weights_of
 from graphfence.errors import InputError
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.scheduling.plan import SLOTS
 
@@ -31,11 +32,15 @@ class Result:
     tokens_per_second: float
     tokens_per_second_with_prefill: float
     bandwidth_share: float
+    bytes_per_step: int
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """The bytes are those of the largest shard: its weights, and its cache at the mean context."""
+    """The bytes are those of the largest shard: its weights, and its cache at the mean context.
+
+    A peer whose weights are in another format has its own count in its result.
+    """
 
     bytes_per_step: int
     bytes_per_second: float
@@ -58,8 +63,9 @@ def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Compariso
     shard = spec.shards(setup.ranks * setup.shard_of)[0]
 
     cached = spec.cache_per_step(shard, workload.context + workload.new_tokens // 2)
-    elements = spec.weights_per_step(shard) + workload.batch * cached
-    step_bytes = elements * setup.options.torch_dtype.itemsize
+    cached *= workload.batch * setup.options.torch_dtype.itemsize
+    weights = find_weights(setup.checkpoint)
+    ours = weight_bytes(setup, weights, workload.batch) + cached
     bandwidth = read_bandwidth(alone(setup.options).device)
     draw = random.Random(0)
 
@@ -75,10 +81,12 @@ def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Compariso
         del generate
         step = (whole - prefill) / (workload.new_tokens - 1)
         rates = workload.batch / step, workload.batch * workload.new_tokens / whole
+        own = weights_of(name, weights)
+        read = ours if own is weights else weight_bytes(setup, own, workload.batch) + cached
         results.append(
-            Result(name, prefill * 1e3, step * 1e3, *rates, step_bytes / bandwidth / step)
+            Result(name, prefill * 1e3, step * 1e3, *rates, read / bandwidth / step, read)
         )
-    return Comparison(step_bytes, bandwidth, results)
+    return Comparison(ours, bandwidth, results)
 
 
 def _median_seconds(

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphfence.bench.bandwidth import product_rate, read_bandwidth
-from graphfence.bench.contenders import Setup, in_turn
+from graphfence.bench.contenders import Setup, in_turn, weight_bytes
 from graphfence.errors import InputError
+from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.runtime.job import alone
 
@@ -86,5 +87,6 @@ def _least_seconds(
         for prompt, count in zip(prompts, counts, strict=True)
     )
     prefill = 2 * (weights - head) * sum(prompts) / operations
-    decode = max(2 * sum(counts) / operations, max(counts) * itemsize / bandwidth) * weights
+    read = weight_bytes(setup, find_weights(setup.checkpoint), 1)
+    decode = max(2 * sum(counts) * weights / operations, max(counts) * read / bandwidth)
     return cache * itemsize / bandwidth + prefill + decode

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from graphfence.bench.measure import Workload
 
 _PEERS_HELP = (
-    "Peers, with commas between: inductor, transformers, another mode, nccl, "
-    "plain (with no --exact and no --draft); or none. "
-    "Default: inductor and transformers, where they apply."
+    "Peers, with commas between: inductor, inductor-int8, transformers, another mode, nccl, "
+    "plain (with no --exact and no --draft), wide (with no --weights); or none. "
+    "Default: inductor, or for narrow weights inductor-int8, and transformers, where they apply."
 )
 
 
@@ -57,7 +57,13 @@ def bench(
     opened, model = flags.open(), flags.model
     checkpoint, options, ranks = opened.checkpoint, opened.options, opened.ranks
     if against is None:
-        applies = {"inductor": requests is None, "transformers": shard_of == 1}
+        narrow = checkpoint.quantization
+        inductor = "inductor-int8" if narrow else "inductor"
+        static = requests is None and checkpoint.spec.experts is None
+        applies = {inductor: static, "transformers": shard_of == 1}
+        if narrow and narrow.layout and checkpoint.files:
+            applies["transformers"] = False
+            print("note: transformers is not timed on a quantized checkpoint", file=sys.stderr)
         if checkpoint.adapter and not find_spec("peft"):
             applies["transformers"] = False
             print("note: transformers is not timed, as an adapter needs peft", file=sys.stderr)
@@ -79,7 +85,10 @@ def bench(
 
     hardware = device_name(options.device)
     facts = {"model": model, "hardware": hardware, "ranks": ranks, "shard_of": shard_of}
-    lines.insert(0, f"{model} on {ranks} x {hardware}, {options.dtype}, {options.mode}")
+    stated = checkpoint.quantization
+    facts["weights"] = weights = stated and (stated.repack or stated.layout)
+    dtype = f"{weights} weights, {options.dtype}" if weights else options.dtype
+    lines.insert(0, f"{model} on {ranks} x {hardware}, {dtype}, {options.mode}")
     if shard_of > 1:
         lines.insert(1, f"one rank of {shard_of} alone: its collectives are left out")
     deliver("\n".join(lines), (json, lambda: json_text({**facts, **asdict(options), **fields})))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.load import load_shard
-from graphfence.inference.checkpoints.pretrained import Origin, PeftMissing, load_pretrained
+from graphfence.inference.checkpoints.pretrained import NoReference, Origin, load_pretrained
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
@@ -59,9 +59,9 @@ def run_one_rank(
         try:
             theirs = _transformers(origin, weights, device, widest)
         except Exception as error:  # transformers and peft refuse with errors of many classes
-            no_peft = isinstance(error, PeftMissing)
-            reason = "peft is not installed" if no_peft else "transformers failed"
-            outcome += not_run(["transformers"], [1], reason, excused=no_peft)
+            excuse = error.reason if isinstance(error, NoReference) else None
+            reason = excuse or "transformers failed"
+            outcome += not_run(["transformers"], [1], reason, excused=bool(excuse))
             note = f"the comparison with transformers did not run: {one_line(error)}"
             outcome += Outcome(notes=(note,))
         else:
@@ -127,6 +127,9 @@ def _transformers(
     """Each call's logits, computed from the whole text with no cache."""
     import transformers
 
+    if weights.repack not in (None, "lossless"):
+        message = f"it would run the weights as they were before --weights {weights.repack}"
+        raise NoReference(message, "it has no --weights")
     transformers.logging.disable_progress_bar()
     model = load_pretrained(origin, device, dtype)
     texts = (torch.tensor([text], device=device) for text in sequences(weights.spec))

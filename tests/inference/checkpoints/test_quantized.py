@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from checkpoints import logits_of, prompt_of, relative_error
+from checkpoints import against_transformers, logits_of, prompt_of, relative_error
 from on_rank import serve
-from quantizers import write_block_fp8, write_compressed
+from quantizers import RECORDED, write_block_fp8, write_compressed, write_mxfp4
 from rank_pool import on_ranks
+from safetensors.torch import load_file
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
@@ -101,6 +102,66 @@ def test_block_fp8(block, scales, tmp_path):
     peer = write_block_fp8(tmp_path, block, scales, num_key_value_heads=8)
     assert_gives(tmp_path, logits_of(peer, PROMPT))
     assert codes_of(tmp_path) == projections("fp8")
+
+
+ATTENTION = {"qkv": "int4", "out": "int4"}
+EXPERTS = {"experts_gate_up": "int4", "experts_down": "int4"}
+RECORDED_CODES = {
+    **dict.fromkeys(["gptq4-desc-act", "awq", "compressed-g-idx"], projections("int4", 1)),
+    **dict.fromkeys(["auto-round-gptq", "auto-round-awq"], projections("int4", 1)),
+    "gptq8-v2": projections("int8", 1),
+    "gptq-dynamic": in_each_layer(1, qkv="int4", gate_up="int4", down="int8"),
+    "gptq4-experts": in_each_layer(1, **ATTENTION, **EXPERTS),
+}
+
+
+@pytest.mark.parametrize("name", RECORDED_CODES)
+def test_what_other_libraries_have_written(name, caplog):
+    assert_gives(RECORDED / name, load_file(RECORDED / name / "logits.safetensors")["logits"])
+    assert codes_of(RECORDED / name) == RECORDED_CODES[name]
+    assert not caplog.text
+
+
+def test_mxfp4_experts(tmp_path):
+    assert_gives(tmp_path, logits_of(write_mxfp4(tmp_path), PROMPT))
+    assert codes_of(tmp_path) == in_each_layer(**dict.fromkeys(EXPERTS, "fp4"))
+
+
+def test_experts_in_block_fp8(tmp_path):
+    sizes = {"moe_intermediate_size": 96, "mlp_only_layers": []}
+    peer = write_block_fp8(tmp_path, (32, 32), family="qwen3_moe", **sizes)
+    assert_gives(tmp_path, logits_of(peer, PROMPT))
+    assert codes_of(tmp_path) == in_each_layer(**dict.fromkeys(ATTENTION | EXPERTS, "fp8"))
+
+
+def test_fused_tensors_whose_rows_are_reordered(tmp_path):
+    groups = [{"weights": INT4 | ZEROS | {"group_size": 32}}]
+    factors = {"short_factor": [1.0, 1.5, 2.0] * 2, "long_factor": [3.0] * 6}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75, **factors}
+    peer = write_compressed(tmp_path, groups, family="phi3", rope_parameters=rope)
+    assert_gives(tmp_path, logits_of(peer, PROMPT))
+    assert codes_of(tmp_path) == projections("int4")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda folder: write_compressed(
+            folder, [{"weights": FP8 | ROWS, "input_activations": FP8}]
+        ),
+        lambda folder: write_block_fp8(folder, (32, 32)),
+        write_mxfp4,
+    ],
+)
+def test_parity_has_transformers_widen_the_weights(write, tmp_path):
+    write(tmp_path)
+    outcome = against_transformers(tmp_path)
+    assert outcome.runs and all(run.agrees for run in outcome.runs), outcome
+
+
+def test_parity_says_where_transformers_is_no_reference():
+    outcome = against_transformers(RECORDED / "awq")
+    assert not outcome.runs and "transformers runs awq only with" in outcome.notes[0]
 
 
 def test_an_adapter_is_merged_into_the_values_and_the_rest_stays_narrow(tmp_path, caplog):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import SMOL, relative_error, write_checkpoint
+from checkpoints import SMOL, against_transformers, relative_error, write_checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphfence.errors import InputError
@@ -100,6 +100,27 @@ def test_no_matrix_is_ever_whole_in_16_bits(weights):
     with Largest() as largest:
         load("random:micro", weights, mlp=8192, layers=one)
     assert 0 < largest.bytes < 2 * 8192 * 256
+
+
+@pytest.mark.parametrize("weights", ERRORS)
+def test_experts_are_narrow_and_their_router_is_not(weights, tmp_path):
+    write_checkpoint(tmp_path, "gpt_oss", intermediate_size=150)
+    plain, whole = (matrices(load(tmp_path, each, dtype="float32")) for each in (None, weights))
+    assert [name for name in whole if not whole[name].format] == [
+        f"layers.{i}.router" for i in "01"
+    ]
+    name = "layers.1.experts_down"
+    # Normal values reach twice as far as uniform ones of their size.
+    assert relative_error(whole[name].dense(), plain[name].weight) <= 2 * ERRORS[weights]
+    shards = [matrices(load(tmp_path, weights, Group(rank, 3), "float32")) for rank in range(3)]
+    assert torch.equal(torch.cat([each[name].dense() for each in shards], 1), whole[name].dense())
+
+
+def test_parity_compares_only_lossless_weights_with_transformers(tmp_path):
+    write_checkpoint(tmp_path, "llama")
+    lossless, rounded = (against_transformers(tmp_path, weights=w) for w in ("lossless", "int8"))
+    assert lossless.runs and all(run.agrees for run in lossless.runs)
+    assert not rounded.runs and "as they were before --weights int8" in rounded.notes[0]
 
 
 def test_70b_fits_one_card_in_int4_and_not_in_16_bits(monkeypatch):

@@ -31,8 +31,12 @@ class Origin:
     adapter: str | None = None
 
 
-class PeftMissing(InputError):
-    """There is no reference for an adapter."""
+class NoReference(InputError):
+    """transformers cannot run this model here, for a short `reason` that is nobody's fault."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 def load_pretrained(origin: Origin, device: torch.device | str, dtype: torch.dtype) -> Any:
@@ -42,7 +46,8 @@ def load_pretrained(origin: Origin, device: torch.device | str, dtype: torch.dty
     if not (adapter / _ADAPTER).exists():
         return _load_base(base, dtype).to(device)
     if not find_spec("peft"):
-        raise PeftMissing("transformers needs peft to run an adapter: pip install peft")
+        message = "transformers needs peft to run an adapter: pip install peft"
+        raise NoReference(message, "peft is not installed")
     from peft import PeftConfig, PeftModel
 
     with _in_utf8(adapter) as readable:
@@ -81,6 +86,8 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
         # Ministral's attention fails on the None that its own config class leaves here.
         if getattr(config, "head_dim", 0) is None:
             config.head_dim = config.hidden_size // config.num_attention_heads
+        if stated := getattr(config, "quantization_config", None):
+            config.quantization_config = _dequantizing(stated)
         model = AutoModelForCausalLM.from_pretrained(
             readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
@@ -89,6 +96,20 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
     if any(size % 8 for each in stacked for size in each.shape[1:]):
         model.set_experts_implementation("eager")
     return model
+
+
+def _dequantizing(stated: dict[str, Any]) -> dict[str, Any]:
+    """Asks for the weights' values in ordinary layers, whose activations are not quantized."""
+    method = stated.get("quant_method")
+    if method in ("gptq", "awq"):
+        message = f"transformers runs {method} only with another library's 16-bit kernels"
+        raise NoReference(message, f"transformers cannot widen {method}")
+    if method != "compressed-tensors":
+        return stated | {"dequantize": True}
+    if not find_spec("compressed_tensors"):
+        message = "transformers needs its library for this format: pip install compressed-tensors"
+        raise NoReference(message, "compressed-tensors is not installed")
+    return stated | {"dequantize": True, "run_compressed": False}
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class Coding:
     rows: int = 1
     columns: int = 0
     zeros: bool = False
+    # Whether the columns' groups are scattered, so that a tensor must give them.
+    ordered: bool = False
 
 
 # A regular expression for the start of a module's name. None leaves the module unquantized.
@@ -155,7 +157,8 @@ def _compressed_coding(weights: dict[str, Any]) -> Coding:
             block = 1, _group(weights)
         case _:
             block = _block(weights, "block_structure")
-    return Coding("fp8" if floats else f"int{bits}", *block, zeros=not symmetric)
+    ordered = weights.get("actorder") in (True, "group", "dynamic")
+    return Coding("fp8" if floats else f"int{bits}", *block, not symmetric, ordered)
 
 
 def _fp8(stated: dict[str, Any]) -> Quantization:
@@ -189,7 +192,8 @@ def _overridden(stated: dict[str, Any], widths: tuple[int, ...]) -> Iterator[Rul
         else:
             fields = stated | own
             code = f"int{_among(fields, 'bits', widths)}"
-            yield key.removeprefix("+:"), Coding(code, 1, _group(fields, 128), zeros=True)
+            coding = Coding(code, 1, _group(fields, 128), True, bool(fields.get("desc_act")))
+            yield key.removeprefix("+:"), coding
 
 
 def _mxfp4(_: dict[str, Any]) -> Quantization:

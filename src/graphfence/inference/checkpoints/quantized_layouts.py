@@ -159,14 +159,14 @@ def _matrix(module: _Module, stated: Quantization) -> QuantizedEntry:
         zeros is not None,
     )
     described = codes.entry.file, codes.entry.name, module.shape, "F32"
-    return QuantizedEntry(*described, scheme, codes, scales, zeros, _order(module, group))
+    part = "weight_g_idx" if stated.layout == "compressed-tensors" else "g_idx"
+    has_order = part in module.parts or (coding.ordered and group < columns)
+    order = _order(module, part, group) if has_order else None
+    return QuantizedEntry(*described, scheme, codes, scales, zeros, order)
 
 
-def _order(module: _Module, group: int) -> Entry | None:
+def _order(module: _Module, part: str, group: int) -> Entry | None:
     """None if the columns' groups are consecutive."""
-    part = next((part for part in ("g_idx", "weight_g_idx") if part in module.parts), None)
-    if part is None:
-        return None
     entry, columns = module.entry(part, ["I32", "I64"]), module.shape[1]
     module.check(entry, (columns,))
     order, usual = entry.read((range(columns),)), torch.arange(columns, device="cpu") // group

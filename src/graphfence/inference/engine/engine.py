@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from graphfence.errors import GraphfenceError, InputError
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.engine.agreement import Agreement, News
 from graphfence.inference.engine.delivery import deliver
 from graphfence.inference.engine.generation import Generation
@@ -41,10 +42,13 @@ class Engine:
         pages: int | None = None,
         agreement: Agreement | None = None,
         drafting: Drafting | None = None,
+        weights: Weights | None = None,
     ) -> None:
         if options.draft is not None and drafting is None:
             raise InputError("a part of a model that runs alone takes no --draft: leave it out")
         self._workers, self._options, self._agreement = workers, options, agreement
+        # For whoever reports how many bytes a step reads.
+        self.weights = weights
         self._grows, self._drafting = pages is None, drafting
         self._scheduler = self._new_scheduler(pages or 0)
         self._submitted: deque[tuple[Generation, bool]] = deque()

@@ -63,7 +63,7 @@ def start_engine(
         elif serving:
             pages = workers.grow(_server_pages(checkpoint.spec, options))
         stack.pop_all()
-    return Engine(workers, options, pages, agreement, drafting)
+    return Engine(workers, options, pages, agreement, drafting, weights)
 
 
 def follow(

@@ -28,17 +28,17 @@ class Stopwatch:
             each: len(each.token_ids) - then
             for each, then in zip(generations, self._tokens_then, strict=True)
         }
-        elements = 0
+        weights, dtype, read = self._engine.weights, model.options.torch_dtype, 0
+        assert weights is not None
         for shard in spec.shards(model.ranks):
-            elements += spec.weights_per_step(shard) * max(decoded.values())
+            read += weights.bytes_per_step(shard, dtype, len(decoded)) * max(decoded.values())
             for each, count in decoded.items():
                 midway = len(each.request.prompt) + len(each.token_ids) - count // 2
-                elements += spec.cache_per_step(shard, midway) * count
+                read += spec.cache_per_step(shard, midway) * count * dtype.itemsize
         tokens = sum(decoded.values())
         counts = self._engine.statistics()
         # A step reads the target once, however many tokens it keeps.
-        elements = round(elements / counts.tokens_per_step)
-        gigabytes = elements * model.options.torch_dtype.itemsize / 1e9
+        gigabytes = read / counts.tokens_per_step / 1e9
         return {
             "load_seconds": self._load_seconds,
             "compile_seconds": counts.compile_seconds,

@@ -13,7 +13,12 @@ from graphfence.inference.kernels.exact import Exact
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.exact import cut_sums, exact_spec, require_fixed_order
+from graphfence.inference.runtime.exact import (
+    cut_sums,
+    exact_spec,
+    require_fixed_order,
+    require_whole_words,
+)
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.modes import MODE_CLASSES
@@ -29,6 +34,7 @@ log = logging.getLogger(__name__)
 def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
     if options.exact:
         weights = replace(weights, spec=exact_spec(weights.spec, options.tuned))
+        require_whole_words(weights, options.tuned)
     spec, dtype = weights.spec, options.torch_dtype
     require_memory(weights, place.group.size, place.device, dtype)
     buffer = _symmetric_buffer(spec.width, options, place)

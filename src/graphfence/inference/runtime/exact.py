@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from graphfence.errors import InputError
+from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels import exact_sums
 from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
 from graphfence.inference.models.decoder import Decoder
@@ -31,6 +32,16 @@ def exact_spec(spec: Spec, tuned: bool) -> Spec:
             f"and fixed point has room for {most}"
         )
     return replace(spec, mlp_chunk=chunk)
+
+
+def require_whole_words(weights: Weights, tuned: bool) -> None:
+    """A kernel reads a narrow matrix from the start of each head, 8 columns to a word."""
+    width = weights.spec.head_width
+    if tuned and width % 8 and (weights.repack or weights.quantized):
+        raise InputError(
+            f"--exact on a GPU needs a head width that is a multiple of 8 for narrow weights, and "
+            f"this model's is {width}: use 16-bit weights, or --device cpu"
+        )
 
 
 def cut_sums(decoder: Decoder, tuned: bool) -> None:
