@@ -1,6 +1,8 @@
-"""A batch-1 step at the shapes of each family, with seeded weights, against the bandwidth limit.
+"""A batch-1 step of each dense family, with seeded weights, against the bandwidth limit.
 
 python benchmarks/families.py [FAMILY ...]
+
+For experts, use `graphfence bench random:30b-a3b` and `random:gpt-oss-20b`.
 """
 
 import statistics
@@ -23,12 +25,27 @@ FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "vocab_size"),
 )
-# Mistral 7B, Qwen2.5 7B, Qwen3 8B and Granite 3 8B
+LLAMA = (32, 4096, 14_336, 32, 8, 128_256)
+# Mistral 7B, Qwen2.5 7B, Qwen3 8B, Granite 3 8B, Ministral 8B and OLMo 2 7B. Gemma 3, Phi,
+# SmolLM3 and Granite 4 with attention alone have no model of this size, and take Llama's shape.
 SHAPES = {
     "mistral": (32, 4096, 14_336, 32, 8, 32_000),
     "qwen2": (28, 3584, 18_944, 28, 4, 152_064),
     "qwen3": (36, 4096, 12_288, 32, 8, 151_936),
     "granite": (40, 4096, 12_800, 32, 8, 49_155),
+    "ministral": (36, 4096, 12_288, 32, 8, 131_072),
+    "olmo2": (32, 4096, 11_008, 32, 32, 100_352),
+    "olmo3": (32, 4096, 11_008, 32, 32, 100_278),
+    "gemma3_text": (32, 4096, 14_336, 16, 8, 128_256),
+    **dict.fromkeys(("phi3", "smollm3", "granitemoehybrid"), LLAMA),
+}
+OTHER_FIELDS = {
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * LLAMA[0],
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": LLAMA[2],
+    }
 }
 
 
@@ -42,7 +59,8 @@ def step_seconds(engine: Engine) -> float:
 
 
 def main(family: str) -> None:
-    _, spec = read_config({"model_type": family, **dict(zip(FIELDS, SHAPES[family], strict=True))})
+    sizes = dict(zip(FIELDS, SHAPES[family], strict=True))
+    _, spec = read_config({"model_type": family, **sizes, **OTHER_FIELDS.get(family, {})})
     options, shard = resolve_options("graph", "cuda", "bfloat16"), spec.shards(1)[0]
     local = Local.load(Weights(spec, SeededWeights()), options, 1)
     elements = spec.weights_per_step(shard) + spec.cache_per_step(shard, 192)

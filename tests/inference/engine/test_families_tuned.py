@@ -59,7 +59,7 @@ def test_a_batch_and_then_a_lone_decode_in_the_interpreter(family, mode, tmp_pat
 def test_every_family_is_as_accurate_as_in_transformers(family, batch, tmp_path):
     written(tmp_path, family)
     # Many steps, because with experts most of the error is from a few tokens that route otherwise.
-    sequences = [prompt_of(300, row) for row in range(batch)]
+    sequences = [prompt_of(1700, row) for row in range(batch)]
     assert_as_accurate_as_transformers(tmp_path, sequences, 100, "bfloat16")
 
 
