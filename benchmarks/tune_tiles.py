@@ -2,9 +2,10 @@
 
     python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
-KIND is products, lone, decode or prefill. For prefill, BATCH is the length of a chunk and CONTEXT
-its position. A candidate is judged by its mean loss against the best, over the contexts. A MODEL
-such as `8b+int4` has narrow weights, whose table is `kernels/tuned/narrow_tiles.py`.
+KIND is products, lone, decode, prefill or experts. For prefill, BATCH is the length of a chunk and
+CONTEXT its position. A candidate is judged by its mean loss against the best, over the contexts.
+A MODEL such as `8b+int4` has narrow weights, whose table is `kernels/tuned/narrow_tiles.py`.
+The table for experts is `expert_tiles.py`, and their BATCH past 512 is a chunk.
 
 Dependent launches overlap, so a kernel timed alone misleads. For a small batch each candidate is
 timed inside a captured step of a few layers, one kernel at a time, starting from the current table.
@@ -27,9 +28,10 @@ from steady import random_runner, seat, spread
 
 from graphfence.inference.kernels import tuned
 from graphfence.inference.kernels.ops import SMALL_BATCH
-from graphfence.inference.kernels.tuned import narrow_tiles, tiles
+from graphfence.inference.kernels.tuned import expert_tiles, narrow_tiles, tiles
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
+from graphfence.inference.scheduling.plan import SLOTS
 
 LAYERS = 6
 SETUPS = [
@@ -76,6 +78,18 @@ PREFILLS = [
     *[(128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 5), (128, 32, 4, 3)],
     *[(64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 4, 5), (64, 32, 4, 3), (64, 128, 4, 3)],
 ]
+# rows, columns, warps
+LONE_EXPERTS = [
+    *[(1, 256, 1), (2, 256, 1), (4, 256, 1), (1, 1024, 1), (2, 1024, 1), (4, 1024, 1)],
+    *[(8, 1024, 1), (2, 1024, 4), (4, 1024, 4), (2, 2048, 4), (4, 2048, 2), (4, 2048, 4)],
+    *[(8, 2048, 2), (8, 2048, 4), (8, 2048, 8), (8, 4096, 4), (16, 4096, 4)],
+]
+# pairs, rows, columns, warps, stages
+GROUPED = [
+    *[(16, 32, 256, 4, 3), (16, 64, 64, 4, 5), (16, 64, 128, 4, 3), (16, 64, 128, 4, 5)],
+    *[(16, 64, 256, 4, 3), (32, 64, 128, 4, 3), (32, 128, 64, 4, 4), (64, 64, 64, 4, 4)],
+    *[(64, 128, 64, 4, 4), (64, 128, 64, 8, 4), (128, 64, 64, 4, 4), (128, 128, 64, 8, 3)],
+]
 CHOSEN = {}
 
 
@@ -86,6 +100,9 @@ def follow_chosen():
     tiles.product = lambda *shape: CHOSEN.get(shape[:2]) or product(*shape)
     tiles.decode_attention = lambda *shape: CHOSEN.get("decode") or decode(*shape)
     tiles.prefill_attention = lambda *shape: CHOSEN.get("prefill") or prefill(*shape)
+    one, many = expert_tiles.lone, expert_tiles.grouped
+    expert_tiles.lone = lambda gated, *rest: CHOSEN.get(("gated", gated)) or one(gated, *rest)
+    expert_tiles.grouped = lambda gated, *rest: CHOSEN.get(("gated", gated)) or many(gated, *rest)
 
 
 def product_candidates(columns, batch):
@@ -117,7 +134,23 @@ def narrow_candidates(format, batch):
     ]
 
 
+def expert_candidates(matrix, gated, batch):
+    if batch > 1:
+        return [dict(zip(expert_tiles.GROUPED_NAMES, tile, strict=True)) for tile in GROUPED]
+    found = [dict(zip(expert_tiles.LONE_NAMES, tile, strict=True)) for tile in LONE_EXPERTS]
+    return [
+        tile
+        for tile in found
+        if tile["ROWS"] > gated and matrix.shape[1] / 8 <= tile["COLUMNS"] < 2 * matrix.shape[1]
+        if not matrix.format or tile == narrow_tiles.fitted(tile, 1, matrix.format)
+    ]
+
+
 def candidates(decoder, kind, batch):
+    layer = decoder.layers[0]
+    if kind == "experts":
+        matrices = {True: layer.experts_gate_up, False: layer.experts_down}
+        return {("gated", key): expert_candidates(m, key, batch) for key, m in matrices.items()}
     if kind == "prefill":
         names = ("QUERIES", "TOKENS", "num_warps", "num_stages")
         return {kind: [dict(zip(names, tile, strict=True)) for tile in PREFILLS]}
@@ -133,8 +166,8 @@ def candidates(decoder, kind, batch):
         counts = (64,) if batch > SMALL_BATCH else (16, 32) if batch == 1 else (32,)
         found = [(*tile, splits) for tile in shapes for splits in counts]
         return {kind: [dict(zip(names, tile, strict=True)) for tile in found]}
-    layer = decoder.layers[0]
-    matrices = (layer.qkv, layer.out, layer.gate_up, layer.down, decoder.embedding)
+    mlp = (layer.gate_up, layer.down) if layer.dense else (layer.router,)
+    matrices = (layer.qkv, layer.out, *mlp, decoder.embedding)
     return {
         matrix.shape: narrow_candidates(matrix.format, batch)
         if matrix.format
@@ -155,12 +188,12 @@ class Keeping(Eager):
 def build(layers, kind, model, shards, batch, *contexts):
     """A step for each context, and the candidates."""
     # The head would only add noise to attention's times.
-    changes = {} if kind == "products" else {"vocabulary": 1024}
+    changes = {} if kind == "products" else {"vocabulary": 2048 if kind == "experts" else 1024}
     decoder, steps = random_runner(model, shards, layers, **changes).decoder, []
     CHOSEN.clear()
     for context in contexts:
         runner = Runner(decoder, mode := Keeping(decoder.device))
-        prefills = kind == "prefill"
+        prefills = kind == "prefill" or batch > SLOTS
         plan = seat(
             runner, [] if prefills else spread(batch, context), [(context, batch)] * prefills
         )
@@ -170,9 +203,11 @@ def build(layers, kind, model, shards, batch, *contexts):
         decoder.ops.attend = lambda *a, seen=attended: seen.append(a) or tuned.attend(*a)
         runner.launch(plan)
         decoder.ops.attend = tuned.attend
+        # Equal tokens would take the same experts.
+        runner.slots.last_tokens.copy_(torch.arange(len(runner.slots.last_tokens)))
         # The products of a large batch would drown attention in their noise.
         alone = [lambda seen=attended: [tuned.attend(*arguments) for arguments in seen]]
-        steps += alone if batch > SMALL_BATCH else [mode.call]
+        steps += alone if batch > SMALL_BATCH and kind != "experts" else [mode.call]
     return steps, candidates(decoder, kind, batch)
 
 

@@ -4,7 +4,7 @@ import copy
 import json
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GptOssConfig
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers' grouped product takes only rows of a multiple of 16 bytes.
@@ -77,7 +77,8 @@ MORE_FAMILIES = {
     "gemma3_text": {"head_dim": 12, "query_pre_attn_scalar": 20, **_WINDOWS, **_TWO_ROPES},
     "gpt_oss": {
         "head_dim": 12,
-        "swiglu_limit": 1.5,
+        # Low enough to matter. Older releases of transformers have 7, whatever the config says.
+        "swiglu_limit": 1.5 if hasattr(GptOssConfig, "swiglu_limit") else 7.0,
         **_WINDOWS,
         **_EXPERTS,
         **rope("yarn", factor=4.0, original_max_position_embeddings=1024, truncate=False),

@@ -24,12 +24,6 @@ from graphfence.parallel.group import Group
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 
 
-def written(folder, family, **fields):
-    # Older releases of transformers have this limit, whatever the config says.
-    limit = {"swiglu_limit": 7.0} if family == "gpt_oss" else {}
-    return write_checkpoint(folder, family, **limit, **fields)
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
@@ -38,7 +32,7 @@ def written(folder, family, **fields):
 )
 def test_a_batch_and_then_a_lone_decode_in_the_interpreter(family, mode, tmp_path):
     window = {"sliding_window": 2} if "sliding_window" in MORE_FAMILIES[family] else {}
-    peer, texts = written(tmp_path, family, **window), [prompt_of(3), prompt_of(3, seed=1)]
+    peer, texts = write_checkpoint(tmp_path, family, **window), [prompt_of(3), prompt_of(3, seed=1)]
     weights = find_weights(open_checkpoint(str(tmp_path)))
     decoder = Decoder(weights.spec, Group(), tuned, torch.device("cpu"), torch.float16)
     load_shard(decoder, weights)
@@ -57,7 +51,7 @@ def test_a_batch_and_then_a_lone_decode_in_the_interpreter(family, mode, tmp_pat
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_every_family_is_as_accurate_as_in_transformers(family, batch, tmp_path):
-    written(tmp_path, family)
+    write_checkpoint(tmp_path, family)
     # Many steps, because with experts most of the error is from a few tokens that route otherwise.
     sequences = [prompt_of(1700, row) for row in range(batch)]
     assert_as_accurate_as_transformers(tmp_path, sequences, 100, "bfloat16")
@@ -66,7 +60,7 @@ def test_every_family_is_as_accurate_as_in_transformers(family, batch, tmp_path)
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt_oss", "olmo3"])
 def test_float32_is_captured_and_gives_transformers_logits(family, tmp_path):
-    peer, text = written(tmp_path, family), prompt_of(80)
+    peer, text = write_checkpoint(tmp_path, family), prompt_of(80)
     driven = Driven(tmp_path, dtype="float32")
     assert relative_error(forced_logits(driven, [text], 70)[0], logits_of(peer, text)[69:]) < 1e-4
     assert driven.runner.mode.stage == "replay"
@@ -92,7 +86,7 @@ def test_replays_follow_the_routing_and_give_eager_s_bits(batch):
     ],
 )
 def test_two_uneven_ranks_pick_tokens_that_float32_would(family, mode, collectives, tmp_path):
-    exact, prompts = written(tmp_path, family), [prompt_of(9), prompt_of(30, seed=1)]
+    exact, prompts = write_checkpoint(tmp_path, family), [prompt_of(9), prompt_of(30, seed=1)]
     with LLM(tmp_path, 2, mode=mode, dtype="float16", collectives=collectives) as llm:
         outputs = [*llm.generate(prompts, max_new_tokens=6), llm.generate([5], max_new_tokens=6)]
     for output in outputs:

@@ -1,4 +1,4 @@
-"""Tile sizes for experts: reasoned, not measured. `benchmarks/tune_experts.py` searches them."""
+"""Tile sizes for experts: reasoned, not measured. `benchmarks/tune_tiles.py` searches them."""
 
 from collections.abc import Mapping
 from math import inf
@@ -6,6 +6,7 @@ from math import inf
 from triton import next_power_of_2
 
 from graphfence.inference.kernels.formats import Packed
+from graphfence.inference.kernels.tuned import narrow_tiles
 from graphfence.inference.kernels.tuned.tiles import Tile
 
 LONE_NAMES = ("ROWS", "COLUMNS", "num_warps")
@@ -14,7 +15,7 @@ LONE_NAMES = ("ROWS", "COLUMNS", "num_warps")
 LONE = {
     (True, False): {inf: (8, 2048, 4)},
     (False, False): {1024: (2, 256, 1), inf: (2, 2048, 4)},
-    (True, True): {inf: (2, 1024, 1)},
+    (True, True): {inf: (8, 1024, 1)},
     (False, True): {inf: (2, 1024, 1)},
 }
 GROUPED_NAMES = ("PAIRS", "ROWS", "COLUMNS", "num_warps", "num_stages")
@@ -31,7 +32,11 @@ def lone(gated: bool, weight: Packed) -> Tile:
     """For one token: see `lone_experts`."""
     tile = _within(LONE[gated, weight.format is not None], weight.shape[1], LONE_NAMES)
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(weight.shape[1])))
-    return tile
+    if weight.format is None:
+        return tile
+    # `fitted` has only one product's registers in mind, and may give more rows.
+    fitted = narrow_tiles.fitted(tile, 1, weight.format)
+    return fitted | {"ROWS": min(fitted["ROWS"], tile["ROWS"])}
 
 
 def grouped(gated: bool, pairs: float, weight: Packed, memory: int) -> Tile:
