@@ -1,6 +1,6 @@
 """The memory that loading a shard peaks at, and that requests leave behind, on a CPU under Linux.
 
-    python benchmarks/host_memory.py load HuggingFaceTB/SmolLM2-135M-Instruct RANKS DTYPE
+    python benchmarks/host_memory.py load HuggingFaceTB/SmolLM2-135M-Instruct RANKS DTYPE [WEIGHTS]
     python benchmarks/host_memory.py requests RANKS
 """
 
@@ -25,9 +25,9 @@ def status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def load(model: str, ranks: str, dtype: str) -> None:
+def load(model: str, ranks: str, dtype: str, narrow: str | None = None) -> None:
     options = resolve_options("eager", "cpu", dtype)
-    weights = find_weights(open_checkpoint(model))
+    weights = find_weights(open_checkpoint(model, weights=narrow))
     # Resets the peak to what the interpreter holds now.
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")

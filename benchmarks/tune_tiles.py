@@ -127,7 +127,8 @@ def narrow_candidates(format, batch):
     piece = narrow_tiles.piece(format)
     shapes = sorted({(rows, 32 * min(each, piece) * w, w) for rows, each, w in NARROW_VECTOR})
     return [
-        {"ROWS": rows, "COLUMNS": width, "SLICES": 1, "HOLDS": 1, "AHEAD": ahead, "num_warps": w}
+        narrow_tiles.fitted({"ROWS": rows, "COLUMNS": width, "num_warps": w}, 1, format)
+        | {"SLICES": 1, "HOLDS": 1, "AHEAD": ahead}
         for rows, width, w in shapes
         if width < 2 * format.columns
         for ahead in ((0, 8192) if width < format.columns else (0,))

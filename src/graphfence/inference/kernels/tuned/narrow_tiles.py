@@ -4,6 +4,8 @@ They come from registers and instruction counts, not from timing. `benchmarks/tu
 searches the alternatives.
 """
 
+import torch
+
 from graphfence.inference.kernels.formats import BITS, Format
 
 _BATCHES = {
@@ -41,8 +43,15 @@ def piece(format: Format) -> int:
 def fitted(tile: dict[str, int], vectors: int, format: Format) -> dict[str, int]:
     """Gives each thread one piece of a row, and fewer weights where each has its own scale."""
     if vectors > 1:
-        return tile | {"COLUMNS": 128} if format.span < 8 else tile
+        return tile | {"COLUMNS": 128} | _registers(255) if format.span < 8 else tile
     columns = min(tile["COLUMNS"], 32 * piece(format) * tile["num_warps"])
     rows = tile["ROWS"] if format.span >= 8 else 4
     warps = max(1, columns // (32 * piece(format)))
-    return tile | {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+    # With 168 registers three programs of four warps share a multiprocessor.
+    bound = _registers(168) if rows <= 8 else {}
+    return tile | {"ROWS": rows, "COLUMNS": columns, "num_warps": warps} | bound
+
+
+def _registers(most: int) -> dict[str, int]:
+    """With no bound, ptxas spills a few to get under 128. ROCm refuses the keyword."""
+    return {"maxnreg": most} if torch.version.hip is None else {}
