@@ -57,7 +57,7 @@ def main() -> None:
     with LLM(given.model, device=given.device) as llm:
         plain = [timed(llm, settings, given)[0] for settings in (DRAWN, GREEDY)]
     print(f"no draft: {plain[0]:.3f} ms a step drawn, {plain[1]:.3f} greedy")
-    print("| Draft | K | Backs off | ms a step | Plain steps | Steps that drafted | Kept per step |")
+    print("| Draft | K | Backs off | ms a step | Plain steps | Steps drafted | Kept per step |")
     cases = ("ngram", 7, DRAWN, plain[0]), (given.draft, 4, GREEDY, plain[1])
     for draft, tokens, settings, base in cases:
         with LLM(given.model, device=given.device, draft=draft, draft_tokens=tokens) as llm:

@@ -1,7 +1,9 @@
 """A plain model, a pretended device whose cache rows hold their text, and an engine around it."""
 
 from collections import deque
+from itertools import chain
 
+from graphfence.inference.scheduling.plan import TABLE_ROWS
 from graphfence.inference.scheduling.scheduler import Scheduler
 from graphfence.inference.scheduling.speculating import Speculating
 
@@ -24,32 +26,38 @@ def plain(request):
 
 
 class Rows:
-    """A row of the cache holds all the text up to its token."""
+    """A row of the cache holds its table, and all the text up to its token.
 
-    def __init__(self, table):
-        self.rows, self.table = {}, table
+    Each table has its turn in a step, as each layer does.
+    """
 
-    def row(self, slot, position):
-        return self.table[slot, position // PAGE], position % PAGE
+    def __init__(self, table, windows=(0,)):
+        self.rows, self.table, self.windows = {}, table, windows
 
-    def write(self, slot, start, tokens):
+    def row(self, table, slot, position):
+        return self.table[slot + table * TABLE_ROWS, position // PAGE], position % PAGE
+
+    def write(self, slot, start, tokens, table=0):
         for position, token in enumerate(tokens, start):
-            before = self.rows[self.row(slot, position - 1)] if position else ()
-            self.rows[self.row(slot, position)] = (*before, token)
-        return {self.row(slot, at)[0] for at in range(start, start + len(tokens))}
+            before = self.rows[self.row(table, slot, position - 1)] if position else (table,)
+            self.rows[self.row(table, slot, position)] = (*before, token)
+        return {self.row(table, slot, at)[0] for at in range(start, start + len(tokens))}
 
-    def text(self, slot, length):
-        seen = [self.rows[self.row(slot, at)] for at in range(length)]
-        assert seen == [seen[-1][: at + 1] for at in range(length)]
-        return seen[-1]
+    def text(self, slot, start, length, table=0):
+        """As the tokens from `start` on see it."""
+        window = self.windows[table]
+        seen = range(max(0, start - window + 1) if window else 0, length)
+        rows = [self.rows[self.row(table, slot, at)] for at in seen]
+        assert rows == [(table, *rows[-1][1 : at + 2]) for at in seen]
+        return rows[-1][1:]
 
 
 class Device:
     """It knows only the plans. About one draft in `wrong_in` is wrong, and with 0 none."""
 
-    def __init__(self, drafting):
+    def __init__(self, drafting, windows):
         self.table, self.last, self.masked, self.computed = {}, {}, {}, 0
-        self.cache, self.draft_cache = Rows(self.table), Rows(self.table)
+        self.cache, self.draft_cache = Rows(self.table, windows), Rows(self.table)
         self.drafting, self.wrong_in = drafting, 4
 
     def run(self, plan):
@@ -65,11 +73,17 @@ class Device:
         assert not (plan.drafts and (plan.chunks or longest + plan.drafts > self.drafting.context))
         spans = [(s, self.last[s][0], self.drafted(s, plan.drafts), True) for s in plan.decodes]
         spans += [chunk[:4] for chunk in plan.chunks]
-        written = {slot: self.cache.write(slot, start, tokens) for slot, start, tokens, _ in spans}
+        written, texts = {span[0]: set() for span in spans}, {}
+        for table in range(len(self.cache.windows)):
+            for slot, start, tokens, _ in spans:
+                written[slot] |= self.cache.write(slot, start, tokens, table)
+            for slot, start, tokens, _ in spans:
+                text = self.cache.text(slot, start, start + len(tokens), table)
+                assert texts.setdefault(slot, text) == text
         self.computed += sum(len(tokens) for _, _, tokens, _ in spans)
         chosen = []
-        for slot, start, tokens, chooses in spans:
-            text = self.cache.text(slot, start + len(tokens))
+        for slot, _, _, chooses in spans:
+            text = texts[slot]
             if chooses:
                 known = len(text) - plan.drafts
                 assert self.last[slot][0] == known - 1
@@ -82,24 +96,35 @@ class Device:
 
     def drafted(self, slot, drafts):
         position, token = self.last[slot]
-        text = (*self.cache.text(slot, position), token)
+        text = (*self.cache.text(slot, position, position), token)
         for _ in range(drafts):
             is_wrong = self.wrong_in and hash((*text, 1)) % self.wrong_in == 0
             text += ((next_token(text) + is_wrong) % 11,)
         if drafts and self.drafting.model_cost:
             self.draft_cache.write(slot, position - 1, text[position - 1 : -1])
-            assert self.draft_cache.text(slot, len(text) - 1) == text[:-1]
+            assert self.draft_cache.text(slot, 0, len(text) - 1) == text[:-1]
         return text[position:]
 
 
 class Run:
-    def __init__(self, pages, slots=4, step_tokens=12, depth=1, grows=False, drafting=None):
+    def __init__(
+        self, pages, slots=4, step_tokens=12, depth=1, grows=False, drafting=None, windows=(0,)
+    ):
+        self.windows, self.most_held = windows, 0
         self.most, self.depth, self.step_tokens = pages, depth, step_tokens
         grow = (lambda wanted: min(wanted, pages)) if grows else None
-        limits = PAGE, 0 if grows else pages, grow, slots, step_tokens
+        limits = PAGE, 0 if grows else pages, grow, slots, step_tokens, windows
         self.scheduler = Speculating(drafting, *limits) if drafting else Scheduler(*limits)
-        self.device, self.in_flight = Device(drafting), deque()
+        self.device, self.in_flight = Device(drafting, windows), deque()
         self.requests, self.tokens, self.open, self.plans = [], [], [], []
+
+    def fits(self, tokens):
+        """In each table, whatever one token sees."""
+        needed = 0
+        for window in self.windows:
+            oldest = [max(0, at - window + 1) if window else 0 for at in range(tokens)]
+            needed += max(at // PAGE - first // PAGE + 1 for at, first in enumerate(oldest))
+        return needed <= self.most * len(self.windows)
 
     def add(self, request):
         self.scheduler.add(len(self.requests), request)
@@ -121,7 +146,7 @@ class Run:
         while scheduler.refused:
             owner, tokens = scheduler.refused.pop()
             assert tokens == len(self.requests[owner].prompt) + len(self.tokens[owner])
-            assert tokens > self.most * PAGE
+            assert not self.fits(tokens)
             self.tokens[owner] = None
             self.open.remove(owner)
         if self.in_flight:
@@ -146,12 +171,13 @@ class Run:
         tokens = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
         assert 0 < tokens <= self.step_tokens
         assert sum(len(chunk.tokens) for chunk in plan.catch_up) <= self.step_tokens
-        held = {page for seat in seats for page in seat.pages}
-        assert len(held) + pages.free == pages.total and 0 not in held
+        held = {page for seat in seats for page in chain(*seat.tables)} - {0}
+        assert len(held) + pages.free == pages.total and 0 not in set().union(*written.values())
+        self.most_held = max(self.most_held, len(held))
         for seat in seats:
             # Only a newcomer may share a page in the step that fills it.
             others = (own for slot, own in written.items() if slot != seat.slot)
-            assert seat in step.admitted or not set(seat.pages) & set().union(*others)
+            assert seat in step.admitted or not set(chain(*seat.tables)) & set().union(*others)
             steps = sum(seat in each.choosing for each, _ in self.in_flight)
             assert seat.sequence.request.grammar is None or steps <= 1
 

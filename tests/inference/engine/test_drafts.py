@@ -82,6 +82,18 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(models, like_a_gpu):
     assert counts.drafted_tokens - counts.kept_drafts <= 2 * len(requests)
 
 
+@pytest.mark.parametrize(
+    ("draft", "ranks"),
+    [("ngram", 1), ("near", 1), ("near", 3), pytest.param("ngram", 3, marks=pytest.mark.slow)],
+)
+def test_when_exact_a_draft_changes_no_bit(models, draft, ranks):
+    requests = [(replace(each, limit=14, logprobs=2), steps) for each, steps in CROWD]
+    arguments = models.checkpoint, requests, {"exact": True, "draft": models.names[draft]}
+    found, counts = on_ranks(answers, *arguments, ranks=3)[0] if ranks > 1 else answers(*arguments)
+    assert found == answers(models.checkpoint, requests, {"exact": True})[0]
+    assert counts.kept_drafts
+
+
 def test_greedy_tokens_are_those_of_transformers_up_to_the_contexts_end(tmp_path):
     peer, prompt = write_checkpoint(tmp_path, "granite", max_position_embeddings=64), prompt_of(9)
     with LLM(tmp_path, device="cpu", draft=tmp_path, draft_tokens=9) as llm:

@@ -1,5 +1,6 @@
 """The scheduler against a plain model, on a pretended device whose cache rows hold their text."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretend import END, PAGE, Run, plain
@@ -32,7 +33,7 @@ draftings = st.builds(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=500)
 @given(
     events,
     st.integers(1, 24),
@@ -41,11 +42,14 @@ draftings = st.builds(
     st.integers(1, 3),
     st.booleans(),
     st.none() | draftings,
+    st.sampled_from([(0,), (0,), (2,), (9,), (0, 5), (0, 6, 6), (0, 0, 4, 13), (3, 8)]),
 )
 def test_any_traffic_gets_the_plain_models_tokens_and_leaks_nothing(
-    events, pages, slots, step_tokens, depth, grows, drafting
+    events, pages, slots, step_tokens, depth, grows, drafting, windows
 ):
-    run, cancelled = Run(pages, slots, step_tokens, depth, grows, drafting), set()
+    if drafting and drafting.model_cost:
+        windows = (0,)
+    run, cancelled = Run(pages, slots, step_tokens, depth, grows, drafting, windows), set()
     for event in events:
         if isinstance(event, Request):
             run.add(event)
@@ -58,7 +62,7 @@ def test_any_traffic_gets_the_plain_models_tokens_and_leaks_nothing(
     run.drain()
     for owner, (request, tokens) in enumerate(zip(run.requests, run.tokens, strict=True)):
         expected = plain(request)
-        fits = len(request.prompt) + len(expected) - 1 <= pages * PAGE
+        fits = run.fits(len(request.prompt) + len(expected) - 1)
         if owner in cancelled:
             assert tokens == expected[: len(tokens)]
         else:
@@ -101,6 +105,34 @@ def test_a_full_cache_preempts_the_youngest():
     while not run.scheduler.preemptions:
         run.step()
     assert (list(run.scheduler.running), list(run.scheduler.waiting)) == ([0], [1])
+
+
+@pytest.mark.parametrize("drafting", [None, Drafting(3, 1000, 0.01)])
+def test_a_window_holds_few_pages_however_long_the_prompt_and_the_answer(drafting):
+    run = Run(pages=500, drafting=drafting, windows=(0, 8, 8))
+    run.add(request := Request((1,) * 100, 100))
+    run.drain()
+    assert run.tokens == [plain(request)]
+    # Of a window's tables, each has the window, and two pages that it covers in part.
+    assert 200 // PAGE < run.most_held <= 200 // PAGE + 1 + 2 * (8 // PAGE + 2)
+
+
+def test_a_prefix_is_found_where_its_window_has_passed_but_not_once_that_is_gone():
+    run = Run(pages=14, windows=(0, 5))
+    for prompt, computed in (((7,) * 40, 40), ((7,) * 16 + (1,), 1)):
+        run.device.computed = 0
+        run.add(Request(prompt, 1))
+        run.drain()
+        assert run.device.computed == computed
+    # This takes the pages that were let go first: the window's early ones.
+    run.add(Request((8,) * 20, 1))
+    for prompt, computed in (((7,) * 40 + (2,), 1), ((7,) * 8 + (3,), 9)):
+        run.drain()
+        run.device.computed = 0
+        run.add(Request(prompt, 1))
+        run.drain()
+        assert run.device.computed == computed
+    assert run.tokens == list(map(plain, run.requests))
 
 
 def drafted_run(wrong_in, requests=1, model_cost=0.2):

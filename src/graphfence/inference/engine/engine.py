@@ -107,8 +107,8 @@ class Engine:
             self._counts,
             waiting=len(scheduler.waiting) + len(self._submitted),
             running=len(scheduler.running),
-            cache_tokens=scheduler.pages.total * PAGE_TOKENS,
-            used_tokens=(scheduler.pages.total - scheduler.pages.free) * PAGE_TOKENS,
+            cache_tokens=scheduler.cache_pages * PAGE_TOKENS,
+            used_tokens=scheduler.used_tokens,
             preemptions=self._counts.preemptions + scheduler.preemptions,
         )
 
@@ -214,7 +214,7 @@ class Engine:
 
     def _refuse(self) -> dict[Generation, None]:
         refused, self._scheduler.refused = self._scheduler.refused, []
-        held = self._scheduler.pages.total * PAGE_TOKENS
+        held = self._scheduler.cache_pages * PAGE_TOKENS
         remedy = "use more memory or ranks" if self._grows else "raise --cache-tokens"
         for generation, tokens in refused:
             generation.fail(
@@ -241,7 +241,7 @@ class Engine:
             return
         with interrupts_held():
             self._counts.preemptions += self._scheduler.preemptions
-            self._scheduler = self._new_scheduler(self._scheduler.pages.total)
+            self._scheduler = self._new_scheduler(self._scheduler.cache_pages)
             self._in_flight.clear()
             self._retire([each for each in self._open if each.done])
             for each in self._open:
@@ -260,7 +260,9 @@ class Engine:
 
         workers = self._workers
         cache = PAGE_TOKENS, pages, grow if self._grows else None
-        return Scheduler(*cache) if self._drafting is None else Speculating(self._drafting, *cache)
+        if self._drafting is None:
+            return Scheduler(*cache, windows=workers.windows)
+        return Speculating(self._drafting, *cache, windows=workers.windows)
 
     def _require_usable(self) -> None:
         self._require_own_process()

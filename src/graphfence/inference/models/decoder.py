@@ -94,10 +94,17 @@ class Decoder(nn.Module):
         self.norm = _vector(spec.width, **like)
         self.head = None if spec.tied else Matrix(*table, **like)
 
-    def forward(self, batch: Batch, cache: Cache, trace: list[Tensor] | None = None) -> Tensor:
+    def forward(
+        self,
+        batch: Batch,
+        cache: Cache,
+        trace: list[Tensor] | None = None,
+        by_layer: list[Batch] | None = None,
+    ) -> Tensor:
         """The residual stream after the last layer.
 
-        `trace` collects it after the embedding and after each layer.
+        `trace` collects it after the embedding and after each layer. `by_layer` has the batch
+        on each layer's own pages.
         """
         spec, ops = self.spec, self.ops
         embedded = ops.embed(batch.tokens, self.embedding, self.first_token, spec.embedding_scale)
@@ -106,7 +113,9 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             if trace is not None:
                 trace.append(hidden)
-            hidden = self._attend(layer, hidden, batch, cache, index)
+            hidden = self._attend(
+                layer, hidden, by_layer[index] if by_layer else batch, cache, index
+            )
             hidden = self._feed_forward(layer, hidden)
         if trace is not None:
             trace.append(hidden)

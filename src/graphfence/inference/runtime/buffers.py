@@ -34,7 +34,8 @@ class Given:
     slots: Tensor
     layout: Tensor
     arrivals: Tensor
-    first_pages: Tensor
+    # For each page table.
+    first_pages: list[Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,13 +52,13 @@ class Choosing:
 class Buffers:
     """`adopt` is shown each tensor that a step will see, with its dimension that varies, if any."""
 
-    def __init__(self, decoder: Decoder, adopt: Callable[..., None]) -> None:
+    def __init__(self, decoder: Decoder, adopt: Callable[..., None], tables: int) -> None:
         self._device, self._adopt = decoder.device, adopt
         integers = torch.zeros(0, dtype=torch.int32, device=decoder.device)
         self._inputs = integers.new_zeros((6, STEP_TOKENS))
         self._layout = self._inputs[_LAYOUT].detach()
         self._arrivals = integers.new_zeros(MAX_SPLITS * len(decoder.shard.query))
-        self._first_pages = integers.new_zeros(REACHES[-1] // PAGE_TOKENS)
+        self._first_pages = [integers.new_zeros(REACHES[-1] // PAGE_TOKENS) for _ in range(tables)]
         self._chosen = integers.new_zeros(SLOTS)
         self._scores = integers.new_zeros((SLOTS, 1 + 2 * MAX_LOGPROBS), dtype=torch.float32)
         # Carries the residual stream from a step's first graph to its second.
@@ -93,7 +94,7 @@ class Buffers:
         if (size, reach) not in self._given:
             rows = (self._first(self._inputs[row], size) for row in (_TOKENS, _POSITIONS, _SLOTS))
             tokens, positions, slots = rows
-            pages = self._first(self._first_pages, reach // PAGE_TOKENS)
+            pages = [self._first(each, reach // PAGE_TOKENS) for each in self._first_pages]
             shared = self._layout, self._arrivals, pages
             self._given[size, reach] = Given(tokens, positions, slots, *shared)
         return self._given[size, reach]

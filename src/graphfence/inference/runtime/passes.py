@@ -16,15 +16,14 @@ class Passes:
 
     def __init__(self, decoder: Decoder, mode: Eager, slots: Slots, cache: PagedCache) -> None:
         self.decoder, self.cache, self._mode, self._slots = decoder, cache, mode, slots
-        self.buffers = Buffers(decoder, mode.adopt)
+        self.buffers = Buffers(decoder, mode.adopt, len(cache.tables))
         self._forward = mode.compile(steps.forward)
         self._choosers: dict[Needs, Function] = {}
 
     def forward(self, size: int, reach: int) -> Tensor:
         given, cache = self.buffers.given(size, reach), self.cache
-        return self._forward(
-            self.decoder, given, self._slots, cache.layers, cache.table, cache.history
-        )
+        pages = cache.tables, cache.layout.tables, cache.history
+        return self._forward(self.decoder, given, self._slots, cache.layers, *pages)
 
     def choose(self, hidden: Tensor, needs: Needs, adjustments: Adjustments | None) -> Tensor:
         if needs not in self._choosers:

@@ -17,6 +17,7 @@ from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots
 from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.modes import Call, Eager
+from graphfence.inference.runtime.page_layout import PageLayout
 from graphfence.inference.runtime.passes import Passes
 from graphfence.inference.runtime.prompt_scores import of_prompts
 from graphfence.inference.runtime.steps import ALL_NEEDS, Needs
@@ -40,18 +41,25 @@ class Runner:
     """Runs plans, with no wait for the device. Call `grow` first.
 
     If it `keeps_logits`, `logits` has this rank's part for the last plan's rows, until the next.
+    Plans are for the windows of its `layout`, and by default for one table that keeps all.
     """
 
     _spare_slots = 0
 
-    def __init__(self, decoder: Decoder, mode: Eager, keeps_logits: bool = False) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        mode: Eager,
+        keeps_logits: bool = False,
+        layout: PageLayout | None = None,
+    ) -> None:
         self.decoder, self.mode = decoder, mode
         self.logits: Tensor | None = None
         self._keeps_logits, self._threads = keeps_logits, threading.local()
         on_gpu = decoder.device.type == "cuda"
         self._stream = torch.cuda.current_stream(decoder.device) if on_gpu else None
         with self._working():
-            self.cache = PagedCache(decoder)
+            self.cache = PagedCache(decoder, layout)
             self.slots = slots.new_slots(decoder.device, self._spare_slots)
             self._model = Passes(decoder, mode, self.slots, self.cache)
         self._buffers = self._model.buffers

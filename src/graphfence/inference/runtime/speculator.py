@@ -19,8 +19,8 @@ from graphfence.inference.kernels.ops import REACHES
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots
 from graphfence.inference.runtime.buffers import Given
-from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.modes import Call, Eager
+from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.runtime.passes import Passes
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.runtime.steps import ALL_NEEDS, Needs
@@ -45,12 +45,14 @@ class Speculator(Runner):
     _spare_slots = VERIFIED_ROWS
 
     def __init__(self, decoder: Decoder, mode: Eager, most: int, draft: Decoder | None) -> None:
-        super().__init__(decoder, mode)
+        layout = by_window(decoder.spec)
+        # Drafts need the whole text, and a draft model a page for each of the target's.
+        super().__init__(decoder, mode, layout=None if draft or layout.windows[0] else layout)
         self._most, self._ops, self._draft = most, _ops(decoder.device), None
         with self._working():
             self.cache.keep_history()
             if draft is not None:
-                self._draft = Passes(draft, mode, self.slots, PagedCache(draft, self.cache))
+                self._draft = Passes(draft, mode, self.slots, self.cache.beside(draft))
 
     def _fill(self, plan: Plan) -> None:
         if not plan.drafts:
@@ -140,7 +142,7 @@ class Speculator(Runner):
         last = self.slots.last_tokens, self.slots.last_positions
         if self._draft is None:
             assert cache.history is not None
-            self._ops.look_up(buffers.seats(seats), *last, cache.table, cache.history, drafts)
+            self._ops.look_up(buffers.seats(seats), *last, cache.tables[0], cache.history, drafts)
             self._lay_out(self._model, seats, None, 0, width)
         size = buffers.size(seats * width)
         reach, held = REACHES[-1], self.decoder.shard.vocabulary
@@ -162,7 +164,7 @@ class Speculator(Runner):
         given = model.buffers.given(size, REACHES[-1])
         assert cache.history is not None
         self._ops.lay_out(
-            *(self._buffers.seats(seats), newest, offset, count, cache.table, cache.history),
+            *(self._buffers.seats(seats), newest, offset, count, cache.tables[0], cache.history),
             (own.last_tokens, own.last_positions, own.noise_keys, own.settings),
             slots.FIRST_SPARE,
             (given.tokens, given.positions, given.slots, given.layout),

@@ -33,18 +33,21 @@ def forward(
     given: Given,
     slots: Slots,
     cache: Cache,
-    table: Tensor,
+    tables: list[Tensor],
+    table_of_layer: tuple[int, ...],
     history: Tensor | None,
 ) -> Tensor:
-    last = slots.last_tokens, slots.last_positions
-    tokens, positions, rows = decoder.ops.locate(
-        given.tokens, given.positions, given.slots, *last, table, given.first_pages
-    )
+    last, tokens, batches = (slots.last_tokens, slots.last_positions), given.tokens, []
+    # The tokens pass through each, so that no compiler moves one after the embedding.
+    for table, first_pages in zip(tables, given.first_pages, strict=True):
+        tokens, positions, rows = decoder.ops.locate(
+            tokens, given.positions, given.slots, *last, table, first_pages
+        )
+        rest = given.layout, table, given.arrivals, first_pages
+        batches.append(Batch(tokens, positions, given.slots, rows, *rest))
     if history is not None:
-        history[rows] = tokens
-    rest = given.layout, table, given.arrivals, given.first_pages
-    batch = Batch(tokens, positions, given.slots, rows, *rest)
-    return decoder(batch, cache)
+        history[batches[0].rows] = tokens
+    return decoder(batches[-1], cache, by_layer=[batches[table] for table in table_of_layer])
 
 
 def choose(

@@ -8,6 +8,8 @@ from graphfence.inference.scheduling.request import Sampling
 SLOTS = 512
 # The most tokens in a step. It bounds the activations' memory, and how long a decode waits.
 STEP_TOKENS = 2048
+# A slot's row in page table `n` is `slot + n * TABLE_ROWS`.
+TABLE_ROWS = SLOTS + 1
 
 
 class Admission(NamedTuple):
@@ -41,7 +43,7 @@ class Plan(NamedTuple):
     """
 
     admissions: tuple[Admission, ...] = ()
-    # New entries of the page table: (slot, index, page).
+    # New entries of the page tables: (row, index, page).
     pages: tuple[tuple[int, int, int], ...] = ()
     decodes: tuple[int, ...] = ()
     chunks: tuple[Chunk, ...] = ()

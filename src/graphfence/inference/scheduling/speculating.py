@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from graphfence.inference.scheduling.drafting import Backoff, Drafting, drafts_for
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Chunk
-from graphfence.inference.scheduling.scheduler import Owner, Scheduler, Seat, Step, admission_of
+from graphfence.inference.scheduling.scheduler import Scheduler, Step, admission_of
+from graphfence.inference.scheduling.seats import Owner, Seat
 
 
 class Speculating(Scheduler[Owner]):
@@ -24,8 +25,9 @@ class Speculating(Scheduler[Owner]):
         grow: Callable[[int], int] | None = None,
         slots: int = SLOTS,
         step_tokens: int = STEP_TOKENS,
+        windows: tuple[int, ...] = (0,),
     ) -> None:
-        super().__init__(page_tokens, pages, grow, slots, step_tokens)
+        super().__init__(page_tokens, pages, grow, slots, step_tokens, windows)
         self._drafting, self._backoff = drafting, Backoff(drafting)
         self._overshot: list[Seat[Owner]] = []
 
@@ -47,7 +49,7 @@ class Speculating(Scheduler[Owner]):
             self._backoff.spend()
             for seat in seats:
                 self._widen(seat, drafts)
-            plan = plan._replace(pages=tuple(self._entries), drafts=drafts)
+            plan = plan._replace(pages=tuple(self._tables.entries), drafts=drafts)
         for seat in seats:
             seat.drafts = drafts > 0
         return step if plan is step.plan else replace(step, plan=plan)
@@ -91,18 +93,19 @@ class Speculating(Scheduler[Owner]):
             return 0
         if not self._backoff.allows(len(seats), drafts, lacking):
             return 0
-        if pages := sum(self._pages_short(seat, drafts) for seat in seats):
+        pages = 0
+        for seat in seats:
+            if short := self._tables.short(seat, seat.planned + drafts):
+                self._tables.give_back(seat)
+                pages += short
+        if pages:
             self._make_room(pages)
         return drafts if pages <= self.pages.free else 0
 
     def _widen(self, seat: Seat[Owner], drafts: int) -> None:
-        for _ in range(self._pages_short(seat, drafts)):
-            self._add_page(seat)
         seat.planned += drafts
         seat.unconfirmed += drafts
-
-    def _pages_short(self, seat: Seat[Owner], drafts: int) -> int:
-        return max(0, -(-(seat.planned + drafts) // self._page_tokens) - len(seat.pages))
+        self._tables.cover(seat, seat.planned)
 
     def _lacking(self, seat: Seat[Owner]) -> int:
         """The tokens that the draft model must take in before this step could draft."""

@@ -29,7 +29,7 @@ class Leading:
     def __init__(self, local: Local) -> None:
         assert local.place.store is not None
         self._local, self._store, self._calls = local, local.place.store, 0
-        self._out_of_step = False
+        self.windows, self._out_of_step = local.windows, False
         self.collect: Callable[[], Result] = local.collect
         self.forget, self.check = local.forget, local.check
 

@@ -12,11 +12,12 @@ import torch
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import Place, alone, joined
 from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_explained
 from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.runtime.runner import Result, Runner
 from graphfence.inference.runtime.speculator import Draft, Speculator
 from graphfence.inference.scheduling.plan import Plan
@@ -32,6 +33,7 @@ class Local:
         self, runner: Runner, place: Place, leave: Callable[[], None] = lambda: None
     ) -> None:
         self.place, self._runner, self._leave = place, runner, leave
+        self.windows = runner.cache.layout.windows
         self._launched: deque[Callable[[], Result]] = deque()
         runner.on_compile = lambda: log.info("compiling")
 
@@ -48,9 +50,8 @@ class Local:
     def grow(self, pages: int, least: int = 0) -> int:
         runner, group, device = self._runner, self.place.group, self.place.device
         sharers = group.size if device.type == "cpu" or self.place.shares_gpu else 1
-        held = runner.cache.pages
-        more = affordable_pages(runner.decoder, held, sharers) - held
-        pages = min(pages, held + int(more * runner.cache.share))
+        plain = affordable_pages(runner.decoder, runner.cache.pages, sharers)
+        pages = min(pages, runner.cache.fitting(plain))
         if group.name is not None:
             # The runner's stream may still be running collectives of this group.
             runner.synchronize()
@@ -86,8 +87,9 @@ class Local:
 
 
 def _runner(decoder: Decoder, draft: Draft | None, options: Options, place: Place) -> Runner:
+    mode = MODE_CLASSES[options.mode](decoder.device)
     if draft is None:
-        return make_runner(decoder, options.mode)
+        return Runner(decoder, mode, layout=by_window(decoder.spec))
     model = None
     if draft.weights is not None:
         try:
@@ -97,4 +99,4 @@ def _runner(decoder: Decoder, draft: Draft | None, options: Options, place: Plac
             place = replace(place, group=Group())
         # A draft's rounding changes no output.
         model = load_decoder(draft.weights, replace(options, exact=False), place)
-    return Speculator(decoder, MODE_CLASSES[options.mode](decoder.device), draft.tokens, model)
+    return Speculator(decoder, mode, draft.tokens, model)

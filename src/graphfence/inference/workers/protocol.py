@@ -7,6 +7,9 @@ from graphfence.inference.scheduling.plan import Plan
 
 
 class Workers(Protocol):
+    # Of the cache's page tables. Its size counts the pages that there are for each.
+    windows: tuple[int, ...]
+
     def grow(self, pages: int, least: int = 0) -> int:
         """Grows the cache to `pages`, or as far as every rank can, and returns that size.
 

@@ -44,7 +44,7 @@ class Spawned:
                 send(self._workers[-1], (weights, options, ranks, draft))
             for rank in range(ranks):
                 self._owed = 1
-                self._hear(rank)
+                self.windows: tuple[int, ...] = self._hear(rank)
 
     def grow(self, pages: int, least: int = 0) -> int:
         self._tell("grow", pages, least, answered=True)

@@ -32,7 +32,7 @@ def serve() -> None:
     log.addHandler(_Forward(parent) if rank == 0 else logging.NullHandler())
     log.propagate = False
     local = Local.load(*receive(parent))
-    send(parent, None)
+    send(parent, local.windows)
     with suppress(EOFError, ConnectionError):
         while (message := receive(parent)) is not None:
             method, arguments, answered = message
