@@ -130,7 +130,7 @@ def test_logprobs_are_transformers_and_ties_have_one_order(tmp_path):
     assert any(len({value for _, value in row}) < 20 for row in found.top_logprobs)
 
 
-@pytest.mark.parametrize(("bias", "fits"), [(2.0**20, True)])
+@pytest.mark.parametrize(("bias", "fits"), [(2.0**20, True), (2.0**40, False)])
 def test_an_outlier_fits_and_an_overflow_is_an_error(bias, fits, tmp_path):
     peer = write_checkpoint(tmp_path, "llama")
     peer.model.layers[0].mlp.down_proj.bias.data[3] = bias

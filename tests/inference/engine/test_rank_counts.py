@@ -139,7 +139,7 @@ def test_draws_follow_the_softmax_of_the_top_k(tmp_path):
 
 
 def under_pressure(checkpoint, requests):
-    with engine_of(checkpoint, cache_tokens=320) as engine:
+    with engine_of(checkpoint, cache_tokens=160) as engine:
         return list(map(answer_of, run(engine, requests))), engine.statistics()
 
 
@@ -169,7 +169,7 @@ def test_ragged_requests_that_share_prefixes_in_a_cache_too_small(ranks, tmp_pat
     for tokens, statistics in found:
         assert tokens == expected
         assert statistics.preemptions > 0 and statistics.cached_tokens > 2000
-        assert (statistics.used_tokens, statistics.cache_tokens) == (0, 320)
+        assert (statistics.used_tokens, statistics.cache_tokens) == (0, 160)
 
 
 def scores_of(checkpoint, requests):
