@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 ModelArgument = Annotated[
-    str, typer.Argument(help="A hub id, a folder, or random:micro, 1b, 8b or 70b.")
+    str, typer.Argument(help="A hub id, a folder, or a seeded model such as random:8b.")
 ]
 AdapterOption = Annotated[
     str | None, typer.Option(metavar="PATH", help="A LoRA to merge: a folder or a hub id.")
