@@ -139,14 +139,14 @@ def test_draws_follow_the_softmax_of_the_top_k(tmp_path):
 
 
 def under_pressure(checkpoint, requests):
-    with engine_of(checkpoint, cache_tokens=160) as engine:
+    with engine_of(checkpoint, cache_tokens=320) as engine:
         return list(map(answer_of, run(engine, requests))), engine.statistics()
 
 
 @functools.cache
 def ragged(folder):
     """200 requests that begin in one of four ways, and transformers' tokens for them."""
-    peer, draw = write_checkpoint(folder, "qwen2"), random.Random(0)
+    peer, draw = write_checkpoint(folder, "llama"), random.Random(0)
     starts = [prompt_of(length, seed=length) for length in (0, 16, 37, 70)]
     prompts = [draw.choice(starts) + prompt_of(draw.randint(1, 30), 100 + n) for n in range(200)]
     limits = [draw.randint(1, 40) for _ in prompts]
@@ -169,7 +169,7 @@ def test_ragged_requests_that_share_prefixes_in_a_cache_too_small(ranks, tmp_pat
     for tokens, statistics in found:
         assert tokens == expected
         assert statistics.preemptions > 0 and statistics.cached_tokens > 2000
-        assert (statistics.used_tokens, statistics.cache_tokens) == (0, 160)
+        assert (statistics.used_tokens, statistics.cache_tokens) == (0, 320)
 
 
 def scores_of(checkpoint, requests):

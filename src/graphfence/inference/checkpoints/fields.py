@@ -6,7 +6,7 @@ from graphfence.errors import InputError, one_line
 
 
 def shown(value: object) -> str:
-    return one_line(repr(value))
+    return one_line(repr(value), 100)
 
 
 def require_among(name: str, value: object, supported: Collection[str], hint: str = "") -> None:
