@@ -147,7 +147,9 @@ def assert_tokens_that_float32_would_pick(exact, prompt, tokens, top_k=1):
     ],
 )
 def test_ragged_requests_with_settings_of_their_own(mode, dtype, cache_tokens, tmp_path):
-    exact, draw = write_checkpoint(tmp_path, "llama").cuda(), random.Random(0)
+    # The windowed family gives pages back, which takes the pressure off a small cache.
+    family = "llama" if cache_tokens else "qwen2"
+    exact, draw = write_checkpoint(tmp_path, family).cuda(), random.Random(0)
     samplings = [Sampling(), Sampling(1.0, 3), Sampling(logit_bias=((7, 1000.0),))]
     requests = [
         Request(
