@@ -173,7 +173,7 @@ class Reference:
     def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
         if residual is None:
             return self.linear(x, matrix, None).float() * scale
-        return torch.add(residual, self.linear(x, matrix, matrix.bias), alpha=scale)
+        return _add_scaled(residual, self.linear(x, matrix, matrix.bias), scale)
 
     def project_into(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
@@ -220,7 +220,7 @@ class Reference:
         if matrix.bias is not None:
             biases = matrix.bias.view(routing.count, -1)[routing.experts]
             terms = terms + biases * routing.weights[..., None]
-        return torch.add(residual, terms.sum(1), alpha=scale)
+        return _add_scaled(residual, terms.sum(1), scale)
 
     def experts_project_into(
         self,
@@ -240,6 +240,11 @@ class Reference:
         self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float
     ) -> Tensor:
         return self.project(self.rms_norm(hidden, norm_weight, eps), matrix, None, scale)
+
+
+def _add_scaled(residual: Tensor, x: Tensor, scale: float) -> Tensor:
+    # Not `add(..., alpha=scale)`: Inductor folds that and a product into `addmm`, and loses alpha.
+    return residual + (x if scale == 1 else x.float() * scale)
 
 
 def _heads(projected: Tensor, kv_heads: int, width: int) -> list[Tensor]:
