@@ -5,12 +5,11 @@ from dataclasses import replace
 import torch
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.weights import find_weights
-from graphfence.inference.kernels import tuned
 from graphfence.inference.kernels.ops import PAGE_TOKENS
-from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.build import make_runner
+from graphfence.inference.runtime.build import load_decoder, make_runner
+from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.options import resolve_options
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
 from graphfence.inference.scheduling.request import Sampling
@@ -18,17 +17,16 @@ from graphfence.parallel.group import Group
 
 # How many tokens each sequence can still take.
 ROOM = 64
-DEVICE = torch.device("cuda", 0)
 
 
 def random_runner(model: str, shards: int = 1, layers: int | None = None, **changes) -> Runner:
-    """`model` may end in a value of `--weights`, as `random:8b+int4` does."""
-    name, _, narrow = model.partition("+")
+    """`model` may end in a value of `--weights` and in `exact`, as `random:8b+int4+exact` does."""
+    name, _, narrow = model.removesuffix("+exact").partition("+")
     weights = find_weights(open_checkpoint(name, weights=narrow or None))
     spec = replace(weights.spec, layers=weights.spec.layers[:layers], tied=True, **changes)
-    decoder = Decoder(spec, Group(0, shards), tuned, DEVICE, torch.bfloat16, deferred=True)
-    load_shard(decoder, replace(weights, spec=spec))
-    return make_runner(decoder, "graph")
+    options = resolve_options("graph", "cuda", "bfloat16", exact=model.endswith("+exact"))
+    place = replace(alone(options), group=Group(0, shards))
+    return make_runner(load_decoder(replace(weights, spec=spec), options, place), "graph")
 
 
 def spread(batch: int, context: int) -> list[int]:
