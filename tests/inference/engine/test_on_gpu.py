@@ -47,17 +47,17 @@ class Driven:
         self.runner = make_runner(load_decoder(weights, options, alone(options)), mode, True)
         self.runner.grow(PAGES)
 
-    def prefill(self, prompts, sampling=Sampling()):  # noqa: B008
+    def prefill(self, prompts, sampling=Sampling(), room=200):  # noqa: B008
         """The logits after each prompt. One at a time, so that none decodes yet."""
         scheduler, self.slots, found = Scheduler(PAGE_TOKENS, PAGES), [], []
-        self.longest = max(map(len, prompts)) + 208
+        self.longest, spare = max(map(len, prompts)) + room, range(room // PAGE_TOKENS + 1)
         for row, prompt in enumerate(prompts):
-            # With a limit of 1 it keeps its slot, and its pages for 200 tokens more.
+            # With a limit of 1 it keeps its slot, and its pages for `room` tokens more.
             scheduler.add(row, Request(tuple(prompt), 1, sampling))
             while step := scheduler.plan():
                 self.runner.launch(step.plan)
             seat = scheduler.running[row]
-            more = [(seat.slot, len(seat.pages) + n, scheduler.pages.take()) for n in range(13)]
+            more = [(seat.slot, len(seat.pages) + n, scheduler.pages.take()) for n in spare]
             self.runner.cache.assign(more)
             self.slots.append(seat.slot)
             found.append(self.runner.logits[:1].clone())
@@ -72,7 +72,8 @@ class Driven:
 
 def forced_logits(driven, sequences, start):
     """[sequences, tokens, vocabulary]: a prefill of `start` tokens, then a step for each other."""
-    found = [driven.prefill([tokens[:start] for tokens in sequences])]
+    prompts = [tokens[:start] for tokens in sequences]
+    found = [driven.prefill(prompts, room=len(sequences[0]) - start)]
     found += map(driven.decode, torch.tensor(sequences, device="cuda").T[start:])
     return torch.stack(found, dim=1).cpu()
 

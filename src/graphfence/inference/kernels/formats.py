@@ -60,7 +60,7 @@ class Format:
     @property
     def span(self) -> int:
         """So many aligned columns, a power of two, always have one scale."""
-        return 1 if self.orders else math.gcd(self.group, self.skew, ALIGNMENT)
+        return 1 if self.orders else math.gcd(self.group, self.skew, 1 << 16)
 
     def tensors(self, rows: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
         """The shape and dtype of each tensor that this format has."""

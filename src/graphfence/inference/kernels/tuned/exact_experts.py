@@ -97,10 +97,10 @@ def _grouped_chunks(
     expert, pairs, real = find_block(groups, stride, tl.program_id(0) // ACROSS, COUNT, PAIRS)
     if expert < COUNT:
         wanted = tl.program_id(0) % ACROSS * ROWS + tl.arange(0, ROWS)
-        rows, pairs = expert * N + tl.minimum(wanted, N - 1), pairs.to(tl.int64)
-        total = chunked_product(weight, rows, x + pairs * K, scale, K, WIDE, CHUNK)
+        rows, places = expert * N + tl.minimum(wanted, N - 1), pairs.to(tl.int64)
+        total = chunked_product(weight, rows, x + places * K, real, scale, K, WIDE, CHUNK)
         inside = real[:, None] & (wanted < N)[None, :]
-        tl.store(out + pairs[:, None] * N + wanted[None, :], total, mask=inside)
+        tl.store(out + places[:, None] * N + wanted[None, :], total, mask=inside)
 
 
 @triton.jit

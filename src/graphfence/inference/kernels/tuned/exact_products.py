@@ -107,7 +107,7 @@ def _whole(
     members = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     first_tile(weight, rows, K, COLUMNS, 1, 0, AHEAD, PDL)
     await_inputs(PDL)
-    product = whole_product(weight, rows, x + tl.minimum(members, tokens - 1) * K, K, COLUMNS)
+    product = whole_product(weight, rows, x + members * K, members < tokens, K, COLUMNS)
     if bias is not None:
         # With one tile, Triton would make a plain addition the start of the running sum.
         product = tl.fma(product, 1.0, tl.load(bias + rows).to(tl.float32)[None, :])
@@ -145,9 +145,9 @@ def _chunked(
     members = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     first_tile(weight, rows, K, COLUMNS, 1, 0, AHEAD, PDL)
     await_inputs(PDL)
-    vectors = x + tl.minimum(members, tokens - 1) * K
-    total = chunked_product(weight, rows, vectors, scale, K, COLUMNS, CHUNK)
-    inside = (members < tokens)[:, None] & (wanted < N)[None, :]
+    vectors, real = x + members * K, members < tokens
+    total = chunked_product(weight, rows, vectors, real, scale, K, COLUMNS, CHUNK)
+    inside = real[:, None] & (wanted < N)[None, :]
     if bias is not None:
         total += fixed(tl.load(bias + rows).to(tl.float32), scale)[None, :]
     if residual is not None:

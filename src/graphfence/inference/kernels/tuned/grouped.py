@@ -138,8 +138,10 @@ def grouped_gate_up(
         gate, up = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
         for start in range(0, K, COLUMNS):
             inputs = load_inputs(starts, start, K, COLUMNS)
-            gate = tl.dot(ordered_tile(weight, rows, start, K, COLUMNS, 32, EXACT), inputs, gate)
-            up = tl.dot(ordered_tile(weight, rows + N, start, K, COLUMNS, 32, EXACT), inputs, up)
+            gates = ordered_tile(weight, rows, start, K, COLUMNS, None, EXACT)
+            gate = tl.dot(gates, inputs, gate)
+            ups = ordered_tile(weight, rows + N, start, K, COLUMNS, None, EXACT)
+            up = tl.dot(ups, inputs, up)
         if bias is not None:
             # With one tile, Triton would make a plain addition the start of the running sum.
             gate = tl.fma(gate, 1.0, tl.load(bias + rows).to(tl.float32)[:, None])

@@ -18,7 +18,7 @@ def ordered_tile(
     start: int,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALIGNED: tl.constexpr = 32,
+    ALIGNED: tl.constexpr,
     ORDERED: tl.constexpr = True,
 ) -> tl.tensor:
     """`load_tile`, for a product that keeps neighbouring columns together.
@@ -37,6 +37,7 @@ def _step(
     weight: Operand,
     rows: tl.tensor,
     vectors: tl.tensor,
+    real: tl.tensor,
     start: int,
     stop: int,
     product: tl.tensor,
@@ -44,15 +45,18 @@ def _step(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """Adds the products of a tile of columns, as far as those are before `stop`."""
-    ALIGNED: tl.constexpr = min(CHUNK & -CHUNK, min(COLUMNS, 32))
+    """Adds the products of a tile of columns, as far as those are before `stop`.
+
+    Vectors that are not `real` are not read: all programs would ask for the same lines at once.
+    """
+    ALIGNED: tl.constexpr = min(CHUNK & -CHUNK, COLUMNS)
     tile = ordered_tile(weight, rows, start, K, COLUMNS, ALIGNED)
     columns = start + tl.arange(0, COLUMNS)
     places = vectors[None, :] + columns[:, None]
     if K % COLUMNS == 0 and CHUNK % COLUMNS == 0:
-        x = tl.load(places)
+        x = tl.load(places, mask=real[None, :], other=0.0)
     else:
-        x = tl.load(places, mask=(columns < stop)[:, None], other=0.0)
+        x = tl.load(places, mask=real[None, :] & (columns < stop)[:, None], other=0.0)
     if CHUNK % COLUMNS != 0:
         tile = tl.where((columns < stop)[None, :], tile, 0.0)
     return tl.dot(tile, x, product)
@@ -60,12 +64,17 @@ def _step(
 
 @triton.jit
 def whole_product(
-    weight: Operand, rows: tl.tensor, vectors: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
+    weight: Operand,
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    real: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """float32 [vectors, rows], where no other rank has any of the columns."""
     product = tl.zeros([rows.shape[0], vectors.shape[0]], tl.float32)
     for start in range(0, K, COLUMNS):
-        product = _step(weight, rows, vectors, start, K, product, K, COLUMNS, COLUMNS)
+        product = _step(weight, rows, vectors, real, start, K, product, K, COLUMNS, COLUMNS)
     return tl.trans(product)
 
 
@@ -74,6 +83,7 @@ def chunked_product(
     weight: Operand,
     rows: tl.tensor,
     vectors: tl.tensor,
+    real: tl.tensor,
     scale: float,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -88,7 +98,7 @@ def chunked_product(
         first = step // STEPS * CHUNK
         start = step * COLUMNS if CHUNK % COLUMNS == 0 else first + step % STEPS * COLUMNS
         stop = K if CHUNK % COLUMNS == 0 else tl.minimum(first + CHUNK, K)
-        product = _step(weight, rows, vectors, start, stop, product, K, COLUMNS, CHUNK)
+        product = _step(weight, rows, vectors, real, start, stop, product, K, COLUMNS, CHUNK)
         if STEPS == 1 or step % STEPS == STEPS - 1:
             total += fixed(product, scale)
             product = tl.zeros(product.shape, tl.float32)

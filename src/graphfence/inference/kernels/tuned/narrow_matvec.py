@@ -14,6 +14,7 @@ from graphfence.inference.kernels.tuned.weights import (
     load_words,
     scale_places,
     scaled,
+    scaled_by,
 )
 
 
@@ -28,7 +29,14 @@ def first_tile(
     PDL: tl.constexpr,
 ) -> tl.tuple:
     release_next(PDL)
-    held = _load_pieces(weight, rows, 0, K, COLUMNS) if HOLDS else ()
+    held = ()
+    if HOLDS:
+        # What the end needs is asked for now: by then nothing else would be in flight.
+        by_row = () if weight.GROUP else load_scales(weight, rows)
+        outliers = 0
+        if weight.CODE == "lossless":
+            outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
+        held = _load_pieces(weight, rows, 0, K, COLUMNS), by_row, outliers
     # In words. Rows and their planes start at multiples of 4.
     PLANE: tl.constexpr = weight.STRIDE // weight.PLANES
     HELD: tl.constexpr = HOLDS * COLUMNS // weight.EACH
@@ -93,11 +101,17 @@ def times_vector(
     sums = tl.zeros([ROWS, PIECES], tl.float32)
     totals = tl.zeros([1, PIECES], tl.float32)
     squares = tl.zeros([1, PIECES], tl.float32)
+    pieces, by_row, outliers = held
+    if weight.CODE == "lossless":
+        found = tl.load(x + (outliers & 65535)).to(tl.float32)
+        if norm is not None:
+            found *= tl.load(norm + (outliers & 65535)).to(tl.float32)
+        found *= _missing(outliers, 0, by_row[0])
     for start in range(0, K, COLUMNS):
-        words, factors = held
+        words, factors = pieces
         if K > COLUMNS:
             # The next tile is under way while this one is multiplied.
-            held = _load_pieces(weight, rows, start + COLUMNS, K, COLUMNS)
+            pieces = _load_pieces(weight, rows, start + COLUMNS, K, COLUMNS)
         firsts = start + tl.arange(0, PIECES)[None, :, None] * PIECE
         vector = _load_vector(x, firsts, K, COLUMNS, PIECE)
         if norm is not None:
@@ -117,13 +131,9 @@ def times_vector(
                 totals += total
     product = tl.sum(sums, 1)
     if not weight.GROUP:
-        product = _scale(weight, product, tl.sum(totals, 1), load_scales(weight, rows))
+        product = _scale(weight, product, tl.sum(totals, 1), by_row)
     if weight.CODE == "lossless":
-        places, missing = _outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
-        found = tl.load(x + places).to(tl.float32)
-        if norm is not None:
-            found *= tl.load(norm + places).to(tl.float32)
-        product += tl.sum(missing * found, 1)
+        product += tl.sum(found, 1)
     if norm is not None:
         product *= tl.rsqrt(tl.sum(squares, 1) / K + eps)
     return product[None, :]
@@ -158,17 +168,12 @@ def _load_vector(
 
 
 @triton.jit
-def _outliers(
-    weight: Operand, rows: tl.tensor, first: int, COUNT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """[rows, COUNT]: each one's column, and what it adds to the number that its code makes."""
-    outliers, places = (
-        load_outliers(weight, rows, first, COUNT),
-        first + tl.arange(0, COUNT)[None, :],
-    )
-    counted = (places + 1).to(tl.float32) / 128 * tl.load(weight.scales + rows)[:, None]
+def _missing(outliers: tl.tensor, first: int, scales: tl.tensor) -> tl.tensor:
+    """What each of the rows' outliers, from their `first`, adds to the number that its code makes."""
+    places = first + tl.arange(0, outliers.shape[1])[None, :]
+    counted = (places + 1).to(tl.float32) / 128 * scales[:, None]
     values = (outliers & -65536).to(tl.float32, bitcast=True)
-    return outliers & 65535, tl.where(outliers == 0, 0.0, values - counted)
+    return tl.where(outliers == 0, 0.0, values - counted)
 
 
 @triton.jit
@@ -196,9 +201,15 @@ def times_batch(
         product = tl.zeros([SLICES, ROWS, VECTORS], tl.float32)
         members = vectors[None, None, :]
         offsets = tl.arange(0, SLICES)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, :, None]
+    SPAN: tl.constexpr = min(weight.SPAN, COLUMNS)
+    factors = load_scales(weight, scale_places(weight, rows, 0, K, COLUMNS, SPAN))
     for start in range(0, K, COLUMNS):
-        words = load_words(weight, rows, start, K, COLUMNS)
-        tile = scaled(weight, words, rows, start, K, COLUMNS, 32).to(weight.DTYPE)
+        words, own = load_words(weight, rows, start, K, COLUMNS), factors
+        if weight.GROUP:
+            # Triton runs ahead only with loads of 4 bytes or more.
+            places = scale_places(weight, rows, start + COLUMNS, K, COLUMNS, SPAN)
+            factors = load_scales(weight, places)
+        tile = scaled_by(weight, words, own, COLUMNS).to(weight.DTYPE)
         if SLICES > 1:
             tile = tl.permute(tl.reshape(tile, [ROWS, SLICES, WIDTH]), [1, 0, 2])
         columns = start + offsets
@@ -209,8 +220,9 @@ def times_batch(
         # A row's outliers come first in its room, and most of the room is empty.
         index, most = 0, _most_outliers(weight, rows)
         while index < most:
-            place, missing = _outliers(weight, rows, index, 1)
-            found = tl.load(vectors[None, :] + place, mask=missing != 0, other=0.0)
+            outlier = load_outliers(weight, rows, index, 1)
+            missing = _missing(outlier, index, tl.load(weight.scales + rows))
+            found = tl.load(vectors[None, :] + (outlier & 65535), mask=missing != 0, other=0.0)
             product += missing * found.to(tl.float32)
             index += 1
     return tl.trans(product)

@@ -99,7 +99,7 @@ def _widen(
     start = tl.program_id(0) % ACROSS * COLUMNS
     inside, rows = (rows < N)[:, None], tl.minimum(rows, N - 1)
     starts, columns = out + rows.to(tl.int64)[:, None] * K, start + tl.arange(0, COLUMNS)[None, :]
-    tile = scaled(weight, load_words(weight, rows, start, K, COLUMNS), rows, start, K, COLUMNS, 32)
+    tile = scaled(weight, load_words(weight, rows, start, K, COLUMNS), rows, start, K, COLUMNS)
     tl.store(starts + columns, tile, mask=inside & (columns < K))
     if weight.CODE == "lossless":
         # Writing the outliers over their codes is cheaper than looking up every weight.
@@ -117,14 +117,14 @@ def load_tile(
     start: int,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALIGNED: tl.constexpr = 32,
+    ALIGNED: tl.constexpr = None,
 ) -> tl.tensor:
-    """[rows, COLUMNS] from column `start`, as `Matrix.dense` has them, and zeros past column `K`.
+    """[rows, COLUMNS] from column `start`, as `Matrix.dense` has them, and finite past column `K`.
 
-    All `rows` exist. `start` is a multiple of `ALIGNED`, which is 8, 16 or 32.
+    All `rows` exist. `start` is a multiple of `COLUMNS`, or else of `ALIGNED`, a power of two from 8.
     """
-    columns = start + tl.arange(0, COLUMNS)[None, :]
     if weight.CODE == "plain":
+        columns = start + tl.arange(0, COLUMNS)[None, :]
         places = weight.data + rows.to(tl.int64)[:, None] * K + columns
         tile = tl.load(places, mask=columns < K, other=0.0)
     else:
@@ -136,7 +136,7 @@ def load_tile(
             outliers = weight.outliers + rows[:, None] * weight.OUTLIERS - 1
             outlier = tl.load(outliers + place, mask=outside, other=0) & -65536
             values = tl.where(outside, outlier.to(tl.float32, bitcast=True), values)
-        tile = tl.where(columns < K, values, 0.0).to(weight.DTYPE)
+        tile = values.to(weight.DTYPE)
     return tile
 
 
@@ -148,16 +148,25 @@ def scaled(
     start: int,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    ALIGNED: tl.constexpr = None,
 ) -> tl.tensor:
     """float32 [rows, COLUMNS] of `words`, but for the outliers. Past column `K` they are finite."""
-    ROWS: tl.constexpr = rows.shape[0]
-    SPAN: tl.constexpr = min(min(weight.SPAN, ALIGNED), COLUMNS)
+    SPAN: tl.constexpr = min(weight.SPAN, COLUMNS if ALIGNED is None else ALIGNED)
+    factors = load_scales(weight, scale_places(weight, rows, start, K, COLUMNS, SPAN))
+    return scaled_by(weight, words, factors, COLUMNS)
+
+
+@triton.jit
+def scaled_by(
+    weight: Operand, words: tl.tuple, factors: tl.tuple, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    scales, zeros = factors
+    ROWS: tl.constexpr = scales.shape[0]
+    SPAN: tl.constexpr = COLUMNS // scales.shape[1]
     codes = tl.reshape(raw_codes(weight.CODE, words), [ROWS, COLUMNS])
     # Integers are lifted in two steps, each of which joins a step that is needed anyway.
     LATER: tl.constexpr = weight.DROP if weight.MIDDLE else 1.0
     codes *= lifts(weight.CODE, COLUMNS)[None, :] * (weight.DROP / LATER)
-    scales, zeros = load_scales(weight, scale_places(weight, rows, start, K, COLUMNS, SPAN))
     codes = tl.reshape(codes, [ROWS, COLUMNS // SPAN, SPAN])
     if weight.zeros is not None:
         codes -= (as_zeros(zeros) * (1 / LATER))[:, :, None]
