@@ -56,8 +56,8 @@ def part_of(matrix, rows=slice(None), columns=slice(None)):
 
 def every_tile(monkeypatch, chunked):
     for choices in list(exact_tiles.TILES[chunked].values()):
-        for choice in choices:
-            monkeypatch.setitem(exact_tiles.TILES, chunked, {1 << 30: [choice]})
+        for shape, choice in choices.items():
+            monkeypatch.setitem(exact_tiles.TILES, chunked, {1 << 30: {shape: choice}})
             yield
 
 
@@ -77,7 +77,7 @@ def test_a_whole_product_has_one_result_in_any_tile_batch_and_shard(monkeypatch)
         assert torch.equal(ALONE.gate_up(hidden[3:12].clone(), norm, matrix, 1e-5), inner[3:12])
 
 
-@pytest.mark.parametrize(("chunk", "columns"), [(128, 600), (24, 120), (96, 480)])
+@pytest.mark.parametrize(("chunk", "columns"), [(128, 600), (256, 1300), (24, 120), (96, 480)])
 def test_uneven_shards_add_up_to_one_rank_s_bits(chunk, columns, monkeypatch):
     matrix, x = matrix_of(20, columns, HALF, 0.1, bias=True), draw(70, columns, dtype=HALF)
     matrix.chunk, residual = chunk, draw(70, 20, scale=100.0)

@@ -31,16 +31,3 @@ def release_next(PDL: tl.constexpr) -> None:
 def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Has the copy engine bring `BYTES` from each 16-byte aligned pointer into L2. SM90 only."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-        "=r,l,r",
-        [pointers.to(tl.int64), tl.full(pointers.shape, BYTES, tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )

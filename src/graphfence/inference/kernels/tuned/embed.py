@@ -9,7 +9,7 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.formats import packed
 from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.tuned.weights import Operand, load_tile, operand
+from graphfence.inference.kernels.tuned.weights import Operand, load_tile, operand, tile_scales
 
 _BLOCK = 1024
 
@@ -65,6 +65,8 @@ def _embed(
         found = tl.load(table.data + row * WIDTH + columns, mask=held, other=0.0)
     else:
         nearest = tl.minimum(tl.maximum(row, 0), rows - 1) + tl.zeros([1], tl.int64)
-        tile = load_tile(table, nearest, tl.program_id(1) * BLOCK, WIDTH, BLOCK)
+        start = tl.program_id(1) * BLOCK
+        factors = tile_scales(table, nearest, start, WIDTH, BLOCK)
+        tile = load_tile(table, nearest, start, WIDTH, BLOCK, factors)
         found = tl.reshape(tl.where(nearest[:, None] == row, tile, 0.0), [BLOCK])
     tl.store(out + tl.program_id(0) * WIDTH + columns, found.to(tl.float32) * scale, mask=inside)

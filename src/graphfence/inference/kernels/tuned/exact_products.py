@@ -11,10 +11,15 @@ from graphfence.compat.custom_op import custom_op, returns_nothing
 from graphfence.inference.kernels.formats import Packed, packed
 from graphfence.inference.kernels.tuned import exact_tiles, tiles
 from graphfence.inference.kernels.tuned.activation import activate
-from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options
+from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.tuned.fixed_point import UNFUSED, fixed, store_total
-from graphfence.inference.kernels.tuned.in_order import chunked_product, whole_product
-from graphfence.inference.kernels.tuned.matvec import first_tile, split_pairs
+from graphfence.inference.kernels.tuned.in_order import (
+    chunked_product,
+    sliced_product,
+    whole_product,
+)
+from graphfence.inference.kernels.tuned.matvec import split_pairs
+from graphfence.inference.kernels.tuned.prefetch import prefetch
 from graphfence.inference.kernels.tuned.weights import Operand, operand
 
 
@@ -97,7 +102,7 @@ def _whole(
     VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    early: tl.tuple,
     PDL: tl.constexpr,
 ) -> None:
     # With a `KIND` of activation, a program's rows are a gate row, then its up row.
@@ -105,7 +110,8 @@ def _whole(
     first, slots = tl.program_id(1) * (ROWS // EACH), tl.arange(0, ROWS)
     rows = tl.minimum(first + slots // EACH, N // EACH - 1) + slots % EACH * (N // EACH)
     members = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    first_tile(weight, rows, K, COLUMNS, 1, 0, AHEAD, PDL)
+    release_next(PDL)
+    prefetch(weight, rows, early, N, K, 0, EACH == 2, PDL)
     await_inputs(PDL)
     product = whole_product(weight, rows, x + members * K, members < tokens, K, COLUMNS)
     if bias is not None:
@@ -137,16 +143,21 @@ def _chunked(
     VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    early: tl.tuple,
     PDL: tl.constexpr,
+    SLICES: tl.constexpr = 1,
 ) -> None:
     wanted = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(wanted, N - 1)
     members = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    first_tile(weight, rows, K, COLUMNS, 1, 0, AHEAD, PDL)
+    release_next(PDL)
+    prefetch(weight, rows, early, N, K, 0, False, PDL)
     await_inputs(PDL)
     vectors, real = x + members * K, members < tokens
-    total = chunked_product(weight, rows, vectors, real, scale, K, COLUMNS, CHUNK)
+    if SLICES == 1:
+        total = chunked_product(weight, rows, vectors, real, scale, K, COLUMNS, CHUNK)
+    else:
+        total = sliced_product(weight, rows, vectors, real, scale, K, COLUMNS, CHUNK, SLICES)
     inside = real[:, None] & (wanted < N)[None, :]
     if bias is not None:
         total += fixed(tl.load(bias + rows).to(tl.float32), scale)[None, :]

@@ -12,6 +12,7 @@ from graphfence.inference.kernels.ops import SILU, SMALL_BATCH, Activation
 from graphfence.inference.kernels.tuned.activation import activate
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
+from graphfence.inference.kernels.tuned.prefetch import prefetch
 from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.weights import Operand, widened
 
@@ -94,7 +95,7 @@ def _gate_up(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    early: tl.tuple,
     PDL: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = N // 2
@@ -102,7 +103,8 @@ def _gate_up(
     # A gate row, then its up row.
     slots = tl.arange(0, ROWS)
     rows = tl.minimum(first + slots // 2, HALF - 1) + slots % 2 * HALF
-    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, PDL)
+    prefetch(weight, rows, early, N, K, HOLDS * COLUMNS, True, PDL)
     await_inputs(PDL)
     product = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:

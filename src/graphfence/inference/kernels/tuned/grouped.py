@@ -16,7 +16,7 @@ from graphfence.inference.kernels.tuned import expert_tiles, tiles
 from graphfence.inference.kernels.tuned.activation import activate
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.tuned.in_order import ordered_tile
-from graphfence.inference.kernels.tuned.weights import Operand, load_tile, operand
+from graphfence.inference.kernels.tuned.weights import Operand, load_tile, operand, tile_scales
 
 
 def launch(
@@ -97,8 +97,10 @@ def grouped_product(
         rows = expert * N + tl.minimum(wanted, N - 1)
         starts = x + (pairs // SHARING).to(tl.int64) * K
         product = tl.zeros([ROWS, PAIRS], tl.float32)
+        factors = tile_scales(weight, rows, 0, K, COLUMNS)
         for start in range(0, K, COLUMNS):
-            tile = load_tile(weight, rows, start, K, COLUMNS)
+            own, factors = factors, tile_scales(weight, rows, start + COLUMNS, K, COLUMNS)
+            tile = load_tile(weight, rows, start, K, COLUMNS, own)
             inputs = load_inputs(starts, start, K, COLUMNS)
             product = tl.dot(tile, inputs, product, input_precision="ieee")
         places = out + pairs.to(tl.int64)[None, :] * N + wanted[:, None]
@@ -136,12 +138,17 @@ def grouped_gate_up(
         rows = expert * 2 * N + tl.minimum(wanted, N - 1)
         starts = x + (pairs // SHARING).to(tl.int64) * K
         gate, up = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
+        gates = tile_scales(weight, rows, 0, K, COLUMNS)
+        ups = tile_scales(weight, rows + N, 0, K, COLUMNS)
         for start in range(0, K, COLUMNS):
+            own = gates, ups
+            gates = tile_scales(weight, rows, start + COLUMNS, K, COLUMNS)
+            ups = tile_scales(weight, rows + N, start + COLUMNS, K, COLUMNS)
             inputs = load_inputs(starts, start, K, COLUMNS)
-            gates = ordered_tile(weight, rows, start, K, COLUMNS, None, EXACT)
-            gate = tl.dot(gates, inputs, gate)
-            ups = ordered_tile(weight, rows + N, start, K, COLUMNS, None, EXACT)
-            up = tl.dot(ups, inputs, up)
+            tile = ordered_tile(weight, rows, start, K, COLUMNS, own[0], EXACT)
+            gate = tl.dot(tile, inputs, gate)
+            tile = ordered_tile(weight, rows + N, start, K, COLUMNS, own[1], EXACT)
+            up = tl.dot(tile, inputs, up)
         if bias is not None:
             # With one tile, Triton would make a plain addition the start of the running sum.
             gate = tl.fma(gate, 1.0, tl.load(bias + rows).to(tl.float32)[:, None])

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from graphfence.inference.kernels.tuned.fixed_point import fixed
-from graphfence.inference.kernels.tuned.weights import Operand, load_tile
+from graphfence.inference.kernels.tuned.weights import Operand, load_tile, tile_scales
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def ordered_tile(
     start: int,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    factors: tl.tuple,
     ORDERED: tl.constexpr = True,
 ) -> tl.tensor:
     """`load_tile`, for a product that keeps neighbouring columns together.
@@ -26,7 +26,7 @@ def ordered_tile(
     Where Triton sees that a small tile was unpacked from bytes, it deals 32 columns to two
     instructions in turns. It does not look past a reduction, not even one of a single element.
     """
-    tile = load_tile(weight, rows, start, K, COLUMNS, ALIGNED)
+    tile = load_tile(weight, rows, start, K, COLUMNS, factors)
     if ORDERED and weight.CODE != "plain":
         tile = tl.sum(tile[:, :, None], 2)
     return tile
@@ -49,8 +49,8 @@ def _step(
 
     Vectors that are not `real` are not read: all programs would ask for the same lines at once.
     """
-    ALIGNED: tl.constexpr = min(CHUNK & -CHUNK, COLUMNS)
-    tile = ordered_tile(weight, rows, start, K, COLUMNS, ALIGNED)
+    factors = tile_scales(weight, rows, start, K, COLUMNS, min(CHUNK & -CHUNK, COLUMNS))
+    tile = ordered_tile(weight, rows, start, K, COLUMNS, factors)
     columns = start + tl.arange(0, COLUMNS)
     places = vectors[None, :] + columns[:, None]
     if K % COLUMNS == 0 and CHUNK % COLUMNS == 0:
@@ -103,3 +103,37 @@ def chunked_product(
             total += fixed(product, scale)
             product = tl.zeros(product.shape, tl.float32)
     return tl.trans(total)
+
+
+@triton.jit
+def sliced_product(
+    weight: Operand,
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    real: tl.tensor,
+    scale: float,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> tl.tensor:
+    """`chunked_product` where the output is one warp's tile: `SLICES` warps take a chunk each.
+
+    The weights are plain, and `COLUMNS` divides `CHUNK`.
+    """
+    STEPS: tl.constexpr = CHUNK // COLUMNS
+    starts = weight.data + rows.to(tl.int64)[None, :, None] * K
+    offsets = tl.arange(0, SLICES)[:, None] * CHUNK + tl.arange(0, COLUMNS)[None, :]
+    product = tl.zeros([SLICES, rows.shape[0], vectors.shape[0]], tl.float32)
+    total = tl.zeros(product.shape, tl.float64)
+    for step in range(tl.cdiv(K, SLICES * CHUNK) * STEPS):
+        columns = step // STEPS * (SLICES * CHUNK) + step % STEPS * COLUMNS + offsets
+        inside = (columns < K) | (K % (SLICES * CHUNK) == 0)
+        tile = tl.load(starts + columns[:, None, :], mask=inside[:, None, :], other=0.0)
+        places = vectors[None, None, :] + columns[:, :, None]
+        x = tl.load(places, mask=real[None, None, :] & inside[:, :, None], other=0.0)
+        product = tl.dot(tile, x, product)
+        if STEPS == 1 or step % STEPS == STEPS - 1:
+            total += fixed(product, scale)
+            product = tl.zeros(product.shape, tl.float32)
+    return tl.trans(tl.sum(total, 0))

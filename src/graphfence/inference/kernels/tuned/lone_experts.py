@@ -39,7 +39,7 @@ def lone_gate_up(
     await_inputs(PDL)
     rows += tl.load(experts + rank) * (2 * N)
     share = tl.load(shares + rank)
-    tile = first_tile(weight, rows, K, COLUMNS, 1, 1, 0, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, 1, 1, PDL)
     product = multiply(tile, weight, rows, x, norm, eps, K, 1, 1, COLUMNS, 1)
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
@@ -71,7 +71,7 @@ def lone_project(
     for rank in tl.static_range(CHOSEN):
         # Past the first-level cache, which only a wait makes coherent.
         rows = tl.load(experts + rank, cache_modifier=".cg") * N + tl.minimum(wanted, N - 1)
-        held += ((rows, first_tile(weight, rows, K, COLUMNS, 1, 1, 0, PDL)),)  # type: ignore[assignment]
+        held += ((rows, first_tile(weight, rows, K, COLUMNS, 1, 1, PDL)),)  # type: ignore[assignment]
     await_inputs(PDL)
     columns, total = wanted[None, :], tl.zeros([1, ROWS], tl.float32)
     added = tl.zeros([1, ROWS], tl.float32)

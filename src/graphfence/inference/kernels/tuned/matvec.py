@@ -1,6 +1,6 @@
 """A few rows of a weight times a decode step's vectors: the core of every projection kernel.
 
-A kernel calls `first_tile`, `await_inputs` and `multiply`, and ends with its own epilogue.
+A kernel calls `first_tile`, `prefetch`, `await_inputs` and `multiply`, and then its own epilogue.
 """
 
 from typing import Any
@@ -8,11 +8,10 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import num_threads
 
 from graphfence.inference.kernels.formats import Packed
 from graphfence.inference.kernels.tuned import narrow_matvec, tiles
-from graphfence.inference.kernels.tuned.dependent import launch_options, prefetch, release_next
+from graphfence.inference.kernels.tuned.dependent import launch_options, release_next
 from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.weights import Operand, operand
 
@@ -97,44 +96,19 @@ def first_tile(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tuple:
     """Gets `rows` under way while earlier kernels still run. The result is for `multiply`.
 
-    With `HOLDS`, which a single vector needs, the first tile goes to registers. The next `AHEAD`
-    columns go to L2.
+    With `HOLDS`, which a single vector needs, the first tile goes to registers.
     """
+    release_next(PDL)
     if weight.CODE == "plain":
         starts = weight.data + rows.to(tl.int64) * K
-        held = starts, _first_plain(starts, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+        held = starts, _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
     else:
-        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS, HOLDS, AHEAD, PDL)
+        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS) if HOLDS else ()
     return held
-
-
-@triton.jit
-def _first_plain(
-    starts: tl.tensor,
-    K: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLICES: tl.constexpr,
-    HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    PDL: tl.constexpr,
-) -> tl.tensor:
-    release_next(PDL)
-    HELD: tl.constexpr = COLUMNS if HOLDS else 0
-    tile = 0.0
-    if HELD:
-        tile = _weights(starts, 0, K, COLUMNS, SLICES)
-    if PDL and AHEAD > 0 and K > HELD and K % 8 == 0:
-        # A piece for each thread: with fewer, threads would repeat one another's requests.
-        PIECES: tl.constexpr = max(1, num_threads() // starts.shape[0])
-        PIECE: tl.constexpr = min(max(8, min(AHEAD, K - HELD) // PIECES // 8 * 8), K - HELD)
-        pieces = tl.minimum(HELD + tl.arange(0, PIECES) * PIECE, K - PIECE)
-        prefetch(starts[:, None] + pieces[None, :], 2 * PIECE)
-    return tile
 
 
 @triton.jit

@@ -2,10 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import num_threads
 
 from graphfence.inference.kernels.tuned.codes import as_scales, as_zeros, lifts, raw_codes
-from graphfence.inference.kernels.tuned.dependent import prefetch, release_next
 from graphfence.inference.kernels.tuned.weights import (
     Operand,
     load_outliers,
@@ -15,40 +13,20 @@ from graphfence.inference.kernels.tuned.weights import (
     scale_places,
     scaled,
     scaled_by,
+    tile_scales,
 )
 
 
 @triton.jit
 def first_tile(
-    weight: Operand,
-    rows: tl.tensor,
-    K: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    PDL: tl.constexpr,
+    weight: Operand, rows: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    release_next(PDL)
-    held = ()
-    if HOLDS:
-        # What the end needs is asked for now: by then nothing else would be in flight.
-        by_row = () if weight.GROUP else load_scales(weight, rows)
-        outliers = 0
-        if weight.CODE == "lossless":
-            outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
-        held = _load_pieces(weight, rows, 0, K, COLUMNS), by_row, outliers
-    # In words. Rows and their planes start at multiples of 4.
-    PLANE: tl.constexpr = weight.STRIDE // weight.PLANES
-    HELD: tl.constexpr = HOLDS * COLUMNS // weight.EACH
-    if PDL and AHEAD > 0 and PLANE > HELD:
-        # A part for each thread: with fewer, threads would repeat one another's requests.
-        PARTS: tl.constexpr = max(1, num_threads() // rows.shape[0])
-        PART: tl.constexpr = max(4, min(AHEAD // weight.EACH, PLANE - HELD) // PARTS // 4 * 4)
-        parts = tl.minimum(HELD + tl.arange(0, PARTS) * PART, PLANE - PART)
-        starts = weight.data + rows.to(tl.int64)[:, None] * weight.STRIDE + parts[None, :]
-        for plane in tl.static_range(weight.PLANES):
-            prefetch(starts + plane * PLANE, 4 * PART)
-    return held
+    # What the end needs is asked for now: by then nothing else would be in flight.
+    by_row = () if weight.GROUP else load_scales(weight, rows)
+    outliers = 0
+    if weight.CODE == "lossless":
+        outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
+    return _load_pieces(weight, rows, 0, K, COLUMNS), by_row, outliers
 
 
 @triton.jit
@@ -169,7 +147,7 @@ def _load_vector(
 
 @triton.jit
 def _missing(outliers: tl.tensor, first: int, scales: tl.tensor) -> tl.tensor:
-    """What each of the rows' outliers, from their `first`, adds to the number that its code makes."""
+    """What each outlier, from a row's `first`, adds to the number that its code makes."""
     places = first + tl.arange(0, outliers.shape[1])[None, :]
     counted = (places + 1).to(tl.float32) / 128 * scales[:, None]
     values = (outliers & -65536).to(tl.float32, bitcast=True)
@@ -201,14 +179,12 @@ def times_batch(
         product = tl.zeros([SLICES, ROWS, VECTORS], tl.float32)
         members = vectors[None, None, :]
         offsets = tl.arange(0, SLICES)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, :, None]
-    SPAN: tl.constexpr = min(weight.SPAN, COLUMNS)
-    factors = load_scales(weight, scale_places(weight, rows, 0, K, COLUMNS, SPAN))
+    factors = tile_scales(weight, rows, 0, K, COLUMNS)
+    most = _most_outliers(weight, rows) if weight.CODE == "lossless" else 0
     for start in range(0, K, COLUMNS):
         words, own = load_words(weight, rows, start, K, COLUMNS), factors
         if weight.GROUP:
-            # Triton runs ahead only with loads of 4 bytes or more.
-            places = scale_places(weight, rows, start + COLUMNS, K, COLUMNS, SPAN)
-            factors = load_scales(weight, places)
+            factors = tile_scales(weight, rows, start + COLUMNS, K, COLUMNS)
         tile = scaled_by(weight, words, own, COLUMNS).to(weight.DTYPE)
         if SLICES > 1:
             tile = tl.permute(tl.reshape(tile, [ROWS, SLICES, WIDTH]), [1, 0, 2])
@@ -218,11 +194,11 @@ def times_batch(
         product = tl.sum(product, 0)
     if weight.CODE == "lossless":
         # A row's outliers come first in its room, and most of the room is empty.
-        index, most = 0, _most_outliers(weight, rows)
+        index = 0
         while index < most:
-            outlier = load_outliers(weight, rows, index, 1)
-            missing = _missing(outlier, index, tl.load(weight.scales + rows))
-            found = tl.load(vectors[None, :] + (outlier & 65535), mask=missing != 0, other=0.0)
-            product += missing * found.to(tl.float32)
-            index += 1
+            outliers = load_outliers(weight, rows, index, 4)
+            missing = _missing(outliers, index, tl.load(weight.scales + rows))[:, None, :]
+            places = vectors[None, :, None] + (outliers & 65535)[:, None, :]
+            product += tl.sum(missing * tl.load(places, missing != 0, other=0.0).to(tl.float32), 2)
+            index += 4
     return tl.trans(product)

@@ -11,6 +11,7 @@ from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply
+from graphfence.inference.kernels.tuned.prefetch import prefetch
 from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.weights import Operand, widened
 
@@ -96,12 +97,13 @@ def _project(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    early: tl.tuple,
     PDL: tl.constexpr,
 ) -> None:
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(wanted, N - 1)
-    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, PDL)
+    prefetch(weight, rows, early, N, K, HOLDS * COLUMNS, False, PDL)
     await_inputs(PDL)
     members = tl.arange(0, VECTORS)[:, None]
     offsets = members * N + wanted[None, :]

@@ -11,6 +11,7 @@ from graphfence.inference.kernels.matrix import Matrix
 from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
 from graphfence.inference.kernels.tuned.dependent import await_inputs
 from graphfence.inference.kernels.tuned.matvec import first_tile, launch, multiply, split_pairs
+from graphfence.inference.kernels.tuned.prefetch import prefetch
 from graphfence.inference.kernels.tuned.project import product
 from graphfence.inference.kernels.tuned.rms_norm import narrowed
 from graphfence.inference.kernels.tuned.rotate_and_cache import destination, rotate_and_cache
@@ -96,7 +97,7 @@ def _qkv(
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     HOLDS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    early: tl.tuple,
     PDL: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = WIDTH // 2
@@ -109,7 +110,8 @@ def _qkv(
     slots = tl.arange(0, ROWS)
     row_pairs = tl.minimum(first + slots // 2, N // 2 - 1)
     rows = row_pairs // HALF * WIDTH + row_pairs % HALF + slots % 2 * HALF
-    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, AHEAD, PDL)
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, PDL)
+    prefetch(weight, rows, early, N, K, HOLDS * COLUMNS, False, PDL)
 
     pairs = first + tl.arange(0, ROWS // 2)[None, :]
     head, column = pairs // HALF, pairs % HALF

@@ -117,11 +117,11 @@ def load_tile(
     start: int,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALIGNED: tl.constexpr = None,
+    factors: tl.tuple,
 ) -> tl.tensor:
     """[rows, COLUMNS] from column `start`, as `Matrix.dense` has them, and finite past column `K`.
 
-    All `rows` exist. `start` is a multiple of `COLUMNS`, or else of `ALIGNED`, a power of two from 8.
+    All `rows` exist, and `factors` are from `tile_scales`.
     """
     if weight.CODE == "plain":
         columns = start + tl.arange(0, COLUMNS)[None, :]
@@ -129,7 +129,7 @@ def load_tile(
         tile = tl.load(places, mask=columns < K, other=0.0)
     else:
         words = load_words(weight, rows, start, K, COLUMNS)
-        values = scaled(weight, words, rows, start, K, COLUMNS, ALIGNED)
+        values = scaled_by(weight, words, factors, COLUMNS)
         if weight.CODE == "lossless":
             place = raw_codes(weight.CODE, words).to(tl.int32, bitcast=True) >> 16
             outside = (place > 0) & (place < 128)
@@ -151,9 +151,27 @@ def scaled(
     ALIGNED: tl.constexpr = None,
 ) -> tl.tensor:
     """float32 [rows, COLUMNS] of `words`, but for the outliers. Past column `K` they are finite."""
-    SPAN: tl.constexpr = min(weight.SPAN, COLUMNS if ALIGNED is None else ALIGNED)
-    factors = load_scales(weight, scale_places(weight, rows, start, K, COLUMNS, SPAN))
-    return scaled_by(weight, words, factors, COLUMNS)
+    return scaled_by(weight, words, tile_scales(weight, rows, start, K, COLUMNS, ALIGNED), COLUMNS)
+
+
+@triton.jit
+def tile_scales(
+    weight: Operand,
+    rows: tl.tensor,
+    start: int,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr = None,
+) -> tl.tuple:
+    """`start` is a multiple of `COLUMNS`, or else of `ALIGNED`, a power of two from 8.
+
+    A loop asks for them a tile early: Triton runs ahead only with loads of 4 bytes or more.
+    """
+    factors = 0, 0
+    if weight.CODE != "plain":
+        SPAN: tl.constexpr = min(weight.SPAN, COLUMNS if ALIGNED is None else ALIGNED)
+        factors = load_scales(weight, scale_places(weight, rows, start, K, COLUMNS, SPAN))
+    return factors
 
 
 @triton.jit
