@@ -27,7 +27,6 @@ import triton
 from steady import random_runner, seat, spread
 from tile_candidates import EARLY, FEW_EARLY, candidates
 
-from graphfence.inference.kernels import tuned
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.kernels.tuned import exact_tiles, expert_tiles, tiles
 from graphfence.inference.runtime.modes import Eager
@@ -70,6 +69,7 @@ def build(layers, kind, model, shards, batch, *contexts):
     # The head would only add noise to the others' times.
     changes = {} if kind == "head" else {"vocabulary": 2064}
     decoder, steps = random_runner(model, shards, layers, **changes).decoder, []
+    ops = decoder.ops
     CHOSEN.clear()
     for context in contexts:
         runner = Runner(decoder, mode := Keeping(decoder.device))
@@ -78,15 +78,17 @@ def build(layers, kind, model, shards, batch, *contexts):
             runner, [] if prefills else spread(batch, context), [(context, batch)] * prefills
         )
         attended = []
-        decoder.ops = SimpleNamespace(**vars(tuned))
+        decoder.ops = SimpleNamespace(
+            **{name: getattr(ops, name) for name in dir(ops) if name[0] != "_"}
+        )
         decoder.ops.advance = lambda *_: None
-        decoder.ops.attend = lambda *a, seen=attended: seen.append(a) or tuned.attend(*a)
+        decoder.ops.attend = lambda *a, seen=attended: seen.append(a) or ops.attend(*a)
         runner.launch(plan)
-        decoder.ops.attend = tuned.attend
+        decoder.ops.attend = ops.attend
         # Equal tokens would take the same experts.
         runner.slots.last_tokens.copy_(torch.arange(len(runner.slots.last_tokens)))
         # The products of a large batch would drown attention in their noise.
-        alone = [lambda seen=attended: [tuned.attend(*arguments) for arguments in seen]]
+        alone = [lambda seen=attended: [ops.attend(*arguments) for arguments in seen]]
         steps += alone if batch > SMALL_BATCH and kind in ("decode", "prefill") else [mode.call]
     return steps, candidates(decoder, kind, batch)
 
@@ -102,8 +104,10 @@ def runs(step):
 def compile_share(worker, workers):
     """Fills Triton's cache, which is most of the work, on all cores."""
     follow_chosen()
-    counter = itertools.count()
-    for setup in SETUPS:
+    # Each starts elsewhere, so that they do not all compile a setup's other kernels.
+    first = worker * len(SETUPS) // workers
+    for index in (*range(first, len(SETUPS)), *range(first)):
+        setup, counter = SETUPS[index], itertools.count(4 * index)
         gc.collect()
         torch.cuda.empty_cache()
         [step], found = build(1, *setup[:5])
