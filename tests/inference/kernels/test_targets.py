@@ -42,6 +42,7 @@ def test_the_kernels_of_other_families_fit_the_card(capability, kib):
     models += ["olmo3-7b,3,{},bfloat16", "gemma3-12b,4,{},bfloat16"]
     cases = [model.format(size) for model in models for size in (1, 8, 512)]
     cases += ["30b-a3b,1,8,exact", "gpt-oss-20b,4,512,exact,mxfp4", "olmo3-7b,3,1,exact"]
+    cases += ["30b-a3b,8,8,bfloat16,lossless"]
     script = Path(__file__).with_name("compile_for.py")
     printed = subprocess.check_output(
         [sys.executable, script, str(capability), str(kib), *cases, "30b-a3b,8,8,float32"],

@@ -134,8 +134,9 @@ def load_tile(
             place = raw_codes(weight.CODE, words).to(tl.int32, bitcast=True) >> 16
             outside = (place > 0) & (place < 128)
             outliers = weight.outliers + rows[:, None] * weight.OUTLIERS - 1
-            outlier = tl.load(outliers + place, mask=outside, other=0) & -65536
-            values = tl.where(outside, outlier.to(tl.float32, bitcast=True), values)
+            # Not `tl.where`: Triton fails to lay out its condition as an operand of tensor cores.
+            bits = tl.load(outliers + place, outside, other=values.to(tl.int32, bitcast=True))
+            values = (bits & -65536).to(tl.float32, bitcast=True)
         tile = values.to(weight.DTYPE)
     return tile
 
