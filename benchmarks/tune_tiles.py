@@ -66,11 +66,11 @@ class Keeping(Eager):
 
 def build(layers, kind, model, shards, batch, *contexts):
     """A step for each context, and the candidates."""
+    CHOSEN.clear()
     # The head would only add noise to the others' times.
     changes = {} if kind == "head" else {"vocabulary": 2064}
     decoder, steps = random_runner(model, shards, layers, **changes).decoder, []
     ops = decoder.ops
-    CHOSEN.clear()
     for context in contexts:
         runner = Runner(decoder, mode := Keeping(decoder.device))
         prefills = kind == "prefill" or batch > SLOTS

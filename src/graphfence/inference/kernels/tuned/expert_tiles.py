@@ -1,4 +1,4 @@
-"""Tile sizes for experts: reasoned, not measured. `benchmarks/tune_tiles.py` searches them."""
+"""Tile sizes for experts. `benchmarks/tune_tiles.py` searches them."""
 
 from collections.abc import Mapping
 from math import inf
@@ -13,18 +13,18 @@ LONE_NAMES = ("ROWS", "COLUMNS", "num_warps")
 # By whether it is the gate and up projection, whether the weights are narrow, and a bound on the
 # columns. A down projection sums once for each expert, which one warp does with no barrier.
 LONE = {
-    (True, False): {inf: (8, 2048, 4)},
-    (False, False): {1024: (2, 256, 1), inf: (2, 2048, 4)},
+    (True, False): {2048: (2, 256, 1), inf: (8, 2048, 4)},
+    (False, False): {1024: (2, 1024, 1), inf: (2, 2048, 4)},
     (True, True): {inf: (8, 1024, 1)},
     (False, True): {inf: (2, 1024, 1)},
 }
 GROUPED_NAMES = ("PAIRS", "ROWS", "COLUMNS", "num_warps", "num_stages")
 # By the same two, and by a bound on the pairs that an expert has on average.
 GROUPED = {
-    (True, False): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 4), inf: (128, 128, 64, 8, 3)},
-    (False, False): {8: (16, 64, 128, 4, 4), 48: (64, 128, 64, 4, 4), inf: (128, 128, 64, 4, 3)},
-    (True, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 3), inf: (128, 128, 64, 8, 3)},
-    (False, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 3), inf: (128, 128, 64, 8, 3)},
+    (True, False): {8: (16, 64, 128, 4, 3), 48: (32, 128, 64, 4, 4), inf: (128, 128, 64, 8, 3)},
+    (False, False): {8: (16, 64, 128, 4, 4), 48: (32, 128, 64, 4, 4), inf: (128, 128, 64, 4, 3)},
+    (True, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 4), inf: (128, 128, 64, 8, 3)},
+    (False, True): {8: (16, 64, 256, 4, 3), 48: (64, 128, 64, 8, 4), inf: (128, 128, 64, 8, 3)},
 }
 
 

@@ -179,20 +179,27 @@ def times_batch(
         product = tl.zeros([SLICES, ROWS, VECTORS], tl.float32)
         members = vectors[None, None, :]
         offsets = tl.arange(0, SLICES)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, :, None]
+    # 16 bits hold these codes' numbers, and a row's scale is a power of two. It can wait.
+    LATE: tl.constexpr = weight.CODE == "lossless"
     factors = tile_scales(weight, rows, 0, K, COLUMNS)
     most = _most_outliers(weight, rows) if weight.CODE == "lossless" else 0
     for start in range(0, K, COLUMNS):
         words, own = load_words(weight, rows, start, K, COLUMNS), factors
         if weight.GROUP:
             factors = tile_scales(weight, rows, start + COLUMNS, K, COLUMNS)
-        tile = scaled_by(weight, words, own, COLUMNS).to(weight.DTYPE)
+        if LATE:
+            lift = lifts(weight.CODE, COLUMNS)[None, :] * weight.DROP
+            tile = (raw_codes(weight.CODE, words) * lift).to(weight.DTYPE)
+        else:
+            tile = scaled_by(weight, words, own, COLUMNS).to(weight.DTYPE)
         if SLICES > 1:
             tile = tl.permute(tl.reshape(tile, [ROWS, SLICES, WIDTH]), [1, 0, 2])
         columns = start + offsets
         product = tl.dot(tile, tl.load(members + columns, mask=columns < K, other=0.0), product)
     if SLICES > 1:
         product = tl.sum(product, 0)
-    if weight.CODE == "lossless":
+    if LATE:
+        product *= tl.load(weight.scales + rows)[:, None]
         # A row's outliers come first in its room, and most of the room is empty.
         index = 0
         while index < most:

@@ -1,37 +1,58 @@
-"""The tables of `tiles.product` for narrow weights.
+"""The tables of `tiles.product` for narrow weights: the best found on an H100."""
 
-They come from registers and instruction counts, not from timing. `benchmarks/tune_tiles.py`
-searches the alternatives.
-"""
+from typing import Any
 
 import torch
 
 from graphfence.inference.kernels.formats import BITS, Format
 
-_BATCHES = {
-    8: {
-        (4096, 4096): (16, 512, 4, 0, (2048, 0, 0), 4, 4),
-        (28672, 4096): (64, 128, 1, 0, (0, 0, 0), 4, 4),
-    },
-    32: {
-        (4096, 4096): (32, 256, 1, 0, (2048, 0, 0), 8, 3),
-        (28672, 4096): (64, 128, 1, 0, (0, 0, 0), 4, 4),
-    },
+_MANY = {
+    (4096, 4096): (32, 256, 1, 0, (2048, 0), 8, 3),
+    (28672, 4096): (64, 128, 1, 0, (0, 0), 4, 4),
 }
-# By a weight's bits, the batch size and the weight's (rows, columns).
-PRODUCTS = {
+# By a weight's bits, the batch size and the weight's (rows, columns). An eighth number bounds the
+# registers.
+PRODUCTS: dict[int, dict[int, dict[tuple[int, int], tuple[Any, ...]]]] = {
     4: {
         # A matrix of more rows than columns follows a norm, whose work 16 rows share.
         1: {
-            (4096, 4096): (8, 2048, 1, 1, (2048, 0, 0), 2, 1),
-            (4096, 14336): (8, 2048, 1, 1, (8192, 0, 0), 2, 1),
-            (6144, 4096): (16, 4096, 1, 1, (0, 0, 0), 4, 1),
-            (28672, 4096): (16, 4096, 1, 1, (0, 0, 0), 4, 1),
+            (4096, 4096): (8, 4096, 1, 1, (0, 0), 4, 1),
+            (4096, 14336): (4, 2048, 1, 1, (0, 0), 2, 1, 96),
+            (6144, 4096): (16, 2048, 1, 1, (0, 0), 2, 1),
+            (28672, 4096): (16, 4096, 1, 1, (0, 0), 4, 1),
         },
-        **_BATCHES,
+        8: {
+            (4096, 4096): (16, 1024, 8, 0, (1024, 0), 8, 3),
+            (28672, 4096): (32, 256, 4, 0, (1024, 0), 4, 4),
+        },
+        32: _MANY,
     },
-    8: {1: {(4096, 4096): (8, 2048, 1, 1, (4096, 0, 0), 4, 1)}, **_BATCHES},
-    12: {1: {(4096, 4096): (8, 2048, 1, 1, (2048, 0, 0), 4, 1)}, **_BATCHES},
+    8: {
+        1: {
+            (4096, 4096): (16, 4096, 1, 1, (0, 0), 8, 1),
+            (4096, 14336): (4, 1024, 1, 1, (0, 0), 2, 1),
+            (6144, 4096): (8, 1024, 1, 1, (0, 0), 2, 1),
+            (28672, 4096): (4, 512, 1, 1, (0, 8192), 1, 1, 96),
+        },
+        8: {
+            (4096, 4096): (16, 512, 4, 0, (2048, 0), 4, 4),
+            (28672, 4096): (64, 128, 1, 0, (0, 0), 4, 4),
+        },
+        32: _MANY,
+    },
+    12: {
+        1: {
+            (4096, 4096): (4, 1024, 1, 1, (0, 12288), 2, 1),
+            (4096, 14336): (4, 1024, 1, 1, (0, 0), 2, 1),
+            (6144, 4096): (4, 512, 1, 1, (0, 0), 1, 1),
+            (28672, 4096): (4, 512, 1, 1, (0, 8192), 1, 1, 96),
+        },
+        8: {
+            (4096, 4096): (16, 512, 4, 0, (1024, 0), 4, 4),
+            (28672, 4096): (32, 256, 4, 0, (0, 12288), 4, 4),
+        },
+        32: _MANY,
+    },
 }
 
 
@@ -47,9 +68,11 @@ def fitted(tile: dict[str, int], vectors: int, format: Format) -> dict[str, int]
     columns = min(tile["COLUMNS"], 32 * piece(format) * tile["num_warps"])
     rows = tile["ROWS"] if format.span >= 8 else 4
     warps = max(1, columns // (32 * piece(format)))
-    # With 168 registers three programs of four warps share a multiprocessor.
-    bound = _registers(168) if rows <= 8 else {}
-    return tile | {"ROWS": rows, "COLUMNS": columns, "num_warps": warps} | bound
+    tile = tile | {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+    # With 168 registers three programs of four warps share a multiprocessor. Fewer are enough only
+    # where a whole piece has one scale.
+    most = tile.pop("maxnreg", 168)
+    return tile | (_registers(most if format.span >= 16 else 168) if rows <= 8 else {})
 
 
 def _registers(most: int) -> dict[str, int]:

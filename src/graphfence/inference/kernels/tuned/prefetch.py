@@ -21,15 +21,13 @@ def prefetch(
     HALVES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`early` has three distances, and no choice of them changes a result.
+    """`early` has two distances, and no choice of them changes a result.
 
-    - So many columns of the program's own `rows`, after those that are `HELD` in registers.
-    - So many KiB from the matrix's start, which the first programs share.
-    - Each program fetches for the one whose rows lie so many KiB further on.
-
-    With `HALVES`, the programs go through both halves of the matrix side by side.
+    The first is in columns of the program's own `rows`, after those that are `HELD` in registers.
+    The second is in KiB from the matrix's start, or from the starts of its `HALVES`, and the first
+    programs share it. More is soon slower: L2 is smaller than the rows that are being worked on.
     """
-    ahead, lead, onward = early
+    ahead, lead = early
     PLAIN: tl.constexpr = weight.CODE == "plain"
     ROW: tl.constexpr = 2 * K if PLAIN else 4 * weight.STRIDE
     if PDL and ROW % 16 == 0:
@@ -40,15 +38,11 @@ def prefetch(
         if ahead > 0:
             starts, size = start + rows.to(tl.int64) * ROW, ahead // 8 * EIGHT
             _along_rows(starts, HELD // 8 * EIGHT, size, ROW // PLANES, PLANES)
-        PARTS: tl.constexpr = 2 if HALVES else 1
-        PART: tl.constexpr = N // PARTS * ROW
-        program = (tl.program_id(0) + tl.program_id(1)).to(tl.int64)
+        program = tl.program_id(0) + tl.program_id(1)
         if lead > 0 and program < _FIRST:
+            PARTS: tl.constexpr = 2 if HALVES else 1
             share = lead // 16 * (16 * 1024 // PARTS // _FIRST)
-            _in_parts(start, program * share, share, PART, PARTS)
-        if onward > 0:
-            OWN: tl.constexpr = rows.shape[0] // PARTS * ROW
-            _in_parts(start, program * OWN + onward * (1024 // PARTS), OWN, PART, PARTS)
+            _in_parts(start, (program * share).to(tl.int64), share, N // PARTS * ROW, PARTS)
 
 
 @triton.jit
