@@ -105,7 +105,7 @@ def first_tile(
     release_next(PDL)
     if weight.CODE == "plain":
         starts = weight.data + rows.to(tl.int64) * K
-        held = starts, _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
+        held: tl.tuple = starts, _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
     else:
         held = narrow_matvec.first_tile(weight, rows, K, COLUMNS) if HOLDS else ()
     return held
