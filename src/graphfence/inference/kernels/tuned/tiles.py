@@ -14,15 +14,16 @@ from graphfence.inference.kernels.tuned import narrow_tiles
 Tile = dict[str, Any]
 
 NAMES = ("ROWS", "COLUMNS", "SLICES", "HOLDS", "early", "num_warps", "num_stages")
-# The best found on an H100, by batch size and the weight's (rows, columns).
+# The best found on an H100, by batch size and the weight's (rows, columns). Search again after any
+# change to a kernel: two more registers can cost a program's place, and a third of its speed.
 _PRODUCTS = {
     1: {
         (128, 2048): (2, 2048, 1, 1, (0, 8192), 4, 1),
         (768, 4096): (2, 2048, 1, 1, (4096, 0), 4, 1),
-        (2048, 2048): (8, 1024, 1, 1, (2048, 0), 4, 1),
+        (2048, 2048): (2, 2048, 1, 1, (0, 0), 2, 1),
         (2048, 4096): (2, 2048, 1, 1, (1024, 0), 2, 1),
-        (2048, 8192): (4, 4096, 1, 1, (0, 0), 4, 1),
-        (3072, 2048): (4, 1024, 1, 1, (0, 0), 4, 1),
+        (2048, 8192): (4, 2048, 1, 1, (2048, 0), 4, 1),
+        (3072, 2048): (8, 2048, 1, 1, (1024, 0), 4, 1),
         (3584, 4096): (2, 2048, 1, 1, (0, 0), 2, 1),
         (4096, 512): (4, 512, 1, 1, (0, 0), 1, 1),
         (4096, 1792): (8, 1024, 1, 1, (4096, 0), 4, 1),
@@ -31,7 +32,7 @@ _PRODUCTS = {
         (5120, 2048): (8, 1024, 1, 1, (0, 0), 4, 1),
         (6144, 4096): (4, 2048, 1, 1, (0, 0), 8, 1),
         (16032, 4096): (2, 2048, 1, 1, (0, 0), 4, 1),
-        (16384, 2048): (8, 2048, 1, 1, (0, 0), 4, 1),
+        (16384, 2048): (16, 512, 1, 1, (0, 8192), 4, 1),
         (28672, 4096): (8, 2048, 1, 1, (0, 8192), 4, 1),
         (128256, 2048): (4, 2048, 1, 1, (0, 0), 8, 1),
         (128256, 4096): (8, 4096, 1, 1, (0, 0), 8, 1),
@@ -52,20 +53,21 @@ _PRODUCTS = {
         (2048, 2048): (16, 512, 1, 0, (0, 0), 4, 4),
         (2048, 8192): (16, 512, 1, 0, (0, 0), 4, 4),
         (3072, 2048): (64, 128, 1, 0, (0, 0), 4, 6),
-        (4096, 4096): (64, 128, 1, 0, (0, 0), 4, 6),
-        (4096, 14336): (32, 512, 1, 0, (0, 0), 4, 4),
+        (4096, 4096): (64, 128, 1, 0, (512, 0), 4, 6),
+        (4096, 14336): (32, 512, 1, 0, (512, 0), 4, 4),
+        (6144, 4096): (64, 128, 1, 0, (2048, 0), 4, 6),
         (16384, 2048): (64, 128, 1, 0, (0, 0), 4, 4),
-        (28672, 4096): (128, 128, 1, 0, (0, 0), 8, 3),
+        (28672, 4096): (128, 128, 1, 0, (512, 0), 8, 3),
         (128256, 2048): (64, 128, 1, 0, (0, 0), 4, 4),
     },
 }
 _LONE_NAMES = ("MEMBERS", "TOKENS", "num_warps", "maxnreg")
-# By the bound on the context, and by head width. `TOKENS` divides the bound. With 168 registers
-# three programs share a multiprocessor, so that none has to start after the others have ended.
+# By the bound on the context, and by head width in 16 bits. `TOKENS` divides the bound. With 168
+# registers three programs share a multiprocessor, so that none starts after the others have ended.
 _LONE = {
-    256: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255)},
-    512: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255)},
-    1024: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255)},
+    256: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
+    512: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
+    1024: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
     1536: {64: (1, 128, 4, 168), 128: (1, 128, 4, 168)},
     2048: {64: (1, 128, 4, 168), 128: (1, 128, 4, 168)},
 }
@@ -120,10 +122,9 @@ def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
 
 def lone_attention(context: int, width: int, itemsize: int) -> Tile | None:
     """For one decode: see `attend_alone`. None if its tile would not fit into registers."""
-    if itemsize * width > 256:
-        return None
     table = _LONE[min(bound for bound in _LONE if bound >= context)]
-    return dict(zip(_LONE_NAMES, table[64 if width <= 64 else 128], strict=True))
+    found = table.get(max(64, next_power_of_2(width * itemsize // 2)))
+    return None if found is None else dict(zip(_LONE_NAMES, found, strict=True))
 
 
 def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Tile:
