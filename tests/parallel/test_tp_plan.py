@@ -128,11 +128,17 @@ def test_a_model_that_also_sees_images():
 @torch.no_grad()
 def errors_of_a_real_model():
     whole = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    tokens = torch.arange(100, 140)[None]
+    tokens = torch.arange(100, 420).view(8, 40)
     wanted, narrow = whole(tokens).logits, copy.deepcopy(whole).bfloat16()
-    rounding = relative_error(narrow(tokens).logits, wanted)
-    errors = [relative_error(parallelize(each)(tokens).logits, wanted) for each in (whole, narrow)]
-    return *errors, rounding
+
+    def typical(model):
+        """In 16 bits a prompt's error is mostly one token's, and changes with any rounding."""
+        errors = (model(tokens).logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+        return errors.median().item()
+
+    rounding = typical(narrow)
+    wide = relative_error(parallelize(whole)(tokens).logits, wanted)
+    return wide, typical(parallelize(narrow)), rounding
 
 
 @pytest.mark.slow
