@@ -10,7 +10,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-ORDINARY = {"_locate", "_attend_prefill", "_swiglu", "_adjust"}
+ORDINARY = {"_locate", "_attend_prefill", "_swiglu", "_adjust", "_widen"}
 
 
 @pytest.mark.parametrize(

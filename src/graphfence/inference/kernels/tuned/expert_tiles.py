@@ -23,7 +23,7 @@ GROUPED_NAMES = ("PAIRS", "ROWS", "COLUMNS", "num_warps", "num_stages")
 GROUPED = {
     (True, False): {8: (16, 64, 128, 4, 3), 48: (32, 128, 64, 4, 4), inf: (128, 128, 64, 8, 3)},
     (False, False): {8: (16, 64, 128, 4, 4), 48: (32, 128, 64, 4, 4), inf: (128, 128, 64, 4, 3)},
-    (True, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 4), inf: (128, 128, 64, 8, 3)},
+    (True, True): {8: (16, 64, 128, 4, 3), 48: (64, 64, 64, 4, 4), inf: (128, 64, 64, 8, 4)},
     (False, True): {8: (16, 64, 256, 4, 3), 48: (64, 128, 64, 8, 4), inf: (128, 128, 64, 8, 3)},
 }
 
@@ -45,6 +45,9 @@ def grouped(gated: bool, pairs: float, weight: Packed, memory: int) -> Tile:
     if weight.dtype.itemsize == 4:
         # Without tensor cores, the operands of a product are all in registers.
         tile |= {"PAIRS": 16, "ROWS": 64, "COLUMNS": 32, "num_warps": 4}
+    if weight.format is not None and weight.format.code == "lossless":
+        # Its outliers take the registers of a wider tile.
+        tile |= {"ROWS": min(tile["ROWS"], 8 * tile["num_warps"]), "COLUMNS": 64}
     column_bytes = weight.dtype.itemsize * ((1 + gated) * tile["ROWS"] + tile["PAIRS"])
     while tile["COLUMNS"] > 32 and column_bytes * tile["COLUMNS"] * tile["num_stages"] > memory:
         tile["COLUMNS"] //= 2

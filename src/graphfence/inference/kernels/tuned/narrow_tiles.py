@@ -9,7 +9,6 @@ from graphfence.inference.kernels.formats import BITS, Format
 _MANY = {
     (4096, 4096): (16, 512, 4, 0, (512, 0), 4, 3),
     (4096, 14336): (16, 512, 4, 0, (4096, 0), 4, 3),
-    (6144, 4096): (64, 128, 1, 0, (1024, 0), 4, 4),
     (28672, 4096): (32, 256, 4, 0, (512, 0), 4, 3),
 }
 # By a weight's bits, the batch size and the weight's (rows, columns). An eighth number bounds the
@@ -48,7 +47,7 @@ PRODUCTS: dict[int, dict[int, dict[tuple[int, int], tuple[Any, ...]]]] = {
             (4096, 4096): (4, 1024, 1, 1, (0, 12288), 2, 1),
             (4096, 14336): (4, 1024, 1, 1, (0, 0), 2, 1),
             (6144, 4096): (4, 512, 1, 1, (0, 0), 1, 1),
-            (28672, 4096): (4, 512, 1, 1, (0, 8192), 1, 1, 96),
+            (28672, 4096): (4, 512, 1, 1, (0, 8192), 1, 1, 104),
         },
         8: {
             (4096, 4096): (16, 512, 4, 0, (4096, 0), 4, 4),
@@ -69,7 +68,7 @@ def piece(format: Format) -> int:
 def fitted(tile: dict[str, int], vectors: int, format: Format) -> dict[str, int]:
     """Gives each thread one piece of a row, and fewer weights where each has its own scale."""
     if vectors > 1:
-        return tile | {"COLUMNS": 128} | _registers(255) if format.span < 8 else tile
+        return tile | {"ROWS": 16, "COLUMNS": 128} | _registers(255) if format.span < 8 else tile
     columns = min(tile["COLUMNS"], 32 * piece(format) * tile["num_warps"])
     rows = tile["ROWS"] if format.span >= 8 else 4
     warps = max(1, columns // (32 * piece(format)))
@@ -77,7 +76,9 @@ def fitted(tile: dict[str, int], vectors: int, format: Format) -> dict[str, int]
     # With 168 registers three programs of four warps share a multiprocessor. Fewer are enough only
     # where a whole piece has one scale.
     most = tile.pop("maxnreg", 168)
-    return tile | (_registers(most if format.span >= 16 else 168) if rows <= 8 else {})
+    if rows > 8:
+        return tile | _registers(255) if format.skew else tile
+    return tile | _registers(most if format.span >= 16 else 168)
 
 
 def _registers(most: int) -> dict[str, int]:
