@@ -105,9 +105,11 @@ def first_tile(
     release_next(PDL)
     if weight.CODE == "plain":
         starts = weight.data + rows.to(tl.int64) * K
-        held: tl.tuple = starts, _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
+        # On a line of its own, where the interpreter too makes a tensor of the zero.
+        tile = _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
+        held = starts, tile
     else:
-        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS) if HOLDS else ()
+        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS) if HOLDS else ()  # type: ignore[assignment]
     return held
 
 
