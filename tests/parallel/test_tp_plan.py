@@ -1,6 +1,7 @@
 """`parallelize` with no plan, against the whole transformers model that it started from."""
 
 import copy
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -9,7 +10,12 @@ from checkpoints import SMOL
 from rank_pool import on_ranks
 from tiny_families import compare, relative_error, tiny
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from graphfence import InputError, parallelize
 
@@ -128,17 +134,13 @@ def test_a_model_that_also_sees_images():
 @torch.no_grad()
 def errors_of_a_real_model():
     whole = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    tokens = torch.arange(100, 420).view(8, 40)
+    # In a few dozen tokens, one that rounding has tipped can be most of the error.
+    text = " ".join(topics.values())[:60_000]
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(SMOL).encode(text)[:2048]).view(16, 128)
     wanted, narrow = whole(tokens).logits, copy.deepcopy(whole).bfloat16()
-
-    def typical(model):
-        """In 16 bits a prompt's error is mostly one token's, and changes with any rounding."""
-        errors = (model(tokens).logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-        return errors.median().item()
-
-    rounding = typical(narrow)
-    wide = relative_error(parallelize(whole)(tokens).logits, wanted)
-    return wide, typical(parallelize(narrow)), rounding
+    rounding = relative_error(narrow(tokens).logits, wanted)
+    errors = [relative_error(parallelize(each)(tokens).logits, wanted) for each in (whole, narrow)]
+    return *errors, rounding
 
 
 @pytest.mark.slow
