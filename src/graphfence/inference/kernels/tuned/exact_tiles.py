@@ -8,7 +8,7 @@ import math
 from triton import next_power_of_2
 
 from graphfence.inference.kernels.formats import Packed
-from graphfence.inference.kernels.tuned.tiles import Tile, nearest
+from graphfence.inference.kernels.tuned.tiles import Tile, nearest, within
 
 NAMES = ("ROWS", "COLUMNS", "VECTORS", "SLICES", "early", "num_warps", "num_stages")
 # The best found on an H100: by whether the sum is in chunks, by a bound on the tokens, and by the
@@ -50,8 +50,7 @@ TILES = {
 
 def product(weight: Packed, tokens: int, chunk: int, memory: int) -> Tile:
     """The nearest shape's, cut to fit into so many bytes of shared `memory`."""
-    tables = TILES[chunk > 0]
-    table = tables[min(bound for bound in tables if bound >= tokens)]
+    table = within(TILES[chunk > 0], tokens)
     tile = dict(zip(NAMES, nearest(table, *weight.shape), strict=True))
     return fitted(tile, weight, tokens, chunk, memory)
 

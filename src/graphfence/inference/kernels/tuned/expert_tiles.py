@@ -1,13 +1,12 @@
 """Tile sizes for experts. `benchmarks/tune_tiles.py` searches them."""
 
-from collections.abc import Mapping
 from math import inf
 
 from triton import next_power_of_2
 
 from graphfence.inference.kernels.formats import Packed
 from graphfence.inference.kernels.tuned import narrow_tiles
-from graphfence.inference.kernels.tuned.tiles import Tile
+from graphfence.inference.kernels.tuned.tiles import Tile, within
 
 LONE_NAMES = ("ROWS", "COLUMNS", "num_warps")
 # By whether it is the gate and up projection, whether the weights are narrow, and a bound on the
@@ -30,7 +29,8 @@ GROUPED = {
 
 def lone(gated: bool, weight: Packed) -> Tile:
     """For one token: see `lone_experts`."""
-    tile = _within(LONE[gated, weight.format is not None], weight.shape[1], LONE_NAMES)
+    found = within(LONE[gated, weight.format is not None], weight.shape[1])
+    tile: Tile = dict(zip(LONE_NAMES, found, strict=True))
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(weight.shape[1])))
     if weight.format is None:
         return tile
@@ -41,7 +41,8 @@ def lone(gated: bool, weight: Packed) -> Tile:
 
 def grouped(gated: bool, pairs: float, weight: Packed, memory: int) -> Tile:
     """For experts with so many `pairs` each, cut to fit the shared `memory`: see `grouped`."""
-    tile = _within(GROUPED[gated, weight.format is not None], pairs, GROUPED_NAMES)
+    found = within(GROUPED[gated, weight.format is not None], pairs)
+    tile: Tile = dict(zip(GROUPED_NAMES, found, strict=True))
     if weight.dtype.itemsize == 4:
         # Without tensor cores, the operands of a product are all in registers.
         tile |= {"PAIRS": 16, "ROWS": 64, "COLUMNS": 32, "num_warps": 4}
@@ -52,7 +53,3 @@ def grouped(gated: bool, pairs: float, weight: Packed, memory: int) -> Tile:
     while tile["COLUMNS"] > 32 and column_bytes * tile["COLUMNS"] * tile["num_stages"] > memory:
         tile["COLUMNS"] //= 2
     return tile
-
-
-def _within(table: Mapping[float, tuple[int, ...]], size: float, names: tuple[str, ...]) -> Tile:
-    return dict(zip(names, table[min(bound for bound in table if bound >= size)], strict=True))

@@ -182,7 +182,7 @@ def times_batch(
     # 16 bits hold these codes' numbers, and a row's scale is a power of two. It can wait.
     LATE: tl.constexpr = weight.CODE == "lossless"
     factors = tile_scales(weight, rows, 0, K, COLUMNS)
-    most = _most_outliers(weight, rows) if weight.CODE == "lossless" else 0
+    most = _most_outliers(weight, rows) if LATE else 0
     for start in range(0, K, COLUMNS):
         words, own = load_words(weight, rows, start, K, COLUMNS), factors
         if weight.GROUP:

@@ -1,4 +1,8 @@
-"""The tables of `tiles.product` for narrow weights: the best found on an H100."""
+"""The tables of `tiles.product` for narrow weights.
+
+They are the best found on an H100, or a neighbour where that spills registers in some format.
+`_MANY` was timed with int4 alone.
+"""
 
 from typing import Any
 

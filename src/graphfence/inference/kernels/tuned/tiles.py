@@ -112,6 +112,11 @@ def nearest(table: Mapping[tuple[int, int], tuple[Any, ...]], *shape: int) -> tu
     return table[min(table, key=lambda known: math.dist(wanted, list(map(math.log, known))))]
 
 
+def within(table: Mapping[Any, Any], size: float) -> Any:
+    """The entry of the least bound that `size` does not pass."""
+    return table[min(bound for bound in table if bound >= size)]
+
+
 def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
     # Hopper's 64-row products read their operands in place, and so hold one stage more.
     stages = max(1, tile["num_stages"] - (tile["ROWS"] < 64))
@@ -122,8 +127,7 @@ def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
 
 def lone_attention(context: int, width: int, itemsize: int) -> Tile | None:
     """For one decode: see `attend_alone`. None if its tile would not fit into registers."""
-    table = _LONE[min(bound for bound in _LONE if bound >= context)]
-    found = table.get(max(64, next_power_of_2(width * itemsize // 2)))
+    found = within(_LONE, context).get(max(64, next_power_of_2(width * itemsize // 2)))
     return None if found is None else dict(zip(_LONE_NAMES, found, strict=True))
 
 
