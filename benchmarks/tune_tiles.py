@@ -33,7 +33,7 @@ from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import SLOTS
 
-LAYERS = 6
+LAYERS = 12
 SETUPS = [
     (kind, f"random:{model}", *map(int, sizes))
     for kind, model, *sizes in (setup.split(",") for setup in sys.argv[2:])
