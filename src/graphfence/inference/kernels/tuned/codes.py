@@ -52,14 +52,31 @@ def raw_codes(CODE: tl.constexpr, words: tl.tuple) -> tl.tensor:
             # 0x81C00000
             bits = tl.interleave(even, _four(w << 24, w << 16, w << 8, w)) >> 6 & -0x7E400000
         else:
-            v, u = words[1], words[2]
-            rest = w >> 11 & 0x000F000F | v >> 7 & 0x00F000F0
-            rest |= u >> 3 & 0x07000700 | (u & 0x40004000) << 1
-            pairs = _four(w, v, u, rest)
+            pairs = _lossless_pairs(words)
             # 0x87FF0000
             bits = tl.interleave(pairs << 16, pairs) & -0x78010000
         codes = bits.to(tl.float32, bitcast=True)
     return codes
+
+
+@triton.jit
+def _lossless_pairs(words: tl.tuple) -> tl.tensor:
+    w, v, u = words
+    rest = w >> 11 & 0x000F000F | v >> 7 & 0x00F000F0
+    return _four(w, v, u, rest | u >> 3 & 0x07000700 | (u & 0x40004000) << 1)
+
+
+@triton.jit
+def lossless_numbers(words: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, columns], before the rows' scales."""
+    if DTYPE == tl.bfloat16:
+        # Masked with 0x87FF87FF, a pair is two tiny numbers, which one instruction lifts.
+        pairs = _lossless_pairs(words) & -0x78007801
+        codes = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+        numbers = codes.to(DTYPE, bitcast=True) * tl.full([1, 1], 2.0**126, DTYPE)
+    else:
+        numbers = (raw_codes("lossless", words) * 2.0**126).to(DTYPE)
+    return numbers
 
 
 @triton.jit

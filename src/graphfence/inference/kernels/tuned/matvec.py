@@ -109,7 +109,7 @@ def first_tile(
         tile = _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
         held = starts, tile
     else:
-        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS) if HOLDS else ()  # type: ignore[assignment]
+        held = narrow_matvec.first_tile(weight, rows, K, COLUMNS, HOLDS)
     return held
 
 
@@ -138,7 +138,7 @@ def multiply(
         if weight.CODE == "plain":
             product = _times_batch(held[1], held[0], vectors, K, COLUMNS, SLICES)
         else:
-            product = narrow_matvec.times_batch(weight, rows, vectors, K, COLUMNS, SLICES)
+            product = narrow_matvec.times_batch(held, weight, rows, vectors, K, COLUMNS, SLICES)
     return product
 
 

@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from graphfence.inference.kernels.tuned.codes import as_scales, as_zeros, lifts, raw_codes
+from graphfence.inference.kernels.tuned.codes import (
+    as_scales,
+    as_zeros,
+    lifts,
+    lossless_numbers,
+    raw_codes,
+)
 from graphfence.inference.kernels.tuned.weights import (
     Operand,
     load_outliers,
@@ -19,14 +25,15 @@ from graphfence.inference.kernels.tuned.weights import (
 
 @triton.jit
 def first_tile(
-    weight: Operand, rows: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
+    weight: Operand, rows: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr, HOLDS: tl.constexpr
 ) -> tl.tuple:
     # What the end needs is asked for now: by then nothing else would be in flight.
     by_row = () if weight.GROUP else load_scales(weight, rows)
     outliers = 0
     if weight.CODE == "lossless":
         outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
-    return _load_pieces(weight, rows, 0, K, COLUMNS), by_row, outliers
+    pieces = _load_pieces(weight, rows, 0, K, COLUMNS) if HOLDS else ()
+    return pieces, by_row, outliers
 
 
 @triton.jit
@@ -155,13 +162,8 @@ def _missing(outliers: tl.tensor, first: int, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _most_outliers(weight: Operand, rows: tl.tensor) -> tl.tensor:
-    outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
-    return tl.max(tl.sum((outliers != 0).to(tl.int32), 1))
-
-
-@triton.jit
 def times_batch(
+    held: tl.tuple,
     weight: Operand,
     rows: tl.tensor,
     vectors: tl.tensor,
@@ -182,14 +184,12 @@ def times_batch(
     # 16 bits hold these codes' numbers, and a row's scale is a power of two. It can wait.
     LATE: tl.constexpr = weight.CODE == "lossless"
     factors = tile_scales(weight, rows, 0, K, COLUMNS)
-    most = _most_outliers(weight, rows) if LATE else 0
     for start in range(0, K, COLUMNS):
         words, own = load_words(weight, rows, start, K, COLUMNS), factors
         if weight.GROUP:
             factors = tile_scales(weight, rows, start + COLUMNS, K, COLUMNS)
         if LATE:
-            lift = lifts(weight.CODE, COLUMNS)[None, :] * weight.DROP
-            tile = (raw_codes(weight.CODE, words) * lift).to(weight.DTYPE)
+            tile = lossless_numbers(words, weight.DTYPE)
         else:
             tile = scaled_by(weight, words, own, COLUMNS).to(weight.DTYPE)
         if SLICES > 1:
@@ -199,12 +199,13 @@ def times_batch(
     if SLICES > 1:
         product = tl.sum(product, 0)
     if LATE:
-        product *= tl.load(weight.scales + rows)[:, None]
+        scales = held[1][0]
+        product *= scales[:, None]
         # A row's outliers come first in its room, and most of the room is empty.
-        index = 0
+        index, most = 0, tl.max(tl.sum((held[2] != 0).to(tl.int32), 1))
         while index < most:
             outliers = load_outliers(weight, rows, index, 4)
-            missing = _missing(outliers, index, tl.load(weight.scales + rows))[:, None, :]
+            missing = _missing(outliers, index, scales)[:, None, :]
             places = vectors[None, :, None] + (outliers & 65535)[:, None, :]
             product += tl.sum(missing * tl.load(places, missing != 0, other=0.0).to(tl.float32), 2)
             index += 4

@@ -54,10 +54,10 @@ PRODUCTS: dict[int, dict[int, dict[tuple[int, int], tuple[Any, ...]]]] = {
             (28672, 4096): (4, 512, 1, 1, (0, 8192), 1, 1, 104),
         },
         8: {
-            (4096, 4096): (16, 512, 4, 0, (4096, 0), 4, 4),
-            (4096, 14336): (16, 1024, 8, 0, (0, 12288), 8, 3),
+            (4096, 4096): (16, 512, 4, 0, (0, 8192), 4, 4),
+            (4096, 14336): (16, 1024, 8, 0, (1024, 0), 8, 3),
             (6144, 4096): (16, 512, 4, 0, (512, 0), 4, 3),
-            (28672, 4096): (32, 256, 4, 0, (1024, 0), 4, 3),
+            (28672, 4096): (32, 256, 4, 0, (512, 0), 4, 3, 128),
         },
         32: _MANY,
     },
@@ -71,20 +71,23 @@ def piece(format: Format) -> int:
 
 def fitted(tile: dict[str, int], vectors: int, format: Format) -> dict[str, int]:
     """Gives each thread one piece of a row, and fewer weights where each has its own scale."""
+    tile = dict(tile)
+    most = tile.pop("maxnreg", None)
+    if vectors > 1 and format.span < 8:
+        return tile | {"ROWS": 16, "COLUMNS": 128} | _registers(255)
     if vectors > 1:
-        return tile | {"ROWS": 16, "COLUMNS": 128} | _registers(255) if format.span < 8 else tile
+        return tile | _registers(most)
     columns = min(tile["COLUMNS"], 32 * piece(format) * tile["num_warps"])
     rows = tile["ROWS"] if format.span >= 8 else 4
     warps = max(1, columns // (32 * piece(format)))
     tile = tile | {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
     # With 168 registers three programs of four warps share a multiprocessor. Fewer are enough only
     # where a whole piece has one scale.
-    most = tile.pop("maxnreg", 168)
     if rows > 8:
         return tile | _registers(255) if format.skew else tile
-    return tile | _registers(most if format.span >= 16 else 168)
+    return tile | _registers(most if most and format.span >= 16 else 168)
 
 
-def _registers(most: int) -> dict[str, int]:
+def _registers(most: int | None) -> dict[str, int]:
     """With no bound, ptxas spills a few to get under 128. ROCm refuses the keyword."""
-    return {"maxnreg": most} if torch.version.hip is None else {}
+    return {"maxnreg": most} if most and torch.version.hip is None else {}
