@@ -14,7 +14,12 @@ from torch import Tensor
 
 from graphfence.inference.kernels.tuned.dependent import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.tuned.fixed_point import UNFUSED
-from graphfence.inference.kernels.tuned.pages import cache_offset, cache_row, load_heads
+from graphfence.inference.kernels.tuned.pages import (
+    cache_offset,
+    cache_row,
+    load_heads,
+    prefetch_pages,
+)
 from graphfence.inference.kernels.tuned.splits import heads_from, load_sinks, new_parts
 
 SPLIT_TOKENS = 64
@@ -109,6 +114,10 @@ def _attend_exactly(
             await_inputs(PDL)
         return
 
+    if PDL and offered > 1:
+        begin = (first + program) * TOKENS
+        end = tl.minimum(begin + TOKENS, position + 1)
+        prefetch_pages(keys, values, pages, begin, end, kv_head, KV_HEADS, WIDTH)
     await_inputs(PDL)
     head, held = heads_from(kv_head * GROUP - skipped, QUERIES, GROUP, HEADS)
     head, held, columns = head[:, None], held[:, None], tl.arange(0, BLOCK)[None, :]

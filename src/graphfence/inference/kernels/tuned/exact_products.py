@@ -154,13 +154,18 @@ def _chunked(
     prefetch(weight, rows, early, N, K, 0, False, PDL)
     await_inputs(PDL)
     vectors, real = x + members * K, members < tokens
+    inside = real[:, None] & (wanted < N)[None, :]
+    # A small tile has the registers to ask for the residual first, and no time to wait for it last.
+    if residual is not None and SLICES > 1:
+        added = tl.load(residual + members[:, None] * N + wanted[None, :], inside)
     if SLICES == 1:
         total = chunked_product(weight, rows, vectors, real, scale, K, COLUMNS, CHUNK)
     else:
         total = sliced_product(weight, rows, vectors, real, scale, K, COLUMNS, CHUNK, SLICES)
-    inside = real[:, None] & (wanted < N)[None, :]
     if bias is not None:
         total += fixed(tl.load(bias + rows).to(tl.float32), scale)[None, :]
     if residual is not None:
-        total += fixed(tl.load(residual + members[:, None] * N + wanted[None, :], inside), 1.0)
+        if SLICES == 1:
+            added = tl.load(residual + members[:, None] * N + wanted[None, :], inside)
+        total += fixed(added, 1.0)
     store_total(out, members[:, None], wanted[None, :], total, inside, N, LIMBS)

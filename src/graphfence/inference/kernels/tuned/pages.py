@@ -2,8 +2,10 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
 from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.tuned.prefetch import fetch
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 
@@ -36,3 +38,23 @@ def load_heads(
     columns = tl.arange(0, BLOCK)[None, :]
     inside = wanted[:, None] if WIDTH == BLOCK else wanted[:, None] & (columns < WIDTH)
     return tl.load(cache + offsets[:, None] + columns, mask=inside, other=0.0)
+
+
+@triton.jit
+def prefetch_pages(
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Brings one head's positions from `begin`, a page's first, to `end` into L2. SM90 only."""
+    threads = tl.arange(0, num_threads())
+    firsts = begin + threads // 2 * _PAGE
+    offsets = cache_offset(cache_row(pages, firsts, firsts < end), kv_head, KV_HEADS, WIDTH)
+    starts = tl.where(threads % 2 == 0, keys + offsets, values + offsets).to(tl.int64)
+    SIZE: tl.constexpr = _PAGE * WIDTH * keys.dtype.element_ty.primitive_bitwidth // 8
+    fetch(starts, tl.where(firsts < end, SIZE, 0))

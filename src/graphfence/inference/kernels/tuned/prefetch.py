@@ -55,7 +55,7 @@ def _along_rows(
         piece = tl.cdiv(tl.minimum(size, PLANE - FIRST), 16 * PIECES) * 16
         places = FIRST + tl.arange(0, PIECES)[None, :] * piece
         for plane in tl.static_range(PLANES):
-            _fetch(starts[:, None] + plane * PLANE + places, tl.minimum(piece, PLANE - places))
+            fetch(starts[:, None] + plane * PLANE + places, tl.minimum(piece, PLANE - places))
 
 
 @triton.jit
@@ -67,11 +67,11 @@ def _in_parts(
     piece = tl.maximum(tl.cdiv(size, 16 * num_threads() // PARTS) * 16, 8192)
     places, left = threads // PARTS * piece, tl.minimum(size, PART - first).to(tl.int32)
     starts = start + first + (threads % PARTS).to(tl.int64) * PART
-    _fetch(starts + places, tl.minimum(piece, left - places))
+    fetch(starts + places, tl.minimum(piece, left - places))
 
 
 @triton.jit
-def _fetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
+def fetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
     """Both are multiples of 16. A size that is not positive asks for nothing."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0;"
