@@ -15,6 +15,7 @@ from rank_pool import on_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphfence import LLM
+from graphfence.inference.checkpoints import shapes
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.runtime.options import MODES
 
@@ -82,6 +83,16 @@ def test_a_thousand_repeats_under_changing_load(exact):
                 if each is prompt:
                     found.add((tuple(output.token_ids), tuple(output.logprobs)))
     assert (len(found) == 1) == exact
+
+
+def test_the_tiles_of_a_large_model_give_the_same_bits(monkeypatch):
+    monkeypatch.setitem(shapes._CONFIGS["8b"], "num_hidden_layers", 2)
+    prompts, found = [prompt_of(150, seed, 4000) for seed in range(400)], []
+    for batch in (1, 12, 40, 200, 400):
+        with LLM("random:8b", exact=True) as llm:
+            first, *_ = llm.generate(prompts[:batch], max_new_tokens=48, temperature=0, logprobs=2)
+        found.append((first.token_ids, first.logprobs))
+    assert found == [found[0]] * 5
 
 
 def test_it_is_no_less_accurate_than_the_default():
