@@ -224,7 +224,8 @@ def test_on_a_gpu_float32_gives_plain_decodings_output(models, draft, mode):
     ],
 )
 def test_on_a_gpu_the_tuned_kernels_give_the_same_bits_when_exact(models, mode, ranks, draft):
-    requests = traffic(6, 30 if (mode, ranks) == ("graph", 1) else 4)
+    # `narrow` is right only where the noise decides, which it shares with the target.
+    requests = traffic(6, 30 if (mode, ranks) == ("graph", 1) else 4) + CROWD[:1]
     plain = {"device": "cuda", "exact": True, "mode": "graph"}
     arguments = models.checkpoint, requests, {**plain, "mode": mode, "draft": models.names[draft]}
     if ranks == 1:
