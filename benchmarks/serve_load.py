@@ -42,12 +42,12 @@ Job = tuple[list[int], int]
 
 def singles() -> list[Job]:
     """The first one warms up."""
-    rng = random.Random(0)
+    rng = random.Random(2)
     return [(rng.choices(TOKENS, k=SINGLE[0]), SINGLE[1]) for _ in range(SINGLE_RUNS + 1)]
 
 
-def mixed(count: int, shortest: int = 100, longest: int = 1024) -> list[Job]:
-    return list(zip(*MixedLoad(count, shortest, longest).draw(len(TOKENS), longest), strict=True))
+def mixed(count: int) -> list[Job]:
+    return list(zip(*MixedLoad(count).draw(len(TOKENS)), strict=True))
 
 
 def measure_llm(given: argparse.Namespace) -> None:
@@ -65,9 +65,7 @@ def measure_llm(given: argparse.Namespace) -> None:
         if "single" in given.parts:
             show("LLM", "batch 1", statistics.median([rate([job]) for job in singles()][1:]))
         if "mixed" in given.parts:
-            # A batch that drains meets every kernel, which a server does as it warms up.
-            few = mixed(min(given.requests, 128), 100, 100)
-            rate([(prompt, 1 + place // 2) for place, (prompt, _) in enumerate(few)])
+            rate(list(zip(*MixedLoad(given.requests).draining(len(TOKENS)), strict=True)))
             show("LLM", "mixed load", rate(mixed(given.requests)))
 
 
@@ -154,9 +152,11 @@ async def measure_server(
 
     async with session(url) as http:
         client = Client(who, model, http)
+        first, *others = singles()
+        await client.rate([first], given.limit)
         if "single" in given.parts:
-            rates = [(await client.rate([job], given.limit))[0] for job in singles()]
-            show(who, "batch 1", statistics.median(rates[1:]))
+            rates = [(await client.rate([job], given.limit))[0] for job in others]
+            show(who, "batch 1", statistics.median(rates))
         if "clients" in given.parts:
             for count in map(int, given.clients):
                 await timed(f"{count} clients", client.delays(count, given.seconds))

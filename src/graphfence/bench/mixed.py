@@ -27,6 +27,12 @@ class MixedLoad:
         lengths = [draw.randint(self.shortest, self.longest) for _ in range(2 * self.requests)]
         return [draw.choices(range(vocabulary), k=n) for n in lengths[::2]], lengths[1::2]
 
+    def draining(self, vocabulary: int) -> tuple[list[list[int]], list[int]]:
+        """A warm-up, which compiles for each size of a batch on its way down to one request."""
+        count = min(self.requests, 4 * SMALL_BATCH)
+        prompts, _ = MixedLoad(count, self.shortest, self.shortest).draw(vocabulary, seed=1)
+        return prompts, [min(1 + index**2 // count, self.longest) for index in range(count)]
+
 
 @dataclass(frozen=True, slots=True)
 class MixedResult:
@@ -57,12 +63,9 @@ def compare_mixed(setup: Setup, peers: Sequence[str], load: MixedLoad) -> MixedC
     prompts, counts = load.draw(spec.vocabulary)
     rates = read_bandwidth(device), product_rate(device, setup.options.torch_dtype)
     least = _least_seconds(setup, list(map(len, prompts)), counts, *rates)
-    # A batch that drains meets every kernel, so that none is compiled while the clock runs.
-    few = MixedLoad(min(load.requests, 2 * SMALL_BATCH), load.shortest, load.shortest)
-    draining = [min(1 + index // 2, load.longest) for index in range(few.requests)]
     results = []
     for name, generate in contenders:
-        generate(few.draw(spec.vocabulary, seed=1)[0], draining)
+        generate(*load.draining(spec.vocabulary))
         began = time.perf_counter()
         generate(prompts, counts)
         seconds = time.perf_counter() - began

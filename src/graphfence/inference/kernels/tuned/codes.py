@@ -69,7 +69,7 @@ def _lossless_pairs(words: tl.tuple) -> tl.tensor:
 @triton.jit
 def lossless_numbers(words: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
     """[rows, columns], before the rows' scales."""
-    if DTYPE == tl.bfloat16:
+    if tl.bfloat16 == DTYPE:
         # Masked with 0x87FF87FF, a pair is two tiny numbers, which one instruction lifts.
         pairs = _lossless_pairs(words) & -0x78007801
         codes = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
