@@ -56,7 +56,7 @@ MANY_EXACT = [
 ]
 # See `prefetch`. A tile is first tried with a few, and the best tiles with all.
 FEW_EARLY = [(0, 0), (1024, 0)]
-EARLY = [*FEW_EARLY, (2048, 0), (4096, 0), (512, 0), (0, 8192), (0, 12288), (0, 16384)]
+EARLY = [*FEW_EARLY, (2048, 0), (4096, 0), (512, 0), (0, 8192), (0, 12288), (0, 16384), (0, 24576)]
 # members, tokens, warps
 LONE = [
     *[(1, 256, 8), (1, 256, 16), (1, 128, 4), (1, 128, 8), (1, 128, 16), (1, 64, 4), (1, 64, 8)],

@@ -42,7 +42,7 @@ def attend_exactly(
         PROGRAMS=_PROGRAMS,
         STORED=_STORED,
         num_warps=4,
-        num_stages=3 if width <= 128 else 1,
+        num_stages=5 if width <= 128 else 1,
         **UNFUSED,
         **launch_options(keys.device),
     )
