@@ -1,14 +1,16 @@
 """What `graphfence bench` counts and refuses. No test here judges a time."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 from checkpoints import logits_of, prompt_of, relative_error
 from commands import run_in_process
+from transformers import ContinuousBatchingManager
 
 from graphfence import LLM
-from graphfence.bench.hugging_face import transformers_model
+from graphfence.bench.hugging_face import generate_continuously, transformers_model
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 
 BENCH = ["bench", "random:micro", "--device", "cpu", "--context", "16", "--new-tokens", "8"]
@@ -35,6 +37,18 @@ def test_a_mixed_load_counts_its_tokens_beside_transformers(tmp_path, capsys):
     for row in result["results"]:
         assert row["tokens_per_second"] == pytest.approx(35 / row["seconds"])
     assert "the limit is" in capsys.readouterr().out
+
+
+def test_ctrl_c_does_not_wait_for_the_rest_of_the_peers_load():
+    peer, steps = transformers_model(open_checkpoint("random:micro"), "cpu", torch.float32), []
+    peer.register_forward_hook(lambda *_: steps.append(1))
+    with (
+        mock.patch.object(ContinuousBatchingManager, "get_result", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+        generate_continuously(peer, {"do_sample": False}) as generate,
+    ):
+        generate([[1, 2, 3]] * 2, [500, 500])
+    assert len(steps) < 500
 
 
 @pytest.mark.parametrize(

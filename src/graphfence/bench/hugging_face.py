@@ -30,14 +30,21 @@ def generate_continuously(
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     def generate(prompts: list[list[int]], counts: list[int]) -> object:
-        for prompt, count in zip(prompts, counts, strict=True):
-            manager.add_request(prompt, max_new_tokens=count)
         results: list[Any] = []
-        while len(results) < len(prompts):
-            if (result := manager.get_result(timeout=1)) is not None:
-                results.append(result)
-            elif not manager.is_running():
-                break
+        added = []
+        try:
+            for prompt, count in zip(prompts, counts, strict=True):
+                added.append(manager.add_request(prompt, max_new_tokens=count))
+            while len(results) < len(prompts):
+                if (result := manager.get_result(timeout=1)) is not None:
+                    results.append(result)
+                elif not manager.is_running():
+                    break
+        except BaseException:
+            # The manager's thread, and so the process, would end only after the last of them.
+            for request in added:
+                manager.cancel_request(request)
+            raise
         if (made := sum(len(result.generated_tokens) for result in results)) != sum(counts):
             raise GraphfenceError(f"transformers made {made} tokens, and not {sum(counts)}")
         return results
