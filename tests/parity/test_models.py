@@ -51,9 +51,9 @@ def read_before_the_wait():
     def early(group, x):
         if group.name is None:
             return x
-        summed = functional.all_reduce(x, "sum", group.name)
-        read = summed.clone()
-        functional.wait_tensor(summed)
+        # What an early read gets when it beats Gloo's thread, which on a busy host it may not.
+        read = x.clone()
+        functional.wait_tensor(functional.all_reduce(x, "sum", group.name))
         return read
 
     return mock.patch.object(Group, "sum_", early)
