@@ -25,8 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import graphfence
 from graphfence.compat.dispatch import hide_from_dynamo
 from graphfence.compat.timing import compiled_graphs
-from graphfence.launch.peers import meet
-from graphfence.launch.rank import share_gpus
+from graphfence.distributed.launch.peers import meet
+from graphfence.distributed.launch.rank import share_gpus
 
 WARM_UP = 3
 ROUNDS = 3

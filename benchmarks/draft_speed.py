@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 from graphfence import LLM
-from graphfence.inference.engine.model import Call
+from graphfence.inference.engine.model import RequestBuilder
 from graphfence.inference.scheduling.drafting import Backoff
 
 DRAWN, GREEDY = {"temperature": 1.0, "seed": 0}, {"temperature": 0}
@@ -23,7 +23,8 @@ DRAWN, GREEDY = {"temperature": 1.0, "seed": 0}, {"temperature": 0}
 def timed(llm: LLM, settings: dict, given: argparse.Namespace) -> tuple[float, float, float]:
     """Medians of the milliseconds a decode step, the share that drafted, and the tokens a step."""
     model, engine, runs = llm._model, llm._engine, []
-    call = Call(model, {**settings, "max_new_tokens": given.new_tokens, "ignore_eos": True})
+    length = {"max_new_tokens": given.new_tokens, "ignore_eos": True}
+    call = RequestBuilder(model, {**settings, **length})
     # The first run records the graphs. Each has a new prompt, and a draft with a clean record.
     for _ in range(1 + given.repeats):
         if backoff := getattr(engine._scheduler, "_backoff", None):

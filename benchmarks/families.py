@@ -13,7 +13,7 @@ import torch
 
 from graphfence.bench.bandwidth import read_bandwidth
 from graphfence.inference.checkpoints.config import read_config
-from graphfence.inference.checkpoints.seeded import SeededWeights
+from graphfence.inference.checkpoints.seeded.weights import SeededWeights
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation

@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 from graphfence import LLM
+from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.options import resolve_options
-from graphfence.parallel.group import Group
 
 
 def status(field: str) -> int:

@@ -24,7 +24,7 @@ import torch
 
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.quantized import REPACKINGS
+from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 from graphfence.inference.checkpoints.weights import find_weights
 
 WIDE, CONTEXT, NEW_TOKENS = "bfloat16", 128, 128

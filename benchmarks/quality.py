@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphfence import LLM
-from graphfence.inference.checkpoints.quantized import REPACKINGS
+from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 
 TOKENS = 256
 

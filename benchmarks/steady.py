@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.ops import PAGE_TOKENS
@@ -13,7 +14,6 @@ from graphfence.inference.runtime.options import resolve_options
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
 from graphfence.inference.scheduling.request import Sampling
-from graphfence.parallel.group import Group
 
 # How many tokens each sequence can still take.
 ROOM = 64

@@ -2,8 +2,10 @@
 
 import triton
 
+from graphfence.inference.kernels import tiles
+from graphfence.inference.kernels.experts import tiles as expert_tiles
+from graphfence.inference.kernels.linear import exact_tiles, quantized_tiles
 from graphfence.inference.kernels.ops import SMALL_BATCH
-from graphfence.inference.kernels.tuned import exact_tiles, expert_tiles, narrow_tiles, tiles
 
 # rows, columns, warps
 VECTOR = [
@@ -109,10 +111,10 @@ def narrow(format, batch):
         return named(
             tiles.NAMES, [(r, c, s, 0, FEW_EARLY[0], *rest) for r, c, s, *rest in NARROW_BATCH]
         )
-    piece = narrow_tiles.piece(format)
+    piece = quantized_tiles.piece(format)
     shapes = sorted({(rows, 32 * min(each, piece) * w, w) for rows, each, w in NARROW_VECTOR})
     found = [(r, c, 1, 1, FEW_EARLY[0], w, 1) for r, c, w in shapes if c < 2 * format.columns]
-    fitted = [narrow_tiles.fitted(tile, 1, format) for tile in named(tiles.NAMES, found)]
+    fitted = [quantized_tiles.fitted(tile, 1, format) for tile in named(tiles.NAMES, found)]
     return fitted + [tile | {"maxnreg": 96} for tile in fitted if tile["ROWS"] <= 8]
 
 
@@ -144,7 +146,7 @@ def experts(matrix, gated, batch):
     if batch > 1:
         return named(expert_tiles.GROUPED_NAMES, GROUPED)
     return [
-        narrow_tiles.fitted(tile, 1, matrix.format) if matrix.format else tile
+        quantized_tiles.fitted(tile, 1, matrix.format) if matrix.format else tile
         for tile in named(expert_tiles.LONE_NAMES, LONE_EXPERTS)
         if tile["ROWS"] > gated and matrix.shape[1] / 8 <= tile["COLUMNS"] < 2 * matrix.shape[1]
     ]

@@ -1,4 +1,4 @@
-"""Searches tile sizes for the tables in `kernels/tuned/*tiles.py` on this GPU.
+"""Searches tile sizes for the tables in the `*tiles.py` files of `kernels/` on this GPU.
 
     python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
@@ -27,8 +27,10 @@ import triton
 from steady import random_runner, seat, spread
 from tile_candidates import EARLY, FEW_EARLY, candidates
 
+from graphfence.inference.kernels import tiles
+from graphfence.inference.kernels.experts import tiles as expert_tiles
+from graphfence.inference.kernels.linear import exact_tiles
 from graphfence.inference.kernels.ops import SMALL_BATCH
-from graphfence.inference.kernels.tuned import exact_tiles, expert_tiles, tiles
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import SLOTS

@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from graphfence.launch.rank import lasting_imports
+from graphfence.distributed.launch.rank import lasting_imports
 
 with lasting_imports():
     import torch

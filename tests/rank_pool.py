@@ -16,13 +16,13 @@ from pathlib import Path
 
 import pytest
 
-from graphfence.launch.rank import job_store, lasting_imports, share_gpus, supervised
+from graphfence.distributed.launch.rank import job_store, lasting_imports, share_gpus, supervised
 
 with lasting_imports():
     import torch
     import torch.distributed as dist
 
-    from graphfence.launch.ranks import Ranks
+    from graphfence.distributed.launch.ranks import Ranks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _pools = {}

@@ -10,10 +10,10 @@ _HOMES = {
     "LLM": "graphfence.inference.engine.llm",
     "checking": "graphfence.checker.runs.checking",
     "assert_parity": "graphfence.parity.modules",
-    "parallelize": "graphfence.parallel.parallelize",
-    "ColumnParallelLinear": "graphfence.parallel.layers",
-    "RowParallelLinear": "graphfence.parallel.layers",
-    "VocabParallelEmbedding": "graphfence.parallel.layers",
+    "parallelize": "graphfence.sharding.parallelize",
+    "ColumnParallelLinear": "graphfence.sharding.layers",
+    "RowParallelLinear": "graphfence.sharding.layers",
+    "VocabParallelEmbedding": "graphfence.sharding.layers",
 }
 
 __all__ = ["GraphfenceError", "InputError", "RankError", *_HOMES]

@@ -11,13 +11,13 @@ from checkpoints import write_checkpoint
 from rank_pool import on_ranks
 
 from graphfence.compat.collectives import functional
+from graphfence.distributed.group import Group
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.pretrained import Origin
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.runtime.options import resolve_options
-from graphfence.parallel.group import Group
 from graphfence.parity import decoder_subject, models
 from graphfence.parity.experiment import Experiment
 from graphfence.parity.one_rank import run_one_rank

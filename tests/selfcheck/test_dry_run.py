@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from graphfence.checker.runs.dry_run import dry_run
 from graphfence.cli.app import app
 from graphfence.compat.collectives import functional
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError
-from graphfence.parallel.group import Group
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ def read_bandwidth(device: torch.device) -> float:
     vector = matrix[:1].clone()
     readers: list[Callable[[], torch.Tensor]] = [matrix.sum, lambda: vector @ matrix.T]
     if on_gpu:
-        from graphfence.inference.kernels.tuned.project import product
+        from graphfence.inference.kernels.linear.project import product
 
         readers.append(lambda: product(vector, None, [matrix], "", None, None, 0.0, 1.0))
     passes = 20 if on_gpu else 1

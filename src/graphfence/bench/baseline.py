@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.errors import InputError
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.reference import Reference
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.modes import Call, Compiled, Function, Trees
+from graphfence.inference.runtime.modes import BoundStep, Compiled, Function, Trees
 from graphfence.inference.runtime.runner import Result, Runner
 from graphfence.inference.scheduling.plan import Plan
 
@@ -38,7 +38,7 @@ class _OnGpu(_OnCpu, Trees):
         super().__init__(device)
         self.options["coordinate_descent_tuning"] = True
 
-    def run(self, shape: Hashable, call: Call) -> Tensor | None:
+    def run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         return call() if self.prefills else super().run(shape, call)
 
 
@@ -50,7 +50,7 @@ class Baseline(Runner):
         super().__init__(decoder, self._mode)
         self._static = Reference(partial(_attend, -(-longest // PAGE_TOKENS)))
         self._eager = Reference()
-        narrow = [each for each in decoder.modules() if isinstance(each, Matrix) and each.format]
+        narrow = [each for each in decoder.modules() if isinstance(each, Linear) and each.format]
         for matrix in narrow:
             signed = matrix.packed.values[:, : matrix.shape[1]] ^ 128
             matrix.signed = torch.nn.Parameter(signed.view(torch.int8), requires_grad=False)

@@ -11,22 +11,22 @@ import torch
 
 from graphfence.bench.baseline import Baseline
 from graphfence.bench.hugging_face import generate_continuously, transformers_model
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.narrow import share_read
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
+from graphfence.inference.checkpoints.quantized.selection import share_read
 from graphfence.inference.checkpoints.weights import Weights, find_weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.settings import make_request
 from graphfence.inference.engine.start import start_engine
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.options import MODES, Options, resolve_options
+from graphfence.inference.text.tokenizer import open_tokenizer
 from graphfence.inference.workers.local import Local
-from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 OURS = "graphfence"
@@ -140,7 +140,7 @@ def weight_bytes(setup: Setup, weights: Weights, batch: int) -> int:
         sum(
             tensor.nbytes * share_read(weights.spec, f"{name}.weight", batch)
             for name, matrix in decoder.named_modules()
-            if isinstance(matrix, Matrix)
+            if isinstance(matrix, Linear)
             for tensor in matrix.operands[0]
         )
     )

@@ -9,8 +9,8 @@ import torch
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.pretrained import load_pretrained
-from graphfence.inference.checkpoints.seeded_peer import seeded_peer
-from graphfence.inference.checkpoints.shapes import seeded_config
+from graphfence.inference.checkpoints.seeded.configs import seeded_config
+from graphfence.inference.checkpoints.seeded.peer import seeded_peer
 
 
 def transformers_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:

@@ -12,8 +12,8 @@ from graphfence.cli import options as shared
 from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
 from graphfence.cli.output import JsonOption, deliver, json_text
+from graphfence.distributed.launch.progress import progress
 from graphfence.errors import InputError
-from graphfence.launch.progress import progress
 
 if TYPE_CHECKING:
     from graphfence.bench.contenders import Setup

@@ -10,16 +10,16 @@ from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
 from graphfence.cli.output import print_pieces
 from graphfence.cli.settings import SettingFlags
+from graphfence.distributed.launch.progress import progress
+from graphfence.distributed.launch.rank import is_first_rank, is_rank
 from graphfence.errors import InputError
-from graphfence.launch.progress import progress
-from graphfence.launch.rank import is_first_rank, is_rank
 
 if TYPE_CHECKING:
-    from graphfence.inference.checkpoints.tokenizer import Message
     from graphfence.inference.engine.engine import Engine
     from graphfence.inference.engine.generation import Generation
-    from graphfence.inference.engine.harmony import Channels, Harmony
-    from graphfence.inference.engine.model import Call
+    from graphfence.inference.engine.model import RequestBuilder
+    from graphfence.inference.text.formats.harmony import Channels, Harmony
+    from graphfence.inference.text.tokenizer import Message
 
 log = logging.getLogger(__name__)
 _NEW_TOKENS, _NEW_TOKENS_WITH_REASONING = 1024, 8192
@@ -30,8 +30,8 @@ _HELP_IN_A_JOB = "/clear starts anew, and /exit, Ctrl-D or Ctrl-C ends."
 @with_groups
 def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
     """Hold a conversation with a model in the terminal."""
-    from graphfence.inference.engine.harmony import find_harmony
-    from graphfence.inference.engine.model import Call
+    from graphfence.inference.engine.model import RequestBuilder
+    from graphfence.inference.text.formats.harmony import find_harmony
 
     with progress():
         settings, model = setting_flags.settings(), model_flags.open()
@@ -41,7 +41,7 @@ def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
         if "max_new_tokens" not in model.checkpoint.generation:
             most = _NEW_TOKENS_WITH_REASONING if harmony else _NEW_TOKENS
             settings.setdefault("max_new_tokens", most)
-        call = Call(model, settings, setting_flags.system)
+        call = RequestBuilder(model, settings, setting_flags.system)
         # A template that is missing or fails is found before the weights load.
         call.request([{"role": "user", "content": "a"}])
         engine = model.start(leads=True)
@@ -50,7 +50,9 @@ def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
         _converse(engine, call, harmony, typed=sys.stdin.isatty())
 
 
-def _converse(engine: "Engine", call: "Call", harmony: "Harmony | None", typed: bool) -> None:
+def _converse(
+    engine: "Engine", call: "RequestBuilder", harmony: "Harmony | None", typed: bool
+) -> None:
     messages: list[Message] = []
     for turn in _turns(typed):
         if turn.strip() == "/clear":
@@ -89,15 +91,15 @@ def _turns(typed: bool) -> Iterator[str]:
 
 def _answer(
     engine: "Engine",
-    call: "Call",
+    call: "RequestBuilder",
     harmony: "Harmony | None",
     messages: list["Message"],
     typed: bool,
 ) -> str:
     """After Ctrl-C, as much as there is."""
     from graphfence.inference.engine.generation import Generation
-    from graphfence.inference.engine.harmony import Channels
     from graphfence.inference.engine.running import pieces
+    from graphfence.inference.text.formats.harmony import Channels
 
     model, request, channels = call.model, call.request(messages), None
     if harmony is not None:

@@ -25,8 +25,8 @@ from graphfence.checker.runs.ending import Ending, Interrupted, stopped_by
 from graphfence.checker.runs.settings import Settings
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text, writable
+from graphfence.distributed.launch.rank import is_rank, lasting_imports
 from graphfence.errors import InputError, one_line
-from graphfence.launch.rank import is_rank, lasting_imports
 
 
 def _file(help: str) -> Any:

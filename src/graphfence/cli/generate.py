@@ -15,12 +15,12 @@ from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
 from graphfence.cli.output import JsonOption, deliver, json_text, print_pieces
 from graphfence.cli.settings import SettingFlags
+from graphfence.distributed.launch.progress import progress
+from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import InputError
-from graphfence.launch.progress import progress
-from graphfence.launch.rank import is_first_rank
 
 if TYPE_CHECKING:
-    from graphfence.inference.engine.model import Call, Model
+    from graphfence.inference.engine.model import Model, RequestBuilder
 
 log = logging.getLogger(__name__)
 
@@ -52,20 +52,22 @@ def generate(
         raise InputError("--output holds the results of --input: for --prompt, use --json")
     if json is not None and source is not None:
         raise InputError("--json holds the results of --prompt: for --input, use --output")
-    from graphfence.inference.engine.model import Call
+    from graphfence.inference.engine.model import RequestBuilder
 
     with progress():
         began = time.perf_counter()
         settings = setting_flags.settings() | ({"chat": True} if chat else {})
         settings |= {} if logprobs is None else {"logprobs": logprobs}
-        call = Call(model_flags.open(), settings, setting_flags.system)
+        call = RequestBuilder(model_flags.open(), settings, setting_flags.system)
         if source is not None:
             _from_file(call, _at_home(source), target and _at_home(target))
         elif prompt:
             _from_prompts(call, prompt, json, began)
 
 
-def _from_prompts(call: "Call", prompts: list[str], json: Path | None, began: float) -> None:
+def _from_prompts(
+    call: "RequestBuilder", prompts: list[str], json: Path | None, began: float
+) -> None:
     from graphfence.inference.engine.progress_bar import progress_bar
     from graphfence.inference.engine.running import first_failure, pieces
     from graphfence.inference.engine.timings import Stopwatch
@@ -103,7 +105,7 @@ def _from_prompts(call: "Call", prompts: list[str], json: Path | None, began: fl
         print(f"{_where(model)}\n{_summary(timings)}{kept}", file=sys.stderr)
 
 
-def _from_file(call: "Call", source: Path, target: Path | None) -> None:
+def _from_file(call: "RequestBuilder", source: Path, target: Path | None) -> None:
     from graphfence.inference.jsonl.run import run_file
 
     if not is_first_rank():

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 
 import typer
 
+from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import GraphfenceError, InputError, one_line
-from graphfence.launch.rank import is_first_rank
 
 SCHEMA = 1
 

@@ -8,9 +8,9 @@ import typer
 
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text
+from graphfence.distributed.launch.progress import progress
+from graphfence.distributed.launch.rank import lasting_imports
 from graphfence.errors import GraphfenceError, InputError, RankError
-from graphfence.launch.progress import progress
-from graphfence.launch.rank import lasting_imports
 
 log = logging.getLogger(__name__)
 

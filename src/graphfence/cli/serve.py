@@ -7,9 +7,9 @@ import typer
 
 from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
+from graphfence.distributed.launch.progress import progress
+from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import InputError
-from graphfence.launch.progress import progress
-from graphfence.launch.rank import is_first_rank
 
 
 @with_groups

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphfence.distributed.plan import Shard
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
@@ -16,7 +17,6 @@ from graphfence.inference.runtime.build import make_runner
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.scheduling.scheduler import Scheduler
-from graphfence.parallel.plan import Shard
 from graphfence.parity.compare import Observation
 from graphfence.parity.probes import Keep
 from graphfence.parity.trial import Step, calls_of

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from graphfence.distributed.launch.peers import Peers, meet
+from graphfence.distributed.launch.ranks import QUIET, Ranks
 from graphfence.errors import RankError
 from graphfence.inference.runtime.job import job_size
-from graphfence.launch.peers import Peers, meet
-from graphfence.launch.ranks import QUIET, Ranks
 from graphfence.parity import rank as parity_rank
 from graphfence.parity.experiment import Experiment
 from graphfence.parity.gathering import CODEC

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import replace
 
+from graphfence.distributed.launch.peers import Peers
 from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import Place, joined
 from graphfence.inference.runtime.options import CAPTURING_MODES
-from graphfence.launch.peers import Peers
 from graphfence.parity.decoder_subject import DecoderSubject, part_of
 from graphfence.parity.experiment import Experiment
 from graphfence.parity.one_rank import OneRank, from_first_rank, run_exactly, run_one_rank

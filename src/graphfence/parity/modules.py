@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from graphfence.compat.timing import DtypesMade
+from graphfence.distributed.launch.peers import Peers
 from graphfence.errors import InputError
-from graphfence.launch.peers import Peers
 from graphfence.parity.arguments import arguments_by_call
 from graphfence.parity.compare import Reference, errors, is_half, reference_for
 from graphfence.parity.gathering import GroupParty, Party, gathered

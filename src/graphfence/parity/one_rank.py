@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.pretrained import NoReference, Origin, load_pretrained
@@ -17,7 +18,6 @@ from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.options import Options
-from graphfence.parallel.group import Group
 from graphfence.parity.compare import (
     Observation,
     Reference,

@@ -6,15 +6,15 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from graphfence.launch.progress import progress
-from graphfence.launch.rank import job_store, lasting_imports, supervised
+from graphfence.distributed.launch.progress import progress
+from graphfence.distributed.launch.rank import job_store, lasting_imports, supervised
 
 OUTCOME_KEY = "graphfence/parity/outcome"
 
 if __name__ == "__main__":
     with supervised(), progress():
         with lasting_imports():
-            from graphfence.launch.peers import meet
+            from graphfence.distributed.launch.peers import meet
             from graphfence.parity.gathering import CODEC
             from graphfence.parity.models import compare_modes
             from graphfence.parity.trial import COMPILING_MODES

@@ -30,15 +30,15 @@ _STALL_SECONDS = 0.005
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallKind:
     """A kind of call: which function, and which of the three code paths of a CUDA graph."""
 
     step: str
     stage: str
 
 
-def calls_of(step: str, replays: int) -> tuple[Call, ...]:
-    return tuple(Call(step, stage) for stage in ("warm-up", "record", *["replay"] * replays))
+def calls_of(step: str, replays: int) -> tuple[CallKind, ...]:
+    return tuple(CallKind(step, stage) for stage in ("warm-up", "record", *["replay"] * replays))
 
 
 class Subject(Protocol):
@@ -48,7 +48,7 @@ class Subject(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def calls(self) -> Sequence[Call]: ...
+    def calls(self) -> Sequence[CallKind]: ...
 
     def tap(self, keep: Keep) -> AbstractContextManager[None]:
         """While it is entered, each layer hands its name and output to `keep`."""
@@ -158,7 +158,7 @@ class Trial:
                 torch.cuda.synchronize(device)
         return [replace(each, captured=each.captured and not graphs.skips) for each in seen]
 
-    def _run(self, mode: str, kind: Call, seen: Sequence[_Seen]) -> Run:
+    def _run(self, mode: str, kind: CallKind, seen: Sequence[_Seen]) -> Run:
         tolerances = self.reference.tolerances
         found = [
             (error, tolerances[name], name)
@@ -182,7 +182,7 @@ class Trial:
             wrong,
         )
 
-    def _varies(self, kind: Call, first: Sequence[_Seen], again: Sequence[_Seen]) -> bool:
+    def _varies(self, kind: CallKind, first: Sequence[_Seen], again: Sequence[_Seen]) -> bool:
         differs = any(
             _beyond(
                 _without_nan(again[call].values), _without_nan(first[call].values), self.reference
@@ -192,7 +192,7 @@ class Trial:
         return any(self._gathered(differs))
 
     def _first_divergence(
-        self, kind: Call, probed: Sequence[_Seen], layers: Reference
+        self, kind: CallKind, probed: Sequence[_Seen], layers: Reference
     ) -> str | None:
         """The first wrong layer, or else the first wrong result. None: probed, all was right."""
         found = []
@@ -204,7 +204,7 @@ class Trial:
         everywhere = [each for ranks in self._gathered(tuple(found)) for each in ranks]
         return min(everywhere)[-1] if everywhere else None
 
-    def _calls(self, kind: Call) -> list[int]:
+    def _calls(self, kind: CallKind) -> list[int]:
         return [call for call, each in enumerate(self.subject.calls) if each == kind]
 
     def _gathered(self, own: T) -> list[T]:

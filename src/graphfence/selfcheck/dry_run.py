@@ -14,9 +14,10 @@ from graphfence.checker.analysis.phrases import counted
 from graphfence.checker.runs.dry_run import dry_run
 from graphfence.compat.dispatch import DispatchMode
 from graphfence.compat.fake import fake_rank
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.seeded import SeededWeights
+from graphfence.inference.checkpoints.seeded.weights import SeededWeights
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
@@ -28,7 +29,6 @@ from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import Plan
 from graphfence.inference.scheduling.request import Request, Sampling
 from graphfence.inference.scheduling.scheduler import Scheduler
-from graphfence.parallel.group import Group
 from graphfence.tables import table
 
 _GREEDY = Request((0, 0, 0), 2)

@@ -3,12 +3,12 @@
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.job import check_program
 from graphfence.checker.runs.settings import DEFAULTS, Settings
+from graphfence.distributed.launch.progress import progress
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.engine.start import resolve_ranks
 from graphfence.inference.runtime.options import CAPTURING_MODES, resolve_options
-from graphfence.launch.progress import progress
 
 
 def check_model(

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphfence
+from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.runtime.build import load_decoder, make_runner
@@ -26,7 +27,6 @@ from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.options import resolve_options
 from graphfence.inference.scheduling.plan import Admission, Plan
 from graphfence.inference.scheduling.request import Sampling
-from graphfence.parallel.group import Group
 
 INDENT = " " * 8
 WAIT = re.compile(r"torch\.ops\._c10d_functional\.wait_tensor\.default\((.*)\)$")

@@ -10,7 +10,7 @@ from rank_pool import on_ranks
 from graphfence.checker.analysis.findings import RULES
 from graphfence.checker.runs.job import check_program
 
-PAGES = Path(__file__).parents[3] / "docs" / "rules"
+PAGES = Path(__file__).parents[3] / "docs" / "checker" / "rules"
 ON_GPU = ("stream-race", "crosses-capture", "stale-graph")
 FATAL = ("free-in-flight", "crosses-capture", "deadlock")
 START = """\

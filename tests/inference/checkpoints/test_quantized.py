@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.options import resolve_options
@@ -51,7 +51,7 @@ def codes_of(folder, **options):
     """The format that each matrix has in memory."""
     run = resolve_options("eager", "cpu")
     decoder = load_decoder(find_weights(open_checkpoint(str(folder), **options)), run, alone(run))
-    matrices = [(name, each) for name, each in decoder.named_modules() if isinstance(each, Matrix)]
+    matrices = [(name, each) for name, each in decoder.named_modules() if isinstance(each, Linear)]
     return {name: each.format.code for name, each in matrices if each.format}
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.quantized import read_quantization
+from graphfence.inference.checkpoints.quantized.config import read_quantization
 from graphfence.inference.checkpoints.weights import find_weights
 
 DOWN = "model.layers.0.mlp.down_proj"

@@ -7,15 +7,15 @@ import torch
 from checkpoints import SMOL, against_transformers, relative_error, write_checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.weights import find_weights
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.options import resolve_options
-from graphfence.parallel.group import Group
 
 # What rounding uniform values to so many steps costs. fp8 has 8 steps in each power of two.
 ERRORS = {"fp8": 0.03, "int8": 1.05 / 254, "int4": 1.05 / 15, "lossless": 0}
@@ -29,7 +29,7 @@ def load(model, weights=None, group=None, dtype="bfloat16", **changes):
 
 
 def matrices(decoder):
-    return {name: each for name, each in decoder.named_modules() if isinstance(each, Matrix)}
+    return {name: each for name, each in decoder.named_modules() if isinstance(each, Linear)}
 
 
 @pytest.mark.parametrize("weights", ERRORS)

@@ -5,9 +5,9 @@ import torch
 from checkpoints import logits_of, prompt_of, relative_error
 
 from graphfence import LLM
-from graphfence.inference.checkpoints import shapes
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.seeded_peer import seeded_peer
+from graphfence.inference.checkpoints.seeded import configs as shapes
+from graphfence.inference.checkpoints.seeded.peer import seeded_peer
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.reference import reference
 

@@ -15,8 +15,8 @@ from rank_pool import on_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphfence import LLM
-from graphfence.inference.checkpoints import shapes
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.seeded import configs as shapes
 from graphfence.inference.runtime.options import MODES
 
 pytestmark = pytest.mark.gpu

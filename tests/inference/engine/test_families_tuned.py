@@ -11,6 +11,7 @@ from inference.engine.test_on_gpu import (
 )
 
 from graphfence import LLM
+from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.weights import find_weights
@@ -19,7 +20,6 @@ from graphfence.inference.runtime.build import make_runner
 from graphfence.inference.runtime.slots import admit
 from graphfence.inference.scheduling.plan import Admission, Plan
 from graphfence.inference.scheduling.request import Sampling
-from graphfence.parallel.group import Group
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from graphfence import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.settings import make_request
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 PERSON = {
     "type": "object",

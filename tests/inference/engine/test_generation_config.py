@@ -8,8 +8,8 @@ from checkpoints import write_checkpoint, write_tokenizer
 from transformers import GenerationConfig
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.engine.settings import make_request, note_unapplied
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 PROMPT = [1, 40, 41]
 VALUES = (True, 3, 0.5, [50], [[50]], [[50, 51]], "a", "quantized")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from graphfence import LLM, InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.quantized import REPACKINGS
+from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.runtime.exact import require_whole_words
 from graphfence.inference.scheduling.request import Request, Sampling

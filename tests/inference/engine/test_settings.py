@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from graphfence import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.engine.settings import make_request, note_unapplied
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 
 @functools.cache

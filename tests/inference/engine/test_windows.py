@@ -12,7 +12,7 @@ from on_rank import engine_of, run
 
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.seeded import seeded_spec
+from graphfence.inference.checkpoints.seeded.weights import seeded_spec
 from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.scheduling.request import Request
 

@@ -51,11 +51,11 @@ def spills(kernel):
 
 def make_narrow(decoder, kind):
     """Gives the layers' matrices one of `NARROW`, with no values."""
-    from graphfence.inference.kernels.formats import Format, Packed
-    from graphfence.inference.kernels.matrix import Matrix
+    from graphfence.inference.kernels.linear.formats import Format, Packed
+    from graphfence.inference.kernels.linear.linear import Linear
 
     for name, matrix in decoder.layers.named_modules():
-        if isinstance(matrix, Matrix) and not name.endswith("router"):
+        if isinstance(matrix, Linear) and not name.endswith("router"):
             (rows, columns), fields = matrix.shape, NARROW[kind]
             groups = -(-(columns + fields.get("skew", 0)) // fields.get("group", columns))
             format = Format(columns=columns, dtype="bfloat16", groups=groups, **fields)
@@ -75,25 +75,26 @@ def compile_only(self, *args, warmup, **options):
 
 
 def main():
-    from graphfence.inference.checkpoints.seeded import seeded_spec
-    from graphfence.inference.kernels import tuned
+    from graphfence.distributed.group import Group
+    from graphfence.inference.checkpoints.seeded.weights import seeded_spec
+    from graphfence.inference.kernels import dependent_launch, tiles, tuned
+    from graphfence.inference.kernels.linear import weights
     from graphfence.inference.kernels.reference import Reference
-    from graphfence.inference.kernels.tuned.exact import TunedExact
+    from graphfence.inference.kernels.tuned_exact import TunedExact
     from graphfence.inference.models.decoder import Decoder
     from graphfence.inference.runtime.build import make_runner
     from graphfence.inference.runtime.exact import cut_sums, exact_spec
     from graphfence.inference.scheduling.plan import Admission, Plan
     from graphfence.inference.scheduling.request import Sampling
-    from graphfence.parallel.group import Group
 
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
     # The tensors are on the CPU, so the gate is asked about the card in their place.
-    gate = tuned.dependent.launches_early
-    tuned.dependent.launches_early = lambda _: gate(torch.device("cuda", 0))
+    gate = dependent_launch.launches_early
+    dependent_launch.launches_early = lambda _: gate(torch.device("cuda", 0))
     torch.cuda.get_device_capability = lambda _: divmod(CAPABILITY, 10)
-    tuned.weights.converts_fp8 = lambda _: CAPABILITY >= 89
-    tuned.tiles.shared_memory = lambda device: MEMORY
+    weights.converts_fp8 = lambda _: CAPABILITY >= 89
+    tiles.shared_memory = lambda device: MEMORY
     # A CPU has no product from 16 bits to float32.
     torch.mm = lambda x, weight, **_: torch.empty(len(x), weight.shape[1])
     torch.addmm = lambda residual, *_, **__: residual

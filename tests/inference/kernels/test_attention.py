@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensor_cores import ordered_dot
 
-from graphfence.inference.kernels import reference_attention
+from graphfence.inference.kernels.attention import reference as reference_attention
 from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")

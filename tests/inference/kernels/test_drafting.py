@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from graphfence.inference.kernels import reference_drafting
-from graphfence.inference.kernels.drafting import MATCHED_TOKENS
+from graphfence.inference.kernels.drafting import reference as reference_drafting
+from graphfence.inference.kernels.drafting.ops import MATCHED_TOKENS
 from graphfence.inference.kernels.ops import PAGE_TOKENS, SETTINGS
 
-tuned = pytest.importorskip("graphfence.inference.kernels.tuned.drafting")
+tuned = pytest.importorskip("graphfence.inference.kernels.drafting.tuned")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BOTH = pytest.mark.parametrize("ops", [reference_drafting, tuned], ids=["reference", "tuned"])
 SPARE = 9

@@ -18,21 +18,21 @@ from inference.kernels.test_tuned import (
 )
 from tensor_cores import ordered_dot
 
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.load import load_shard
-from graphfence.inference.checkpoints.seeded import seeded_spec
+from graphfence.inference.checkpoints.seeded.weights import seeded_spec
 from graphfence.inference.checkpoints.weights import find_weights
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.experts.route import best_experts
+from graphfence.inference.kernels.linear import exact_tiles
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.kernels.reference import reference
-from graphfence.inference.kernels.tuned import exact_tiles
-from graphfence.inference.kernels.tuned.exact import TunedExact
-from graphfence.inference.kernels.tuned.route import best_experts
+from graphfence.inference.kernels.tuned_exact import TunedExact
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.exact import cut_sums, exact_spec, require_fixed_order
-from graphfence.parallel.group import Group
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 ALONE, SHARED = TunedExact(alone=True), TunedExact(alone=False)
@@ -46,7 +46,7 @@ def in_order():
 
 def part_of(matrix, rows=slice(None), columns=slice(None)):
     weight = matrix.weight[rows, columns]
-    part = Matrix(*weight.shape, matrix.bias is not None, device=DEVICE, dtype=HALF)
+    part = Linear(*weight.shape, matrix.bias is not None, device=DEVICE, dtype=HALF)
     part.weight.copy_(weight)
     if matrix.bias is not None:
         part.bias.copy_(matrix.bias[rows])

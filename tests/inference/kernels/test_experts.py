@@ -30,7 +30,7 @@ CLAMPED = Activation("clamped", 1.702, 0.8)
 
 
 def routed(logits, chosen):
-    from graphfence.inference.kernels.tuned.route import best_experts
+    from graphfence.inference.kernels.experts.route import best_experts
 
     return Routing(logits.shape[1], *best_experts(logits.to(DEVICE), chosen, True, False))
 
@@ -126,7 +126,7 @@ def test_expert_linear_keeps_float32(tokens, shared):
 
 
 def test_groups_list_each_expert_s_pairs_in_order():
-    from graphfence.inference.kernels.tuned.route import group
+    from graphfence.inference.kernels.experts.route import group
 
     experts = torch.rand(1500, 5).argsort(1)[:, :3].int().to(DEVICE)
     group(experts, groups := experts.new_empty((5, 1501)))

@@ -15,9 +15,10 @@ from inference.kernels.test_tuned import (
     widened,
 )
 
-from graphfence.inference.kernels import lossless
-from graphfence.inference.kernels.formats import BITS, Format, Packed, pack_codes
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear import lossless
+from graphfence.inference.kernels.linear.formats import BITS, Format, Packed, pack_codes
+from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.weights import widened
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 
@@ -75,7 +76,7 @@ def narrow(kind, rows, columns, dtype):
             factors = scales = factors.to(getattr(torch, format.scale_dtype))
         values = numbers * factors.float().gather(1, of_column)
         tensors = pack_codes(codes, format), scales, zeros, orders
-    matrix, plain = (Matrix(rows, columns, True, device=DEVICE, dtype=dtype) for _ in range(2))
+    matrix, plain = (Linear(rows, columns, True, device=DEVICE, dtype=dtype) for _ in range(2))
     matrix.hold(Packed(format, *(each if each is None else each.to(DEVICE) for each in tensors)))
     plain.weight.copy_(values)
     plain.bias.copy_(matrix.bias.copy_(draw(rows)))
@@ -106,7 +107,7 @@ def test_every_bfloat16_comes_back_with_its_bits():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tile_has_the_values(kind, dtype):
     matrix, plain = narrow(kind, 10, 555, dtype)
-    assert torch.equal(tuned.weights.widened(matrix.packed), plain.weight)
+    assert torch.equal(widened(matrix.packed), plain.weight)
     tokens = integers([9, 10, 15, 20])
     assert torch.equal(tuned.embed(tokens, matrix, 10, 3.0), reference.embed(tokens, plain, 10, 3))
 

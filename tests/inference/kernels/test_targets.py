@@ -59,7 +59,7 @@ def test_the_kernels_of_other_families_fit_the_card(capability, kib):
 
 @pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])
 def test_an_amd_card_is_sent_nothing_of_nvidia_s_launch(capability, monkeypatch):
-    from graphfence.inference.kernels.tuned.dependent import launch_options
+    from graphfence.inference.kernels.dependent_launch import launch_options
 
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
     uncached, card = launch_options.__wrapped__, torch.device("cuda", 0)

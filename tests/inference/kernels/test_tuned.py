@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from graphfence.inference.kernels import ops
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.reference import reference
 
@@ -32,7 +32,7 @@ def integers(values):
 
 
 def matrix_of(rows, columns, dtype, scale=1.0, bias=False):
-    matrix = Matrix(rows, columns, bias, device=DEVICE, dtype=dtype)
+    matrix = Linear(rows, columns, bias, device=DEVICE, dtype=dtype)
     matrix.weight.copy_(draw(rows, columns, scale=scale))
     if bias:
         matrix.bias.copy_(draw(rows))
@@ -42,7 +42,7 @@ def matrix_of(rows, columns, dtype, scale=1.0, bias=False):
 def widened(x):
     if type(x) is tuple:
         return tuple(map(widened, x))
-    if isinstance(x, Matrix):
+    if isinstance(x, Linear):
         return copy.deepcopy(x).float()
     return x.to(torch.float32, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x
 

@@ -9,8 +9,6 @@ from checkpoints import SMOL
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
-from graphfence.inference.engine.grammar import Matcher, schema_grammar
 from graphfence.inference.server.dialects import (
     GRANITE_3,
     HERMES,
@@ -22,6 +20,8 @@ from graphfence.inference.server.dialects import (
 )
 from graphfence.inference.server.protocol import Function
 from graphfence.inference.server.tool_grammar import tool_grammar
+from graphfence.inference.text.grammar import Matcher, schema_grammar
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 END, VOCABULARY = 2, 49_160
 CITY = {"properties": {"city": {"$ref": "#/$defs/c"}}, "$defs": {"c": {"enum": ["Oslo"]}}}

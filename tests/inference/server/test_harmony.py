@@ -11,9 +11,9 @@ from harmony_model import FINAL, THINK, write_harmony_model
 from serving import client_of, scripted, served
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.server.served import served_model
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello."}]
 CITY = {"properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}

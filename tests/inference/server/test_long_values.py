@@ -10,8 +10,8 @@ from serving import KEY, scripted
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.server.served import served_model
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 LONG = "x" * 20_000
 VALUES = [

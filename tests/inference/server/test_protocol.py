@@ -13,10 +13,10 @@ from serving import KEY, ScriptedEngine, client_of, metrics_of, scripted, wait_f
 
 from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.server.dialects import HERMES
 from graphfence.inference.server.run import Server, listen
 from graphfence.inference.server.served import served_model
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

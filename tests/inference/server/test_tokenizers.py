@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.server.served import served_model
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 

@@ -7,10 +7,10 @@ import pytest
 import torch.distributed as dist
 
 from graphfence import GraphfenceError
+from graphfence.distributed.launch import mail
 from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
 from graphfence.inference.scheduling.request import Sampling
 from graphfence.inference.workers.following import Leading, follow_calls
-from graphfence.launch import mail
 
 
 def rank_on(store):

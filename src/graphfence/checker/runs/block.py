@@ -19,7 +19,7 @@ from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.analysis.phrases import name_ranks
 from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.channel import CODEC, Inbox, Outbox
-from graphfence.checker.runs.patience import POLL_SECONDS, within
+from graphfence.checker.runs.polling import POLL_SECONDS, within
 from graphfence.checker.runs.settings import Settings
 from graphfence.checker.runs.watcher import Watcher
 from graphfence.checker.tracing.taps import OWN_THREADS

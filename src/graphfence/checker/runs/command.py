@@ -10,7 +10,7 @@ from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.boot.sitecustomize import FOLDER_VARIABLE, TESTS_VARIABLE, inherited
 from graphfence.checker.runs.ending import Ending
-from graphfence.checker.runs.family import Family
+from graphfence.checker.runs.process_tree import ProcessTree
 from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.checker.runs.which_test import PYTEST_VARIABLE
 from graphfence.errors import InputError, one_line
@@ -23,36 +23,38 @@ def check_command(
 ) -> Report:
     # These would be of a test or a check that runs this one.
     outer = (PYTEST_VARIABLE, TESTS_VARIABLE, FOLDER_VARIABLE)
-    with Ending(settings.timeout) as ending, Family(settings) as family:
-        given = inherited({**os.environ, **(env or {})}, family.folder)
+    with Ending(settings.timeout) as ending, ProcessTree(settings) as process_tree:
+        given = inherited({**os.environ, **(env or {})}, process_tree.folder)
         given = {name: value for name, value in given.items() if name not in outer}
         try:
-            child = subprocess.Popen(command, env={**given, FOLDER_VARIABLE: family.folder})
+            child = subprocess.Popen(command, env={**given, FOLDER_VARIABLE: process_tree.folder})
         except OSError as error:
             hint = ": give the command's words without quotes" * (" " in command[0])
             raise InputError(f"cannot run {one_line(command[0])}: {error.strerror}{hint}") from None
-        family.below([child.pid], checked=False)
+        process_tree.below([child.pid], checked=False)
         try:
-            reasons = _until_over(child, family, ending)
+            reasons = _until_over(child, process_tree, ending)
         except BaseException:
-            family.stop()
+            process_tree.stop()
             raise
-        own, *parts = family.parts()
+        own, *parts = process_tree.parts()
         child.poll()
         merged = merge([Report(0, incomplete=reasons), own, *parts], own.ranks or 1, own.jobs)
         return ending.deliver(settings.judge(merged))
 
 
-def _until_over(child: subprocess.Popen, family: Family, ending: Ending) -> tuple[str, ...]:
+def _until_over(
+    child: subprocess.Popen, process_tree: ProcessTree, ending: Ending
+) -> tuple[str, ...]:
     """The reasons why the run is incomplete."""
     while not (reason := ending.reason()):
         code = child.poll()
-        family.poll()
-        if code is not None and family.has_settled():
+        process_tree.poll()
+        if code is not None and process_tree.has_settled():
             if code < 0:
                 return (f"the command was killed by {signal.Signals(-code).name}",)
             return (f"the command failed with exit code {code}",) * bool(code)
         time.sleep(_POLL_SECONDS)
-    where = family.whereabouts()
-    family.stop()
+    where = process_tree.location()
+    process_tree.stop()
     return reason, *where

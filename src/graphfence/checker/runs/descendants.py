@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from graphfence.checker.runs.patience import within
+from graphfence.checker.runs.polling import within
 
 
 class Descendants:

@@ -14,15 +14,15 @@ from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.channel import Inbox
 from graphfence.checker.runs.command import check_command
 from graphfence.checker.runs.ending import ANSWER_SECONDS, NO_ANSWER, Ending, positions
-from graphfence.checker.runs.family import Family
 from graphfence.checker.runs.own_launch import STARTS_ITS_RANKS
-from graphfence.checker.runs.patience import within
+from graphfence.checker.runs.polling import within
+from graphfence.checker.runs.process_tree import ProcessTree
 from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.checker.runs.torchrun import CUT_SHORT, TorchrunJob
 from graphfence.checker.runs.watcher import Watcher
+from graphfence.distributed.launch.rank import is_rank
+from graphfence.distributed.launch.ranks import Exit, Ranks, cause_is_pending, first_to_fail
 from graphfence.errors import InputError
-from graphfence.launch.rank import is_rank
-from graphfence.launch.ranks import Exit, Ranks, cause_is_pending, first_to_fail
 
 RUNNER = ("-u", "-m", "graphfence.checker.runs.runner")
 _PREFIX = "graphfence/check"
@@ -70,13 +70,13 @@ def _on_this_host(
 ) -> Report:
     with (
         Ending(settings.timeout) as ending,
-        Family(settings) as family,
-        Ranks([*RUNNER, _PREFIX, family.folder, *program], ranks, env) as job,
+        ProcessTree(settings) as process_tree,
+        Ranks([*RUNNER, _PREFIX, process_tree.folder, *program], ranks, env) as job,
     ):
-        family.serves(job.store.port)
-        family.below(job.pids, checked=True)
-        parts = _watch(job, PrefixStore(_PREFIX, job.store), family, ending, settings)
-        return ending.deliver(_judged([*parts, *family.parts()], ranks, settings))
+        process_tree.serves(job.store.port)
+        process_tree.below(job.pids, checked=True)
+        parts = _watch(job, PrefixStore(_PREFIX, job.store), process_tree, ending, settings)
+        return ending.deliver(_judged([*parts, *process_tree.parts()], ranks, settings))
 
 
 def _as_a_worker(
@@ -84,12 +84,12 @@ def _as_a_worker(
 ) -> Report:
     with (
         Ending(settings.timeout) as ending,
-        Family(settings) as family,
-        TorchrunJob(RUNNER, program, ranks, env, family) as job,
+        ProcessTree(settings) as process_tree,
+        TorchrunJob(RUNNER, program, ranks, env, process_tree) as job,
     ):
         if job.rank:
             return ending.deliver(job.follow(ending))
-        parts = _watch(job, job.store, family, ending, settings)
+        parts = _watch(job, job.store, process_tree, ending, settings)
         return ending.deliver(job.lead(_judged([*parts, *job.families()], ranks, settings)))
 
 
@@ -100,19 +100,19 @@ def _judged(parts: Sequence[Report], ranks: int, settings: Settings) -> Report:
 
 
 def _watch(
-    job: Job, store: Store, family: Family, ending: Ending, settings: Settings
+    job: Job, store: Store, process_tree: ProcessTree, ending: Ending, settings: Settings
 ) -> list[Report]:
     inbox = Inbox(store, job.count)
     watcher = Watcher(inbox, settings)
-    exits = _until_over(job, watcher, family, ending, store)
+    exits = _until_over(job, watcher, process_tree, ending, store)
     if exits is None:
-        where = [*_whereabouts(job, inbox), *family.whereabouts()]
+        where = [*_location(job, inbox), *process_tree.location()]
         watcher.conclude(cut_short=True)
-        family.stop()
+        process_tree.stop()
         job.stop()
         return watcher.parts(inbox.reports(), [ending.reason() or _told(store), *where])
     if len(exits) < job.count:
-        family.stop()
+        process_tree.stop()
     job.stop()
     watcher.conclude()
     for end in exits:
@@ -135,7 +135,7 @@ def _watch(
     return [*parts, Report(0, notes=(_programs_part(failure.raised.traceback),))]
 
 
-def _whereabouts(job: Job, inbox: Inbox) -> list[str]:
+def _location(job: Job, inbox: Inbox) -> list[str]:
     inbox.ask_where()
 
     def running() -> set[int]:
@@ -158,16 +158,16 @@ def _programs_part(traceback: str) -> str:
 
 
 def _until_over(
-    job: Job, watcher: Watcher, family: Family, ending: Ending, store: Store
+    job: Job, watcher: Watcher, process_tree: ProcessTree, ending: Ending, store: Store
 ) -> list[Exit] | None:
     """None, if the run is cut short."""
     failed = ended = float("inf")
     while not (ending.reason() or _told(store)):
         exits, now = job.exits(), time.monotonic()
-        family.poll()
+        process_tree.poll()
         if watcher.poll() or now > ended + _SHUTDOWN_SECONDS:
             return exits
-        if len(exits) == job.count and (now > failed or family.has_settled()):
+        if len(exits) == job.count and (now > failed or process_tree.has_settled()):
             return exits
         if now > failed + _AFTER_FAILURE_SECONDS and not cause_is_pending(exits, failed):
             return exits

@@ -15,10 +15,10 @@ from graphfence.checker.runs.boot.sitecustomize import announce
 from graphfence.checker.runs.channel import Joined, Outbox, Testing
 from graphfence.checker.runs.exiting import before_exit
 from graphfence.checker.runs.folder import Folder
+from graphfence.checker.runs.location import location
 from graphfence.checker.runs.observer import Observer
 from graphfence.checker.runs.own_launch import serve_own_ports
 from graphfence.checker.runs.settings import SETTINGS, Settings
-from graphfence.checker.runs.whereabouts import whereabouts
 from graphfence.checker.runs.which_test import LoggedTests
 from graphfence.checker.tracing.patching import Patches
 from graphfence.compat import groups
@@ -70,7 +70,7 @@ class Process:
 
     def _answer(self) -> None:
         if self._outbox.is_asked_where():
-            self._outbox.tell_where(whereabouts())
+            self._outbox.tell_where(location())
 
     def _tell_test(self, moment: float) -> None:
         if (test := self._tests.at(moment)) != self._test:

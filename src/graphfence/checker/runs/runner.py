@@ -19,7 +19,7 @@ from graphfence.checker.runs.folder import Folder
 from graphfence.checker.runs.settings import SETTINGS
 from graphfence.checker.runs.which_test import PYTEST_VARIABLE
 from graphfence.checker.tracing.importing import when_imported
-from graphfence.launch.rank import job_store, lasting_imports, share_gpus, supervised
+from graphfence.distributed.launch.rank import job_store, lasting_imports, share_gpus, supervised
 
 if TYPE_CHECKING:
     from graphfence.checker.runs.process import Process

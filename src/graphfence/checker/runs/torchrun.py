@@ -20,12 +20,12 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.channel import CODEC, append, lines_of
 from graphfence.checker.runs.ending import Ending, Interrupted
-from graphfence.checker.runs.family import Family
-from graphfence.checker.runs.patience import POLL_SECONDS, within
+from graphfence.checker.runs.polling import POLL_SECONDS, within
+from graphfence.checker.runs.process_tree import ProcessTree
 from graphfence.codec import Codec
+from graphfence.distributed.launch.rank import PARENT_VARIABLE, Raised, job_store, raised_by
+from graphfence.distributed.launch.ranks import Exit
 from graphfence.errors import InputError, RankError
-from graphfence.launch.rank import PARENT_VARIABLE, Raised, job_store, raised_by
-from graphfence.launch.ranks import Exit
 
 _EXITS = Codec([Exit, Raised])
 _FAREWELL_SECONDS = 5.0
@@ -40,7 +40,7 @@ class TorchrunJob:
         program: Sequence[str],
         ranks: int,
         env: Mapping[str, str] | None,
-        family: Family,
+        process_tree: ProcessTree,
     ) -> None:
         self.rank, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if ranks != self.count:
@@ -59,13 +59,13 @@ class TorchrunJob:
         self.store = PrefixStore(prefix, self._root)
         ours = {PARENT_VARIABLE: str(os.getpid()), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         self._child = subprocess.Popen(
-            [sys.executable, *runner, prefix, family.folder, *program],
+            [sys.executable, *runner, prefix, process_tree.folder, *program],
             env={**os.environ, **(env or {}), **ours},
             start_new_session=True,
         )
         self._told = False
-        self._family = family
-        family.below([self._child.pid], checked=True)
+        self._process_tree = process_tree
+        process_tree.below([self._child.pid], checked=True)
 
     def exits(self) -> list[Exit]:
         self._tell_exit()
@@ -81,7 +81,10 @@ class TorchrunJob:
 
     def families(self) -> list[Report]:
         """The parts of the report on what the ranks have started, which each worker follows."""
-        parts, keys = self._family.parts(), [f"family/{rank}" for rank in range(1, self.count)]
+        parts, keys = (
+            self._process_tree.parts(),
+            [f"process_tree/{rank}" for rank in range(1, self.count)],
+        )
         within(_FAREWELL_SECONDS, lambda: not keys or self.store.check(keys))
         for rank, key in enumerate(keys, 1):
             lost = (Report(0, incomplete=(f"no word from the worker of rank {rank}",)),)
@@ -91,16 +94,16 @@ class TorchrunJob:
     def follow(self, ending: Ending) -> Report:
         deadline = float("inf")
         while not self.store.check(["stop"]) and time.monotonic() < deadline:
-            self._family.poll()
+            self._process_tree.poll()
             self._tell_exit()
             if ending.number and deadline == float("inf"):
                 self.store.set(CUT_SHORT, ending.reason())
                 deadline = time.monotonic() + 2 * _FAREWELL_SECONDS
             time.sleep(POLL_SECONDS)
         if not self._told:
-            self._family.stop()
+            self._process_tree.stop()
         self._kill()
-        self.store.set(f"family/{self.rank}", CODEC.dumps(tuple(self._family.parts())))
+        self.store.set(f"process_tree/{self.rank}", CODEC.dumps(tuple(self._process_tree.parts())))
         if not within(2 * _FAREWELL_SECONDS, lambda: self.store.check(["verdict"])):
             raise RankError("rank 0 stopped the job without a report")
         return CODEC.loads(self.store.get("verdict"))
@@ -108,7 +111,7 @@ class TorchrunJob:
     def _tell_exit(self) -> None:
         if self._told or (code := self._child.poll()) is None:
             return
-        if not code and not self._family.has_settled():
+        if not code and not self._process_tree.has_settled():
             return
         raised = raised_by(self.rank, self._root) if code else None
         append(self.store, "exits", _EXITS.dumps(Exit(self.rank, code, time.time(), raised)))

@@ -24,7 +24,7 @@ def _folders(*paths: str | Path) -> tuple[str, ...]:
 _PACKAGE = Path(__file__).parents[2]
 _TORCH = Path(torch.__file__).parent
 _OURS = (
-    *_folders(*(_PACKAGE / room for room in ("checker", "compat", "launch"))),
+    *_folders(*(_PACKAGE / room for room in ("checker", "compat", "distributed/launch"))),
     # Only a dispatch mode or a tap makes an op pass through here.
     str(_TORCH / "_ops.py"),
     "<frozen",

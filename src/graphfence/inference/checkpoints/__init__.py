@@ -1,1 +1,1 @@
-"""Reads a model's files: its config, weights and tokenizer."""
+"""Reads a model's config and weights."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.checkpoints.adapter import ADAPTER_WEIGHTS, Adapter, open_adapter
+from graphfence.inference.checkpoints.adapters.adapter import ADAPTER_WEIGHTS, Adapter, open_adapter
+from graphfence.inference.checkpoints.adapters.merged import adapted_vocabulary
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.files import (
     ADAPTER_CONFIG,
@@ -15,11 +16,10 @@ from graphfence.inference.checkpoints.files import (
     ModelFiles,
     find_files,
 )
-from graphfence.inference.checkpoints.merged import adapted_vocabulary
 from graphfence.inference.checkpoints.pretrained import Origin
-from graphfence.inference.checkpoints.quantized import Quantization, read_quantization
-from graphfence.inference.checkpoints.seeded import seeded_spec
-from graphfence.inference.checkpoints.shapes import PREFIX, seeded_config
+from graphfence.inference.checkpoints.quantized.config import Quantization, read_quantization
+from graphfence.inference.checkpoints.seeded.configs import PREFIX, seeded_config
+from graphfence.inference.checkpoints.seeded.weights import seeded_spec
 from graphfence.inference.checkpoints.stored import has_weights
 from graphfence.inference.models.spec import Spec
 

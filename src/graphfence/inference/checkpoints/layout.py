@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from graphfence.distributed.plan import Shard
 from graphfence.inference.checkpoints.names import Names, names_of
 from graphfence.inference.models.spec import Experts, LayerSpec, Spec, features
-from graphfence.parallel.plan import Shard
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

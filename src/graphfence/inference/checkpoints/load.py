@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from graphfence.inference.checkpoints.layout import Piece
-from graphfence.inference.checkpoints.narrow import format_of, parameters, rows_of
-from graphfence.inference.checkpoints.repack import columns_to_read, quantize
+from graphfence.inference.checkpoints.quantized.repack import columns_to_read, quantize
+from graphfence.inference.checkpoints.quantized.selection import format_of, parameters, rows_of
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels import lossless
-from graphfence.inference.kernels.formats import Format, Packed, converts_fp8
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear import lossless
+from graphfence.inference.kernels.linear.formats import Format, Packed, converts_fp8
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.models.decoder import Decoder
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def load_shard(decoder: Decoder, weights: Weights) -> None:
         path, _, name = parameter.rpartition(".")
         owner = decoder.get_submodule(path)
         if format := format_of(parts, weights.quantized, weights.repack, decoder.dtype):
-            assert isinstance(owner, Matrix)
+            assert isinstance(owner, Linear)
             read = reader.lossless if format.code == "lossless" else reader.narrow
             if (packed := read(parts, format)) is not None:
                 owner.hold(packed)

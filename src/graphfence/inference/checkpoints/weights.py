@@ -6,18 +6,23 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from graphfence.distributed.plan import Shard
+from graphfence.inference.checkpoints.adapters.merged import MergedWeights, merge
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.layout import EMBEDDING, HEAD, pieces
-from graphfence.inference.checkpoints.merged import MergedWeights, merge
-from graphfence.inference.checkpoints.narrow import format_of, parameters, rows_of, share_read
-from graphfence.inference.checkpoints.quantized import Quantization
-from graphfence.inference.checkpoints.quantized_entry import QuantizedEntry
-from graphfence.inference.checkpoints.quantized_layouts import quantized_entries
-from graphfence.inference.checkpoints.seeded import SeededWeights
+from graphfence.inference.checkpoints.quantized.config import Quantization
+from graphfence.inference.checkpoints.quantized.entry import QuantizedEntry
+from graphfence.inference.checkpoints.quantized.layouts import quantized_entries
+from graphfence.inference.checkpoints.quantized.selection import (
+    format_of,
+    parameters,
+    rows_of,
+    share_read,
+)
+from graphfence.inference.checkpoints.seeded.weights import SeededWeights
 from graphfence.inference.checkpoints.stored import StoredWeights, open_weights
 from graphfence.inference.checkpoints.views import plain_entries
 from graphfence.inference.models.spec import Spec
-from graphfence.parallel.plan import Shard
 
 log = logging.getLogger(__name__)
 

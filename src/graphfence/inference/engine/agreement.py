@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from graphfence.distributed.launch.mail import post, wait_for
 from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.scheduling.request import Request
-from graphfence.launch.mail import post, wait_for
 
 # How long a request waits for the other ranks' threads, and a rank for its peers to call at all.
 _OFFER_SECONDS, _PEER_SECONDS = 60, 1800

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import open_tokenizer
 from graphfence.inference.checkpoints.weights import Weights, find_weights
 from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.speculator import Draft
 from graphfence.inference.scheduling.drafting import Drafting
+from graphfence.inference.text.tokenizer import open_tokenizer
 
 log = logging.getLogger(__name__)
 NGRAM = "ngram"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+from graphfence.distributed.launch.interrupts import interrupts_held
 from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.engine.agreement import Agreement, News
@@ -20,7 +21,6 @@ from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
 from graphfence.inference.scheduling.speculating import Speculating
 from graphfence.inference.workers.protocol import Workers
-from graphfence.launch.interrupts import interrupts_held
 
 log = logging.getLogger(__name__)
 # While they are busy, the ranks of a job exchange their news once in so many steps.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from graphfence.errors import GraphfenceError
-from graphfence.inference.checkpoints.detokenizer import TextStream
-from graphfence.inference.checkpoints.tokenizer import Tokenizer
-from graphfence.inference.engine.grammar import Matcher
 from graphfence.inference.scheduling.request import Request
+from graphfence.inference.text.detokenizer import TextStream
+from graphfence.inference.text.grammar import Matcher
+from graphfence.inference.text.tokenizer import Tokenizer
 
 # (token, log-probability), best first.
 Alternatives = list[tuple[int, float]]

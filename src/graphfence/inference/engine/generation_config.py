@@ -7,7 +7,7 @@ from typing import Any
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.tokenizer import has_tokenizer
+from graphfence.inference.text.tokenizer import has_tokenizer
 
 log = logging.getLogger(__name__)
 

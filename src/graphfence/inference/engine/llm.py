@@ -11,12 +11,12 @@ from torch import Tensor
 
 from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation, Output
-from graphfence.inference.engine.model import Call, open_model
+from graphfence.inference.engine.model import RequestBuilder, open_model
 from graphfence.inference.engine.progress_bar import progress_bar
-from graphfence.inference.engine.prompts import Prompt, encode_prompt, is_conversation
 from graphfence.inference.engine.running import as_they_end, first_failure, pieces
 from graphfence.inference.engine.settings import Settings
 from graphfence.inference.scheduling.request import Request
+from graphfence.inference.text.prompts import Prompt, encode_prompt, is_conversation
 
 
 class LLM:
@@ -86,7 +86,7 @@ class LLM:
         as it runs, the others end first, and the error's `outputs` has theirs.
         """
         batch, single = _as_batch(prompts)
-        generations = self._run(Call(self._model, common).requests(batch, settings))
+        generations = self._run(RequestBuilder(self._model, common).requests(batch, settings))
         outputs = [each.output() for each in generations]
         return outputs[0] if single else outputs
 
@@ -97,7 +97,9 @@ class LLM:
             raise InputError("stream takes one prompt: use generate for a batch")
         if self._model.tokenizer is None:
             raise InputError("this checkpoint has no tokenizer, so there is no text to stream")
-        return self._pieces(self._model.begin(Call(self._model, settings).request(batch[0])))
+        return self._pieces(
+            self._model.begin(RequestBuilder(self._model, settings).request(batch[0]))
+        )
 
     @overload
     def logits(self, prompts: Prompt, *, chat: bool = False) -> Tensor: ...  # type: ignore[overload-overlap]

@@ -10,17 +10,17 @@ import torch
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from graphfence.inference.checkpoints.tokenizer import Tokenizer, open_tokenizer
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.generation_config import note_unapplied
-from graphfence.inference.engine.prompts import Prompt, is_conversation, with_system
 from graphfence.inference.engine.settings import check_settings, make_request
 from graphfence.inference.engine.start import follow, resolve_ranks, start_engine
 from graphfence.inference.runtime.exact import exact_spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options, resolve_options
 from graphfence.inference.scheduling.request import Request
+from graphfence.inference.text.prompts import Prompt, is_conversation, with_system
+from graphfence.inference.text.tokenizer import Tokenizer, open_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def open_model(
 
 
 @dataclass(slots=True)
-class Call:
+class RequestBuilder:
     """Makes the requests of prompts that share settings. A prompt's own override them."""
 
     model: Model

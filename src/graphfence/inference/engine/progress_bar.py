@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from graphfence.launch.rank import is_first_rank
+from graphfence.distributed.launch.rank import is_first_rank
 
 
 @contextmanager

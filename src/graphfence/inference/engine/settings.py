@@ -12,11 +12,11 @@ from typing import Any, TypedDict
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.tokenizer import Tokenizer
 from graphfence.inference.engine.generation_config import banned_tokens, note_unapplied, token_list
-from graphfence.inference.engine.grammar import schema_grammar
-from graphfence.inference.engine.prompts import Prompt, encode_prompt
 from graphfence.inference.scheduling.request import MAX_LOGPROBS, Request, Sampling
+from graphfence.inference.text.grammar import schema_grammar
+from graphfence.inference.text.prompts import Prompt, encode_prompt
+from graphfence.inference.text.tokenizer import Tokenizer
 
 __all__ = ["Prompt", "Settings", "encode_prompt", "make_request", "note_unapplied"]
 

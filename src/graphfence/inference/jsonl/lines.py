@@ -12,8 +12,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.engine.prompts import is_conversation
 from graphfence.inference.jsonl.stamps import digest
+from graphfence.inference.text.prompts import is_conversation
 
 MAX_LINE_CHARACTERS = 32_000_000
 

@@ -15,7 +15,7 @@ import numpy as np
 from graphfence.errors import InputError
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
-from graphfence.inference.engine.model import Call
+from graphfence.inference.engine.model import RequestBuilder
 from graphfence.inference.engine.progress_bar import progress_bar
 from graphfence.inference.engine.running import as_they_end
 from graphfence.inference.jsonl.lines import Input, Line, open_input
@@ -25,7 +25,9 @@ from graphfence.inference.jsonl.stamps import find_origin
 log = logging.getLogger(__name__)
 
 
-def run_file(call: Call, source: Path, target: Path | None) -> tuple[Rows, int, float, float]:
+def run_file(
+    call: RequestBuilder, source: Path, target: Path | None
+) -> tuple[Rows, int, float, float]:
     """The rows, and this run's new tokens, the seconds that they took, and the tokens a step."""
     model = call.model
     with suppress(OSError):
@@ -63,7 +65,7 @@ def _survey(lines: Input) -> array:
     return digests
 
 
-def _run_lines(engine: Engine, call: Call, lines: Input, rows: Rows) -> int:
+def _run_lines(engine: Engine, call: RequestBuilder, lines: Input, rows: Rows) -> int:
     """Counts the new tokens. A failure that is not a line's own is raised, and leaves no row."""
     running: dict[Generation, Line] = {}
     tokens = 0

@@ -15,8 +15,8 @@ from typing import Any
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.files import ADAPTER_CONFIG, CONFIG, ModelFiles
-from graphfence.inference.checkpoints.tokenizer import tokenizer_paths
 from graphfence.inference.runtime.options import Options
+from graphfence.inference.text.tokenizer import tokenizer_paths
 
 VERSION = "1"
 # Of a file of weights. Training changes nearly every weight, and reading all would take minutes.

@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels import (
-    exact_rows,
-    exact_sums,
-    reference_attention,
-    reference_experts,
-    reference_sampling,
-)
-from graphfence.inference.kernels.formats import Packed, dequantize, packed
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.attention import reference as reference_attention
+from graphfence.inference.kernels.experts import reference as reference_experts
+from graphfence.inference.kernels.experts.reference import by_expert
+from graphfence.inference.kernels.linear import exact_sums
+from graphfence.inference.kernels.linear.formats import Packed, dequantize, packed
+from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.norm import exact as exact_rows
 from graphfence.inference.kernels.ops import Activation, Routing
 from graphfence.inference.kernels.reference import Reference
-from graphfence.inference.kernels.reference_experts import by_expert
+from graphfence.inference.kernels.sampling import reference as reference_sampling
 
 # So many weights are widened to float64 at a time, which keeps them in a CPU's cache.
 _BLOCK = 1 << 16
@@ -105,7 +103,7 @@ def exact_expert_sum(
     return out if residual is None else out + exact_sums.fixed_sum(residual[None])
 
 
-def _expert_linear(x: Tensor, matrix: Matrix, routing: Routing) -> Tensor:
+def _expert_linear(x: Tensor, matrix: Linear, routing: Routing) -> Tensor:
     return exact_expert_products(x, *matrix.operands, routing.experts, routing.count)
 
 
@@ -138,17 +136,17 @@ class Exact(Reference):
         return exact_rows.activate(gate, up, *activation)
 
     @staticmethod
-    def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
+    def linear(x: Tensor, matrix: Linear, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
         start, stop, _ = rows.indices(matrix.shape[0])
         product = exact_products(x, *matrix.operands, start, stop)
         return (product if bias is None else product + bias).float()
 
-    def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
+    def project(self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
         bias = None if residual is None else matrix.bias
         return exact_partial_sum(x, *matrix.operands, bias, residual, matrix.chunk, scale)
 
     def experts_project(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, routing: Routing
+        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, routing: Routing
     ) -> Tensor:
         tables = routing.count, routing.experts, routing.weights
         added = None if residual is None else matrix.bias, residual
@@ -158,7 +156,7 @@ class Exact(Reference):
         return (summed[:, 0] + summed[:, 1]).float()
 
     def head(
-        self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float
+        self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
         x = self.rms_norm(hidden, norm_weight, eps)
         return (exact_products(x, *matrix.operands, 0, matrix.shape[0]) * scale).float()

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 
 PAGE_TOKENS = 16
 # A batch up to this size is multiplied by the mat-vec kernels, and on a GPU holds only decodes.
@@ -115,14 +115,14 @@ class Ops(Protocol):
         A position of -1 stands for the slot's last.
         """
 
-    def embed(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+    def embed(self, tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
         """Rows of a table that starts at token `first`, and zeros for tokens that it lacks."""
 
     def qkv(
         self,
         hidden: Tensor,
         norm_weight: Tensor | None,
-        matrix: Matrix,
+        matrix: Linear,
         head_norms: tuple[Tensor, Tensor] | None,
         eps: float,
         rotation: Tensor,
@@ -139,7 +139,7 @@ class Ops(Protocol):
         self,
         hidden: Tensor,
         norm_weight: Tensor | None,
-        matrix: Matrix,
+        matrix: Linear,
         eps: float,
         table: HeadTable,
     ) -> tuple[Tensor, Tensor]:
@@ -185,17 +185,17 @@ class Ops(Protocol):
         self,
         hidden: Tensor,
         norm_weight: Tensor | None,
-        matrix: Matrix,
+        matrix: Linear,
         eps: float,
         activation: Activation = SILU,
     ) -> Tensor:
         """The `activation` of the matrix's two halves."""
 
-    def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
+    def project(self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
         """A partial product. The rank that adds the `residual` also adds the bias."""
 
     def project_into(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
+        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, out: Tensor
     ) -> None:
         """`project` of a small batch, written to the first rows of `out`."""
 
@@ -203,7 +203,7 @@ class Ops(Protocol):
         self,
         hidden: Tensor,
         norm_weight: Tensor,
-        router: Matrix,
+        router: Linear,
         eps: float,
         chosen: int,
         renormalizes: bool,
@@ -217,7 +217,7 @@ class Ops(Protocol):
         self,
         hidden: Tensor,
         norm_weight: Tensor,
-        matrix: Matrix,
+        matrix: Linear,
         eps: float,
         activation: Activation,
         routing: Routing,
@@ -225,14 +225,14 @@ class Ops(Protocol):
         """[tokens, chosen, columns]: `gate_up` of each of a token's experts, times its weight."""
 
     def experts_project(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, routing: Routing
+        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, routing: Routing
     ) -> Tensor:
         """`project`, summed over a token's experts. Their biases count by their weights."""
 
     def experts_project_into(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: Linear,
         residual: Tensor | None,
         scale: float,
         routing: Routing,
@@ -247,7 +247,7 @@ class Ops(Protocol):
         """The float32 value of the ranks' sum of partial products."""
 
     def head(
-        self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float
+        self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
         """The logits."""
 

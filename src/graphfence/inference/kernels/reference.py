@@ -6,13 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphfence.inference.kernels import (
-    reference_attention,
-    reference_experts,
-    reference_matrix,
-    reference_sampling,
-)
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.attention import reference as reference_attention
+from graphfence.inference.kernels.experts import reference as reference_experts
+from graphfence.inference.kernels.linear import reference as reference_linear
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import (
     PAGE_TOKENS,
     SILU,
@@ -21,6 +18,7 @@ from graphfence.inference.kernels.ops import (
     HeadTable,
     Routing,
 )
+from graphfence.inference.kernels.sampling import reference as reference_sampling
 
 
 class Reference:
@@ -29,8 +27,8 @@ class Reference:
     A CUDA graph needs another `attend` and `expert_linear`, since ours read on the host.
     """
 
-    embed = staticmethod(reference_matrix.embed)
-    linear = staticmethod(reference_matrix.linear)
+    embed = staticmethod(reference_linear.embed)
+    linear = staticmethod(reference_linear.linear)
     adjust = staticmethod(reference_sampling.adjust)
     threshold = staticmethod(reference_sampling.threshold)
     best_token = staticmethod(reference_sampling.best_token)
@@ -90,7 +88,7 @@ class Reference:
         return x * self.inverse_root(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def _projected(
-        self, hidden: Tensor, norm_weight: Tensor | None, matrix: Matrix, eps: float
+        self, hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float
     ) -> Tensor:
         if norm_weight is None:
             return self.linear(hidden.to(matrix.packed.dtype), matrix, matrix.bias)
@@ -100,7 +98,7 @@ class Reference:
         self,
         hidden: Tensor,
         norm_weight: Tensor | None,
-        matrix: Matrix,
+        matrix: Linear,
         head_norms: tuple[Tensor, Tensor] | None,
         eps: float,
         rotation: Tensor,
@@ -121,7 +119,7 @@ class Reference:
         self,
         hidden: Tensor,
         norm_weight: Tensor | None,
-        matrix: Matrix,
+        matrix: Linear,
         eps: float,
         table: HeadTable,
     ) -> tuple[Tensor, Tensor]:
@@ -163,20 +161,20 @@ class Reference:
         self,
         hidden: Tensor,
         norm_weight: Tensor | None,
-        matrix: Matrix,
+        matrix: Linear,
         eps: float,
         activation: Activation = SILU,
     ) -> Tensor:
         gate, up = self._projected(hidden, norm_weight, matrix, eps).chunk(2, dim=-1)
         return self.activate(gate, up, activation)
 
-    def project(self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float) -> Tensor:
+    def project(self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
         if residual is None:
             return self.linear(x, matrix, None).float() * scale
         return _add_scaled(residual, self.linear(x, matrix, matrix.bias), scale)
 
     def project_into(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, out: Tensor
+        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, out: Tensor
     ) -> None:
         out[: len(x)] = self.project(x, matrix, residual, scale)
 
@@ -184,7 +182,7 @@ class Reference:
         self,
         hidden: Tensor,
         norm_weight: Tensor,
-        router: Matrix,
+        router: Linear,
         eps: float,
         chosen: int,
         renormalizes: bool,
@@ -199,7 +197,7 @@ class Reference:
         self,
         hidden: Tensor,
         norm_weight: Tensor,
-        matrix: Matrix,
+        matrix: Linear,
         eps: float,
         activation: Activation,
         routing: Routing,
@@ -212,7 +210,7 @@ class Reference:
         return (self.activate(gate, up, activation) * routing.weights[..., None]).to(x.dtype)
 
     def experts_project(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, scale: float, routing: Routing
+        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, routing: Routing
     ) -> Tensor:
         terms = self.expert_linear(x, matrix, routing)
         if residual is None:
@@ -225,7 +223,7 @@ class Reference:
     def experts_project_into(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: Linear,
         residual: Tensor | None,
         scale: float,
         routing: Routing,
@@ -237,7 +235,7 @@ class Reference:
         return summed
 
     def head(
-        self, hidden: Tensor, norm_weight: Tensor, matrix: Matrix, eps: float, scale: float
+        self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
         return self.project(self.rms_norm(hidden, norm_weight, eps), matrix, None, scale)
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.distributed.group import Group
+from graphfence.distributed.plan import Shard
+from graphfence.distributed.symmetric import sum_buffer
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import SMALL_BATCH, Batch, HeadTable, Ops, Routing
 from graphfence.inference.models.spec import LayerSpec, Spec
-from graphfence.parallel.group import Group
-from graphfence.parallel.plan import Shard
-from graphfence.parallel.symmetric import sum_buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,17 +43,17 @@ class Layer(nn.Module):
             vector(own.norms_across_heads or own.head_norms, size) for size in sizes
         )
         self.sinks = vector(own.sinks, len(shard.query))
-        self.qkv = Matrix(queries + 2 * kvs, spec.width, spec.qkv_bias, **like)
-        self.out = Matrix(spec.width, queries, spec.out_bias, **like)
+        self.qkv = Linear(queries + 2 * kvs, spec.width, spec.qkv_bias, **like)
+        self.out = Linear(spec.width, queries, spec.out_bias, **like)
         self.dense = own.dense
         if own.dense:
-            self.gate_up = Matrix(2 * len(shard.mlp), spec.width, spec.mlp_bias, **like)
-            self.down = Matrix(spec.width, len(shard.mlp), spec.mlp_bias, **like)
+            self.gate_up = Linear(2 * len(shard.mlp), spec.width, spec.mlp_bias, **like)
+            self.down = Linear(spec.width, len(shard.mlp), spec.mlp_bias, **like)
         if own.experts is not None:
             count, bias, columns = own.experts.count, own.experts.bias, len(shard.experts)
-            self.router = Matrix(count, spec.width, bias, **like)
-            self.experts_gate_up = Matrix(count * 2 * columns, spec.width, bias, **like)
-            self.experts_down = Matrix(count * spec.width, columns, bias, **like)
+            self.router = Linear(count, spec.width, bias, **like)
+            self.experts_gate_up = Linear(count * 2 * columns, spec.width, bias, **like)
+            self.experts_down = Linear(count * spec.width, columns, bias, **like)
 
 
 class Decoder(nn.Module):
@@ -89,10 +89,10 @@ class Decoder(nn.Module):
 
         like: dict[str, Any] = {"device": "meta" if deferred else device, "dtype": dtype}
         table = (len(self.shard.vocabulary), spec.width)
-        self.embedding = Matrix(*table, **like)
+        self.embedding = Linear(*table, **like)
         self.layers = nn.ModuleList(Layer(spec, own, self.shard, **like) for own in spec.layers)
         self.norm = _vector(spec.width, **like)
-        self.head = None if spec.tied else Matrix(*table, **like)
+        self.head = None if spec.tied else Linear(*table, **like)
 
     def forward(
         self,
@@ -159,7 +159,7 @@ class Decoder(nn.Module):
             result = self._sum(inner, layer.experts_down, result, routing)
         return result
 
-    def _add(self, hidden: Tensor, x: Tensor, matrix: Matrix, norm: Tensor | None) -> Tensor:
+    def _add(self, hidden: Tensor, x: Tensor, matrix: Linear, norm: Tensor | None) -> Tensor:
         if norm is None:
             return self._sum(x, matrix, hidden)
         # A bias is added only along with a residual.
@@ -167,7 +167,7 @@ class Decoder(nn.Module):
         return self.ops.add_norm(hidden, summed, norm, self.spec.eps)
 
     def _sum(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, routing: Routing | None = None
+        self, x: Tensor, matrix: Linear, residual: Tensor | None, routing: Routing | None = None
     ) -> Tensor:
         # Rank 0 alone adds the bias and the residual, so the sum is the new residual stream.
         ops, buffer = self.ops, self.symmetric

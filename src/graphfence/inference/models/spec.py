@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+from graphfence.distributed.plan import Shard, columns, plan_shards
 from graphfence.errors import InputError
 from graphfence.inference.kernels.ops import SILU, Activation
-from graphfence.parallel.plan import Shard, columns, plan_shards
 
 
 @dataclass(frozen=True, slots=True)

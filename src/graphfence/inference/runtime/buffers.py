@@ -26,7 +26,7 @@ _TOKENS, _POSITIONS, _SLOTS, _LAYOUT, _CHOOSING_INDEX, _CHOOSING_SLOTS = range(6
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class StepInputs:
     """A `Batch` before it is located: a decode has position -1, and its token is in its slot."""
 
     tokens: Tensor
@@ -63,7 +63,7 @@ class Buffers:
         self._scores = integers.new_zeros((SLOTS, 1 + 2 * MAX_LOGPROBS), dtype=torch.float32)
         # Carries the residual stream from a step's first graph to its second.
         self.hidden = self._scores.new_empty((STEP_TOKENS, decoder.spec.width))
-        self._given: dict[tuple[int, int], Given] = {}
+        self._given: dict[tuple[int, int], StepInputs] = {}
         self._choosing: dict[int, Choosing] = {}
         adopt(self._layout)
         adopt(self._arrivals)
@@ -90,13 +90,13 @@ class Buffers:
             return [(2, REACHES[-1]), (1, REACHES[-1])]
         return [(size, REACHES[-1]) for size in SIZES[:0:-1]] + [(1, reach) for reach in REACHES]
 
-    def given(self, size: int, reach: int) -> Given:
+    def given(self, size: int, reach: int) -> StepInputs:
         if (size, reach) not in self._given:
             rows = (self._first(self._inputs[row], size) for row in (_TOKENS, _POSITIONS, _SLOTS))
             tokens, positions, slots = rows
             pages = [self._first(each, reach // PAGE_TOKENS) for each in self._first_pages]
             shared = self._layout, self._arrivals, pages
-            self._given[size, reach] = Given(tokens, positions, slots, *shared)
+            self._given[size, reach] = StepInputs(tokens, positions, slots, *shared)
         return self._given[size, reach]
 
     def choosing(self, size: int) -> Choosing:

@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from graphfence.distributed.group import Group
+from graphfence.distributed.symmetric import symmetric_obstacle, verified_buffer
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.weights import Weights
@@ -24,8 +26,6 @@ from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Runner
-from graphfence.parallel.group import Group
-from graphfence.parallel.symmetric import symmetric_obstacle, verified_buffer
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def _ops(options: Options, group: Group) -> Ops:
     from graphfence.inference.kernels import tuned
 
     if options.exact:
-        from graphfence.inference.kernels.tuned.exact import TunedExact
+        from graphfence.inference.kernels.tuned_exact import TunedExact
 
         return TunedExact(alone=group.name is None)
     return tuned if options.tuned else Reference(tuned.attend, tuned.expert_linear)

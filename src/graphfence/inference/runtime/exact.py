@@ -7,7 +7,7 @@ import torch
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels import exact_sums
+from graphfence.inference.kernels.linear import exact_sums
 from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from graphfence.distributed.group import Group
+from graphfence.distributed.launch.gpus import agree_on_gpu, own_gpu
+from graphfence.distributed.launch.peers import meet
+from graphfence.distributed.launch.rank import is_rank
 from graphfence.inference.runtime.options import Options
-from graphfence.launch.gpus import agree_on_gpu, own_gpu
-from graphfence.launch.peers import meet
-from graphfence.launch.rank import is_rank
-from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 # Ranks that share a busy GPU take long to leave. After an exception, they may never.

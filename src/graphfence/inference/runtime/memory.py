@@ -9,7 +9,7 @@ import torch
 
 from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels.matrix import Matrix
+from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
@@ -64,7 +64,7 @@ def _widened(decoder: Decoder) -> int:
     sizes = (
         math.prod(each.shape) * decoder.dtype.itemsize
         for name, each in decoder.named_modules()
-        if isinstance(each, Matrix) and each.format and ".experts_" not in name
+        if isinstance(each, Linear) and each.format and ".experts_" not in name
     )
     return max(sizes, default=0)
 

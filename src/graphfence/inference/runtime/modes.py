@@ -12,7 +12,7 @@ from graphfence.compat import compiling
 from graphfence.errors import GraphfenceError
 
 Function = Callable[..., Any]
-Call = Callable[[], Tensor | None]
+BoundStep = Callable[[], Tensor | None]
 
 
 class Eager:
@@ -38,7 +38,7 @@ class Eager:
     def is_warm(self, shape: Hashable) -> bool:
         return self._calls[shape] >= self.warm_up_calls
 
-    def run(self, shape: Hashable, call: Call) -> Tensor | None:
+    def run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         """The result is valid until the next call."""
         result = self._run(shape, call)
         if not self.is_warm(shape):
@@ -53,7 +53,7 @@ class Eager:
         """Lets go of every graph, which must not outlive the process group that it uses."""
         self.forget()
 
-    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+    def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         return call()
 
 
@@ -100,7 +100,7 @@ class Trees(Compiled):
         compiling.share_trees()
         torch.compiler.reset()
 
-    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+    def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         compiling.share_trees()
         skipped = compiling.skipped_captures()
         torch.compiler.cudagraph_mark_step_begin()
@@ -129,7 +129,7 @@ class Graphs(Eager):
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor | None]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+    def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         if not self._calls[shape]:
             self.stage = "warm-up"
             return call()

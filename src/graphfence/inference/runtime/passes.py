@@ -8,7 +8,7 @@ from graphfence.inference.runtime.buffers import Buffers
 from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.modes import Eager, Function
 from graphfence.inference.runtime.slots import Adjustments, Slots
-from graphfence.inference.runtime.steps import Needs
+from graphfence.inference.runtime.steps import SamplingFlags
 
 
 class Passes:
@@ -18,14 +18,16 @@ class Passes:
         self.decoder, self.cache, self._mode, self._slots = decoder, cache, mode, slots
         self.buffers = Buffers(decoder, mode.adopt, len(cache.tables))
         self._forward = mode.compile(steps.forward)
-        self._choosers: dict[Needs, Function] = {}
+        self._choosers: dict[SamplingFlags, Function] = {}
 
     def forward(self, size: int, reach: int) -> Tensor:
         given, cache = self.buffers.given(size, reach), self.cache
         pages = cache.tables, cache.layout.tables, cache.history
         return self._forward(self.decoder, given, self._slots, cache.layers, *pages)
 
-    def choose(self, hidden: Tensor, needs: Needs, adjustments: Adjustments | None) -> Tensor:
+    def choose(
+        self, hidden: Tensor, needs: SamplingFlags, adjustments: Adjustments | None
+    ) -> Tensor:
         if needs not in self._choosers:
             self._choosers[needs] = self._mode.compile(steps.choose)
         self._mode.vary(hidden, 0)

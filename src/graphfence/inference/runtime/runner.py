@@ -16,11 +16,11 @@ from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots
 from graphfence.inference.runtime.cache import PagedCache
-from graphfence.inference.runtime.modes import Call, Eager
+from graphfence.inference.runtime.modes import BoundStep, Eager
 from graphfence.inference.runtime.page_layout import PageLayout
 from graphfence.inference.runtime.passes import Passes
 from graphfence.inference.runtime.prompt_scores import of_prompts
-from graphfence.inference.runtime.steps import ALL_NEEDS, Needs
+from graphfence.inference.runtime.steps import ALL_NEEDS, SamplingFlags
 from graphfence.inference.runtime.transfers import read_later
 from graphfence.inference.scheduling.plan import SLOTS, Plan
 
@@ -65,10 +65,10 @@ class Runner:
         self._buffers = self._model.buffers
         self._adopt(self.slots)
         self._adjustments: slots.Adjustments | None = None
-        self._needs_of = [Needs()] * (SLOTS + 1)
+        self._needs_of = [SamplingFlags()] * (SLOTS + 1)
         # The decodes and drafts that the buffers hold, if they hold nothing else, and their needs.
         self._steady: tuple[tuple[int, ...], int] | None = None
-        self._needs = Needs()
+        self._needs = SamplingFlags()
         self._compile_seconds = 0.0
         # Is called once, before the first call that may take long.
         self.on_compile: Callable[[], None] | None = None
@@ -127,7 +127,9 @@ class Runner:
         if plan.rewinds:
             slots.rewind(self.slots, plan.rewinds)
         for each in plan.admissions:
-            needs = Needs(each.sampling.draws, each.sampling.cuts, each.adjusts, each.logprobs)
+            needs = SamplingFlags(
+                each.sampling.draws, each.sampling.cuts, each.adjusts, each.logprobs
+            )
             self._needs_of[each.slot] = needs
             if each.adjusts:
                 slots.start_adjusting(self._adjusting(), each, self.decoder.shard.vocabulary)
@@ -142,7 +144,7 @@ class Runner:
             self._fill(plan)
             choosing = (*plan.decodes, *(chunk.slot for chunk in plan.chunks if chunk.chooses))
             kinds = {self._needs_of[slot] for slot in choosing}
-            self._needs = Needs(*map(any, zip(*kinds, strict=True)))
+            self._needs = SamplingFlags(*map(any, zip(*kinds, strict=True)))
             self._steady = None if plan.chunks else (plan.decodes, plan.drafts)
 
     def _fill(self, plan: Plan) -> None:
@@ -169,13 +171,13 @@ class Runner:
             for shape, call in self._calls(size, reach, min(size, SLOTS), needs, chunked).items():
                 self._warm(shape, call)
 
-    def _warm(self, shape: Hashable, call: Call) -> None:
+    def _warm(self, shape: Hashable, call: BoundStep) -> None:
         while not self.mode.is_warm(shape):
             self._run(shape, call)
 
     def _calls(
-        self, size: int, reach: int, rows: int, needs: Needs, chunked: bool
-    ) -> dict[Hashable, Call]:
+        self, size: int, reach: int, rows: int, needs: SamplingFlags, chunked: bool
+    ) -> dict[Hashable, BoundStep]:
         """A common small step is one graph. Others are two, so that their shapes only add up."""
         hidden = partial(self._model.forward, size, reach)
         if size <= SMALL_BATCH and not (chunked or needs.adjusts or needs.logprobs):
@@ -187,11 +189,11 @@ class Runner:
         choice = [self._choice(rows, needs)] if rows else []
         return dict([(("forward", size, reach), forward), *choice])
 
-    def _choice(self, rows: int, needs: Needs) -> tuple[Hashable, Call]:
+    def _choice(self, rows: int, needs: SamplingFlags) -> tuple[Hashable, BoundStep]:
         hidden, index = self._buffers.hidden, self._buffers.choosing(rows).index
         return ("choose", rows, needs), lambda: self._choose(hidden.index_select(0, index), needs)
 
-    def _run(self, shape: Hashable, call: Call) -> Tensor | None:
+    def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         if self.mode.is_warm(shape):
             return self.mode.run(shape, call)
         announce, self.on_compile = self.on_compile, None
@@ -202,7 +204,7 @@ class Runner:
         self._compile_seconds += time.perf_counter() - began
         return result
 
-    def _choose(self, hidden: Tensor, needs: Needs) -> Tensor | None:
+    def _choose(self, hidden: Tensor, needs: SamplingFlags) -> Tensor | None:
         logits = self._model.choose(hidden, needs, self._adjusting() if needs.adjusts else None)
         # A graph would hold on to what it returns.
         return logits if self._keeps_logits else None

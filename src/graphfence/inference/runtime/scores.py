@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphfence.inference.kernels.exact_scores import join_tallies, tally
+from graphfence.inference.kernels.sampling.exact_logprobs import join_tallies, tally
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 

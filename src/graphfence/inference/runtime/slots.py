@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels import noise, ops
+from graphfence.inference.kernels import ops
+from graphfence.inference.kernels.sampling import noise
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.scores import column_of
 from graphfence.inference.runtime.transfers import upload

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels import reference_drafting
-from graphfence.inference.kernels.drafting import DraftOps
+from graphfence.inference.kernels.drafting import reference as reference_drafting
+from graphfence.inference.kernels.drafting.ops import DraftOps
 from graphfence.inference.kernels.ops import REACHES
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots
-from graphfence.inference.runtime.buffers import Given
-from graphfence.inference.runtime.modes import Call, Eager
+from graphfence.inference.runtime.buffers import StepInputs
+from graphfence.inference.runtime.modes import BoundStep, Eager
 from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.runtime.passes import Passes
 from graphfence.inference.runtime.runner import Runner
-from graphfence.inference.runtime.steps import ALL_NEEDS, Needs
+from graphfence.inference.runtime.steps import ALL_NEEDS, SamplingFlags
 from graphfence.inference.scheduling.drafting import DROPPED, VERIFIED_ROWS, drafts_for, seats_for
 from graphfence.inference.scheduling.plan import Plan
 
@@ -96,24 +96,26 @@ class Speculator(Runner):
                 for shape, call in self._drafted(seats, drafts, reach, needs):
                     self._warm(shape, call)
 
-    def _catching_up(self, draft: Passes, size: int) -> tuple[Hashable, Call]:
+    def _catching_up(self, draft: Passes, size: int) -> tuple[Hashable, BoundStep]:
         def call() -> None:
             draft.forward(size, REACHES[-1])
 
         return ("catch up", size), call
 
     def _drafted(
-        self, seats: int, drafts: int, reach: int, needs: Needs
-    ) -> Iterator[tuple[Hashable, Call]]:
+        self, seats: int, drafts: int, reach: int, needs: SamplingFlags
+    ) -> Iterator[tuple[Hashable, BoundStep]]:
         if self._draft is not None:
             # The tables of penalties have the target's columns.
             alike = self._draft.decoder.vocabulary_widths == self.decoder.vocabulary_widths
-            own = Needs(needs.draws, needs.cuts, needs.adjusts and alike)
+            own = SamplingFlags(needs.draws, needs.cuts, needs.adjusts and alike)
             propose = partial(self._propose, self._draft, seats, drafts, reach, own)
             yield ("draft", seats, drafts, reach, own), propose
         yield ("verify", seats, drafts, needs), partial(self._verify, seats, drafts, needs)
 
-    def _propose(self, draft: Passes, seats: int, drafts: int, reach: int, needs: Needs) -> None:
+    def _propose(
+        self, draft: Passes, seats: int, drafts: int, reach: int, needs: SamplingFlags
+    ) -> None:
         """Leaves the batch to verify in the target's buffers."""
         newest, group, buffers = None, self.decoder.group, draft.buffers
         adjustments = self._adjusting() if needs.adjusts else None
@@ -137,7 +139,7 @@ class Speculator(Runner):
             newest = chosen[count - 1 :: count]
         self._lay_out(self._model, seats, newest, 0, 1 + drafts)
 
-    def _verify(self, seats: int, drafts: int, needs: Needs) -> None:
+    def _verify(self, seats: int, drafts: int, needs: SamplingFlags) -> None:
         buffers, cache, width = self._buffers, self.cache, 1 + drafts
         last = self.slots.last_tokens, self.slots.last_positions
         if self._draft is None:
@@ -159,7 +161,7 @@ class Speculator(Runner):
 
     def _lay_out(
         self, model: Passes, seats: int, newest: Tensor | None, offset: int, count: int
-    ) -> Given:
+    ) -> StepInputs:
         size, cache, own = model.buffers.size(seats * count), self.cache, self.slots
         given = model.buffers.given(size, REACHES[-1])
         assert cache.history is not None
@@ -176,6 +178,6 @@ def _ops(device: torch.device) -> DraftOps:
     if device.type != "cuda":
         return reference_drafting
     # Triton comes only with CUDA builds of PyTorch.
-    from graphfence.inference.kernels.tuned import drafting
+    from graphfence.inference.kernels.drafting import tuned as drafting
 
     return drafting

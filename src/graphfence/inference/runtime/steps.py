@@ -7,12 +7,12 @@ from torch import Tensor
 
 from graphfence.inference.kernels.ops import Batch
 from graphfence.inference.models.decoder import Cache, Decoder
-from graphfence.inference.runtime.buffers import Choosing, Given
+from graphfence.inference.runtime.buffers import Choosing, StepInputs
 from graphfence.inference.runtime.scores import column_of, score
 from graphfence.inference.runtime.slots import Adjustments, Slots
 
 
-class Needs(NamedTuple):
+class SamplingFlags(NamedTuple):
     """What at least one row of a step needs, beyond its largest logit."""
 
     draws: bool = False
@@ -22,7 +22,7 @@ class Needs(NamedTuple):
 
 
 ALL_NEEDS = [
-    Needs(draws, cuts, adjusts, logprobs)
+    SamplingFlags(draws, cuts, adjusts, logprobs)
     for adjusts, logprobs, draws, cuts in itertools.product((False, True), repeat=4)
     if draws or not cuts
 ]
@@ -30,7 +30,7 @@ ALL_NEEDS = [
 
 def forward(
     decoder: Decoder,
-    given: Given,
+    given: StepInputs,
     slots: Slots,
     cache: Cache,
     tables: list[Tensor],
@@ -56,7 +56,7 @@ def choose(
     rows: Choosing,
     slots: Slots,
     adjustments: Adjustments | None,
-    needs: Needs,
+    needs: SamplingFlags,
 ) -> Tensor:
     """Picks each row's next token, moves its slot on, and returns this rank's logits.
 

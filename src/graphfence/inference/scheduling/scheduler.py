@@ -15,7 +15,7 @@ from typing import Generic
 from graphfence.inference.scheduling.pages import Pages
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Admission, Chunk, Plan
 from graphfence.inference.scheduling.request import Request
-from graphfence.inference.scheduling.seats import Owner, Seat, Sequence
+from graphfence.inference.scheduling.sequences import Owner, RunningSequence, Sequence
 from graphfence.inference.scheduling.tables import Tables, held
 
 # A growing cache leaves as many pages again for prefixes, up to this many.
@@ -27,9 +27,9 @@ class Step(Generic[Owner]):
     """The seats of a plan's admissions, of its chunks, and of the tokens that it chooses."""
 
     plan: Plan
-    admitted: list[Seat[Owner]]
-    chunked: list[Seat[Owner]]
-    choosing: list[Seat[Owner]]
+    admitted: list[RunningSequence[Owner]]
+    chunked: list[RunningSequence[Owner]]
+    choosing: list[RunningSequence[Owner]]
 
 
 class Scheduler(Generic[Owner]):
@@ -50,7 +50,7 @@ class Scheduler(Generic[Owner]):
         self.pages = Pages(pages * len(windows))
         self._tables = Tables(self.pages, page_tokens, windows)
         self.waiting: OrderedDict[Owner, Sequence[Owner]] = OrderedDict()
-        self.running: dict[Owner, Seat[Owner]] = {}
+        self.running: dict[Owner, RunningSequence[Owner]] = {}
         # Those that the whole cache cannot hold, with the tokens that they need. They are removed.
         self.refused: list[tuple[Owner, int]] = []
         self.preemptions = 0
@@ -81,7 +81,7 @@ class Scheduler(Generic[Owner]):
         if self.waiting.pop(owner, None) is None and owner in self.running:
             self._unseat(self.running[owner])
 
-    def confirm(self, seat: Seat[Owner], token: int) -> None:
+    def confirm(self, seat: RunningSequence[Owner], token: int) -> None:
         """The oldest unconfirmed token of a live seat."""
         tokens = seat.sequence.tokens
         seat.sequence.unscored = False
@@ -117,7 +117,7 @@ class Scheduler(Generic[Owner]):
         ending = [seat for seat, chunk in zip(chunked, chunks, strict=True) if chunk.chooses]
         return Step(plan, admitted, chunked, decoding + ending)
 
-    def _decodes(self) -> list[Seat[Owner]]:
+    def _decodes(self) -> list[RunningSequence[Owner]]:
         decoding = []
         for seat in list(self.running.values()):
             sequence = seat.sequence
@@ -133,7 +133,7 @@ class Scheduler(Generic[Owner]):
             decoding.append(seat)
         return decoding
 
-    def _extend(self, seat: Seat[Owner]) -> bool:
+    def _extend(self, seat: RunningSequence[Owner]) -> bool:
         """Gives it one more page, at the cost of younger ones if need be."""
         pages = self._tables.count
         self._tables.give_back(seat)
@@ -153,7 +153,7 @@ class Scheduler(Generic[Owner]):
             self._tables.cover(seat, seat.planned + 1)
         return seat.live
 
-    def _admit(self) -> Seat[Owner] | None:
+    def _admit(self) -> RunningSequence[Owner] | None:
         while self.waiting and self._free_slots:
             sequence = next(iter(self.waiting.values()))
             tables, length, most = self._tables, len(sequence.tokens), self._pages_for(sequence)
@@ -170,7 +170,9 @@ class Scheduler(Generic[Owner]):
             if min(most, self.pages.total) - in_use + spare > self.pages.free:
                 return None
             reused = len(found[0]) * self._page_tokens
-            seat = Seat(sequence, self._free_slots.pop(), found, reused, reused, len(found[0]))
+            seat = RunningSequence(
+                sequence, self._free_slots.pop(), found, reused, reused, len(found[0])
+            )
             tables.share(seat)
             if not tables.windowed:
                 tables.cover(seat, length)
@@ -179,7 +181,7 @@ class Scheduler(Generic[Owner]):
             return seat
         return None
 
-    def _chunk(self, seat: Seat[Owner], budget: int) -> Chunk | None:
+    def _chunk(self, seat: RunningSequence[Owner], budget: int) -> Chunk | None:
         """With windows a prompt takes its pages as it goes, and may have to wait for them."""
         sequence, start = seat.sequence, seat.planned
         request, length = sequence.request, len(sequence.tokens)
@@ -216,7 +218,7 @@ class Scheduler(Generic[Owner]):
     def _pages_for(self, sequence: Sequence[Owner]) -> int:
         return self._tables.needed(len(sequence.tokens), self._step_tokens)
 
-    def _unseat(self, seat: Seat[Owner]) -> None:
+    def _unseat(self, seat: RunningSequence[Owner]) -> None:
         seat.live = False
         del self.running[seat.sequence.owner]
         self._tables.release(seat)
@@ -227,7 +229,7 @@ class Scheduler(Generic[Owner]):
         self.refused.append((sequence.owner, len(sequence.tokens)))
 
 
-def admission_of(seat: Seat[Owner]) -> Admission:
+def admission_of(seat: RunningSequence[Owner]) -> Admission:
     request, tokens = seat.sequence.request, seat.sequence.tokens
     adjusts = request.sampling.adjusts or request.grammar is not None
     known = (request.prompt, tuple(tokens[len(request.prompt) :])) if adjusts else ((), ())

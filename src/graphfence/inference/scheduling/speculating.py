@@ -11,7 +11,7 @@ from dataclasses import replace
 from graphfence.inference.scheduling.drafting import Backoff, Drafting, drafts_for
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Chunk
 from graphfence.inference.scheduling.scheduler import Scheduler, Step, admission_of
-from graphfence.inference.scheduling.seats import Owner, Seat
+from graphfence.inference.scheduling.sequences import Owner, RunningSequence
 
 
 class Speculating(Scheduler[Owner]):
@@ -29,7 +29,7 @@ class Speculating(Scheduler[Owner]):
     ) -> None:
         super().__init__(page_tokens, pages, grow, slots, step_tokens, windows)
         self._drafting, self._backoff = drafting, Backoff(drafting)
-        self._overshot: list[Seat[Owner]] = []
+        self._overshot: list[RunningSequence[Owner]] = []
 
     def plan(self) -> Step[Owner] | None:
         if (step := super().plan()) is None:
@@ -78,7 +78,7 @@ class Speculating(Scheduler[Owner]):
             self._backoff.refund()
         return gained
 
-    def _drafts(self, seats: list[Seat[Owner]]) -> int:
+    def _drafts(self, seats: list[RunningSequence[Owner]]) -> int:
         """How many a step of these decodes drafts for each. It preempts nobody for them."""
         drafts = drafts_for(len(seats), self._drafting.tokens)
         if not drafts or not any(map(_may_gain, seats)):
@@ -102,12 +102,12 @@ class Speculating(Scheduler[Owner]):
             self._make_room(pages)
         return drafts if pages <= self.pages.free else 0
 
-    def _widen(self, seat: Seat[Owner], drafts: int) -> None:
+    def _widen(self, seat: RunningSequence[Owner], drafts: int) -> None:
         seat.planned += drafts
         seat.unconfirmed += drafts
         self._tables.cover(seat, seat.planned)
 
-    def _lacking(self, seat: Seat[Owner]) -> int:
+    def _lacking(self, seat: RunningSequence[Owner]) -> int:
         """The tokens that the draft model must take in before this step could draft."""
         if seat.drafts:
             return 0
@@ -118,7 +118,7 @@ class Speculating(Scheduler[Owner]):
             seat.drafted += size - seat.drafted % size
         return max(0, seat.planned - 2 - seat.drafted)
 
-    def _catch_up(self, seats: list[Seat[Owner]]) -> tuple[Chunk, ...]:
+    def _catch_up(self, seats: list[RunningSequence[Owner]]) -> tuple[Chunk, ...]:
         chunks, budget = [], self._step_tokens
         for seat in seats:
             if count := min(self._lacking(seat), budget):
@@ -128,12 +128,12 @@ class Speculating(Scheduler[Owner]):
                 budget -= count
         return tuple(chunks)
 
-    def _note_drafted(self, seat: Seat[Owner], tokens: int) -> None:
+    def _note_drafted(self, seat: RunningSequence[Owner], tokens: int) -> None:
         size = self._page_tokens
         self.pages.drafted.update(seat.pages[seat.drafted // size : tokens // size])
         seat.drafted = max(seat.drafted, tokens)
 
 
-def _may_gain(seat: Seat[Owner]) -> bool:
+def _may_gain(seat: RunningSequence[Owner]) -> bool:
     sequence = seat.sequence
     return seat.planned + 1 < sequence.end and sequence.request.keeps_drafts

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphfence.inference.scheduling.pages import Pages, page_name
 from graphfence.inference.scheduling.plan import TABLE_ROWS
-from graphfence.inference.scheduling.seats import Seat, Sequence
+from graphfence.inference.scheduling.sequences import RunningSequence, Sequence
 
 
 class Tables:
@@ -44,18 +44,18 @@ class Tables:
                 found.append([0] * first + pages[:: indices.step])
         return found
 
-    def share(self, seat: Seat[Any]) -> None:
+    def share(self, seat: RunningSequence[Any]) -> None:
         """It starts with the pages that were found."""
         for table, pages in enumerate(seat.tables):
             row = seat.slot + table * TABLE_ROWS
             self.entries += [(row, index, page) for index, page in enumerate(pages) if page]
             self._pages.share(filter(None, pages))
 
-    def short(self, seat: Seat[Any], tokens: int) -> int:
+    def short(self, seat: RunningSequence[Any], tokens: int) -> int:
         """The pages that it lacks for so many tokens."""
         return max(0, -(-tokens // self._size) - len(seat.pages)) * self.count
 
-    def cover(self, seat: Seat[Any], tokens: int) -> int:
+    def cover(self, seat: RunningSequence[Any], tokens: int) -> int:
         """Takes those, as far as they are free, and returns how many of the tokens have room."""
         for _ in range(min(self.short(seat, tokens), self._pages.free) // self.count):
             for table, pages in enumerate(seat.tables):
@@ -63,7 +63,7 @@ class Tables:
                 self.entries.append((seat.slot + table * TABLE_ROWS, len(pages) - 1, pages[-1]))
         return min(tokens, len(seat.pages) * self._size)
 
-    def give_back(self, seat: Seat[Any]) -> None:
+    def give_back(self, seat: RunningSequence[Any]) -> None:
         """What no step reads that is not yet launched. A prefix can still be found there."""
         position = min(seat.planned, len(seat.sequence.tokens) - 1)
         for table, pages in enumerate(seat.tables):
@@ -73,7 +73,7 @@ class Tables:
             self._pages.release(pages[first:stop])
             pages[first:stop] = [0] * (stop - first)
 
-    def publish(self, seat: Seat[Any], tokens: int) -> None:
+    def publish(self, seat: RunningSequence[Any], tokens: int) -> None:
         full = tokens // self._size
         names = self._names(seat.sequence, full)
         for table, pages in enumerate(seat.tables):
@@ -81,7 +81,7 @@ class Tables:
                 self._pages.publish(pages[index], _in_table(names[index], table))
         seat.published = full
 
-    def release(self, seat: Seat[Any]) -> None:
+    def release(self, seat: RunningSequence[Any]) -> None:
         self._pages.release(held(seat.tables))
 
     def _passed(self, table: int, position: int) -> int:

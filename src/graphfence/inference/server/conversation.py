@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from graphfence.inference.checkpoints.tokenizer import Message as Turn
 from graphfence.inference.server.dialects import Dialect, spell_out
 from graphfence.inference.server.errors import refusal
 from graphfence.inference.server.harmony import harmony_turns, harmony_variables
 from graphfence.inference.server.protocol import ChatBody, Function, Message
+from graphfence.inference.text.tokenizer import Message as Turn
 
 
 def callable_functions(body: ChatBody) -> list[Function]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.tokenizer import Message, Tokenizer
-from graphfence.inference.engine.harmony import Harmony, find_harmony
+from graphfence.inference.text.formats.harmony import Harmony, find_harmony
+from graphfence.inference.text.tokenizer import Message, Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphfence.inference.checkpoints.tokenizer import Message
-from graphfence.inference.engine.harmony import Channels
 from graphfence.inference.server.errors import refusal
 from graphfence.inference.server.parsing import CallPiece, Parsed
+from graphfence.inference.text.formats.harmony import Channels
+from graphfence.inference.text.tokenizer import Message
 
 _EFFORTS = ("low", "medium", "high")
 

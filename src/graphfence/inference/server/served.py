@@ -9,10 +9,10 @@ from typing import Any
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.tokenizer import Tokenizer
-from graphfence.inference.engine.grammar import token_table
 from graphfence.inference.engine.settings import check_settings
 from graphfence.inference.server.dialects import Dialect, find_dialect
+from graphfence.inference.text.grammar import token_table
+from graphfence.inference.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphfence.errors import InputError
-from graphfence.inference.engine.grammar import (
+from graphfence.inference.server.dialects import CallFormat
+from graphfence.inference.server.protocol import Function
+from graphfence.inference.text.grammar import (
     MAX_SCHEMA_CHARACTERS,
     joined_grammar,
     schema_grammar,
 )
-from graphfence.inference.server.dialects import CallFormat
-from graphfence.inference.server.protocol import Function
 
 _MARKUP = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}

@@ -6,8 +6,6 @@ from typing import Any
 
 from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation
-from graphfence.inference.engine.grammar import schema_grammar
-from graphfence.inference.engine.harmony import Channels, Harmony
 from graphfence.inference.engine.settings import Prompt, check_settings, encode_prompt
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.server.choices import ChatChoice, Choice, TextChoice
@@ -19,6 +17,8 @@ from graphfence.inference.server.parsing import MarkupParser, Parser, TemplatePa
 from graphfence.inference.server.protocol import Body, ChatBody, CompletionBody, Function
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.server.tool_grammar import argument_grammars, tool_grammar
+from graphfence.inference.text.formats.harmony import Channels, Harmony
+from graphfence.inference.text.grammar import schema_grammar
 
 # Over all choices of a request. Each log-probability counts as one more.
 MAX_REQUEST_TOKENS = 2**24

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from graphfence.codec import Codec
+from graphfence.distributed.launch.interrupts import interrupts_held
+from graphfence.distributed.launch.mail import post, wait_for
 from graphfence.errors import GraphfenceError, RankError
 from graphfence.inference.runtime.runner import Result
 from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
 from graphfence.inference.scheduling.request import Sampling
 from graphfence.inference.workers.local import Local
-from graphfence.launch.interrupts import interrupts_held
-from graphfence.launch.mail import post, wait_for
 
 _CODEC = Codec([Plan, Admission, Chunk, Sampling])
 _METHODS = ("grow", "launch", "warm_up")

@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.models.decoder import Decoder
@@ -21,7 +22,6 @@ from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.runtime.runner import Result, Runner
 from graphfence.inference.runtime.speculator import Draft, Speculator
 from graphfence.inference.scheduling.plan import Plan
-from graphfence.parallel.group import Group
 
 log = logging.getLogger(__name__)
 

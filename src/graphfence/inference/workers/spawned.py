@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
+from graphfence.distributed.launch.interrupts import interrupts_held
+from graphfence.distributed.launch.ranks import QUIET, Ranks
 from graphfence.errors import GraphfenceError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.options import Options
@@ -16,8 +18,6 @@ from graphfence.inference.runtime.runner import Result
 from graphfence.inference.runtime.speculator import Draft
 from graphfence.inference.scheduling.plan import Plan
 from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive, send
-from graphfence.launch.interrupts import interrupts_held
-from graphfence.launch.ranks import QUIET, Ranks
 
 _POLL_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 5

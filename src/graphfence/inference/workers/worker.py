@@ -7,8 +7,8 @@ import uuid
 from contextlib import suppress
 from multiprocessing.connection import Connection, Listener
 
+from graphfence.distributed.launch.rank import job_store, lasting_imports, supervised
 from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive, send
-from graphfence.launch.rank import job_store, lasting_imports, supervised
 
 
 class _Forward(logging.Handler):

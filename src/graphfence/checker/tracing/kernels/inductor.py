@@ -18,7 +18,7 @@ from graphfence.checker.tracing.patching import Patches
 from graphfence.checker.tracing.tracer import Tracer
 from graphfence.compat import generated
 
-Call = Callable[..., Any]
+Function = Callable[..., Any]
 # The position of a tensor among a kernel's arguments, and whether it is written.
 Role = tuple[int, bool]
 
@@ -42,7 +42,13 @@ class InductorTap:
             self._tap(module, line_map)
 
     def _load(
-        self, original: Call, key: str, path: str, linemap: Any = None, *args: Any, **kwargs: Any
+        self,
+        original: Function,
+        key: str,
+        path: str,
+        linemap: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         module = original(key, path, linemap, *args, **kwargs)
         self._tap(module, linemap or ())
@@ -68,21 +74,21 @@ class InductorTap:
             self._patches.around(module, name, _CppKernel(self, name, roles))
 
     def _key_by_source(
-        self, original: Call, details: Any, graph: Any, *args: Any, **kwargs: Any
+        self, original: Function, details: Any, graph: Any, *args: Any, **kwargs: Any
     ) -> None:
         """A cached graph is only used for the lines that it was made from, and by checked runs."""
         original(details, graph, *args, **kwargs)
         details.graphfence_lines = generated.stack_traces(graph) if graph is not None else []
 
-    def _enter_node(self, original: Call, scheduler: Any, node: Any) -> None:
+    def _enter_node(self, original: Function, scheduler: Any, node: Any) -> None:
         generated.note_buffers(scheduler, node)
         original(scheduler, node)
 
-    def _add_subgraph(self, original: Call, wrapper: Any, name: str, subgraph: Any) -> None:
+    def _add_subgraph(self, original: Function, wrapper: Any, name: str, subgraph: Any) -> None:
         with generated.keeping_lines(wrapper, subgraph):
             original(wrapper, name, subgraph)
 
-    def _run_graph(self, original: Call, graph: Any, *args: Any) -> Any:
+    def _run_graph(self, original: Function, graph: Any, *args: Any) -> Any:
         if graph.cache_key not in self._ran:
             self._ran.add(graph.cache_key)
             self._tracer.counts["compiled_graphs"] += 1
@@ -91,7 +97,7 @@ class InductorTap:
                 self._tracer.incomplete("a C++ wrapper hid its kernels: check without cpp_wrapper")
         return original(graph, *args)
 
-    def _run_triton(self, original: Call, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_triton(self, original: Function, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         positions = [index for index, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         pointers = list(zip(positions, generated.triton_pointers(kernel), strict=False))
         name, caller = kernel.fn.__name__, sys._getframe(2)
@@ -152,7 +158,7 @@ class _CppKernel:
     def __init__(self, tap: InductorTap, name: str, roles: list[Role]) -> None:
         self._tap, self._name, self._roles = tap, name, roles
 
-    def __call__(self, original: Call, *args: Any) -> Any:
+    def __call__(self, original: Function, *args: Any) -> Any:
         self._tap.kernel(self._name, self._roles, args, sys._getframe(2))
         return original(*args)
 

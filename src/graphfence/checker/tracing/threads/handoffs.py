@@ -18,7 +18,7 @@ from graphfence.checker.tracing.patching import Patches
 from graphfence.checker.tracing.places import frame_of
 from graphfence.checker.tracing.tracer import Token, Tracer, stranger
 
-Call = Callable[..., Any]
+Function = Callable[..., Any]
 
 # These start threads that only draw progress bars, talk to compile workers or write to pipes.
 _BYSTANDERS = ("tqdm.", "torch._inductor.", "multiprocessing.queues", "tensorboard.")
@@ -94,17 +94,17 @@ class ThreadTap:
         tokens = self._tokens.setdefault(owner, {})
         return tokens.get(purpose) or tokens.setdefault(purpose, self._tracer.token())
 
-    def releasing(self, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def releasing(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
         self._tracer.edge(ev.Release, self.token(owner))
         return original(owner, *args, **kwargs)
 
-    def acquiring(self, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def acquiring(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(owner, *args, **kwargs)
         if result is not False:
             self._tracer.edge(ev.Acquire, self.token(owner))
         return result
 
-    def _start(self, original: Call, thread: Any) -> None:
+    def _start(self, original: Function, thread: Any) -> None:
         lane, end, body = self.branch(thread.name), self.token(thread), thread.run
         if not may_race(thread):
             self._tracer.lanes.discard(lane)
@@ -117,11 +117,13 @@ class ThreadTap:
         thread.run = run
         original(thread)
 
-    def _join(self, original: Call, thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
+    def _join(
+        self, original: Function, thread: threading.Thread, *args: Any, **kwargs: Any
+    ) -> None:
         original(thread, *args, **kwargs)
         thread.is_alive()
 
-    def _is_alive(self, original: Call, thread: threading.Thread) -> bool:
+    def _is_alive(self, original: Function, thread: threading.Thread) -> bool:
         alive = original(thread)
         if not alive:
             if thread.ident is not None and thread not in self._tokens:
@@ -129,7 +131,9 @@ class ThreadTap:
             self._tracer.edge(ev.Acquire, self.token(thread))
         return alive
 
-    def _submit(self, original: Call, pool: Any, task: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def _submit(
+        self, original: Function, pool: Any, task: Function, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """The pool may be older than the tap, with workers and a queue that it has not seen."""
         token = self._tracer.token()
         lane = self._tracer.new_lane("task")
@@ -144,7 +148,9 @@ class ThreadTap:
 
         return original(pool, run)
 
-    def _soon(self, original: Call, loop: Any, callback: Call, *args: Any, **kwargs: Any) -> Any:
+    def _soon(
+        self, original: Function, loop: Any, callback: Function, *args: Any, **kwargs: Any
+    ) -> Any:
         """Every way from another thread into an event loop ends here."""
         token = self._tracer.token()
         self._tracer.edge(ev.Release, token)
@@ -156,7 +162,7 @@ class ThreadTap:
 
         return original(loop, run, *args, **kwargs)
 
-    def _put(self, original: Call, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+    def _put(self, original: Function, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
         """An item carries its own past, so a producer that runs ahead hides nothing."""
         token = self._tracer.token()
         self._tracer.edge(ev.Release, token)
@@ -170,7 +176,7 @@ class ThreadTap:
         if getattr(channel, "maxsize", 0) > 0:
             self._tracer.edge(ev.Acquire, self.token(channel, "room"))
 
-    def _get(self, original: Call, channel: Any, *args: Any, **kwargs: Any) -> Any:
+    def _get(self, original: Function, channel: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_worker(sys._getframe(1).f_back):
             self._tracer.lanes.difference_update((self._tracer.local.lane, self._local.task))
         if getattr(channel, "maxsize", 0) > 0:

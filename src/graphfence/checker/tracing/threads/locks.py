@@ -17,7 +17,7 @@ from graphfence.checker.tracing.patching import Patches
 from graphfence.checker.tracing.threads.handoffs import ThreadTap
 from graphfence.checker.tracing.tracer import Tracer
 
-Call = Callable[..., Any]
+Function = Callable[..., Any]
 
 _FOR_THEIR_CALLER = {
     method.__code__ for method in (threading.Condition.__enter__, threading.Condition.__exit__)
@@ -28,7 +28,7 @@ _BY_ACCIDENT = ("torch.", "tqdm.", "graphfence.checker.runs.", "graphfence.check
 
 
 def tap_locks(tracer: Tracer, threads: ThreadTap, patches: Patches) -> None:
-    def acquire(original: Call, lock: Any, *args: Any, **kwargs: Any) -> Any:
+    def acquire(original: Function, lock: Any, *args: Any, **kwargs: Any) -> Any:
         acquired = original(lock, *args, **kwargs)
         if acquired and _is_deliberate(caller := sys._getframe(1).f_back):
             # Under a condition a thread waits for its turn. A plain lock goes to the quickest.
@@ -36,12 +36,12 @@ def tap_locks(tracer: Tracer, threads: ThreadTap, patches: Patches) -> None:
             tracer.edge(_TAKE if is_plain else ev.Acquire, threads.token(lock))
         return acquired
 
-    def release(original: Call, lock: Any, *args: Any) -> Any:
+    def release(original: Function, lock: Any, *args: Any) -> Any:
         if _is_deliberate(sys._getframe(1).f_back):
             tracer.edge(ev.Release, threads.token(lock))
         return original(lock, *args)
 
-    def meet(original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def meet(original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
         is_condition = isinstance(owner, threading.Condition)
         if is_condition and not _is_deliberate(sys._getframe(1).f_back):
             return original(owner, *args, **kwargs)

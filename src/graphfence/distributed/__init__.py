@@ -1,0 +1,1 @@
+"""The ranks that share a model: their group, its collectives, the shard plan and launching."""

@@ -1,0 +1,1 @@
+"""Reads quantized checkpoints, and quantizes plain ones for `--weights`."""

@@ -1,0 +1,1 @@
+"""The `random:NAME` models: real shapes with seeded weights."""

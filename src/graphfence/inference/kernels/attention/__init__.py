@@ -1,0 +1,1 @@
+"""Attention over the paged KV cache, and the projection and RoPE that fill it."""

@@ -1,0 +1,1 @@
+"""Guessing and verifying tokens for speculative decoding."""

@@ -1,0 +1,1 @@
+"""Linear layers: weight formats, matrix products and the embedding lookup."""

@@ -1,0 +1,116 @@
+"""Norm, the gate and up projections and their activation: in one kernel for a small batch."""
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.dependent_launch import await_inputs
+from graphfence.inference.kernels.linear.activation import activate
+from graphfence.inference.kernels.linear.formats import packed
+from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.matvec import first_tile, launch, multiply, split_pairs
+from graphfence.inference.kernels.linear.prefetch import prefetch
+from graphfence.inference.kernels.linear.weights import Operand, widened
+from graphfence.inference.kernels.norm.rms_norm import narrowed
+from graphfence.inference.kernels.ops import SILU, SMALL_BATCH, Activation
+
+_BLOCK = 2048
+
+
+def gate_up(
+    hidden: Tensor,
+    norm_weight: Tensor | None,
+    matrix: Linear,
+    eps: float,
+    activation: Activation = SILU,
+) -> Tensor:
+    return gated_product(hidden, norm_weight, *matrix.operands, matrix.bias, eps, *activation)
+
+
+def _output(
+    hidden: Tensor, norm: Tensor | None, tensors: list[Tensor], format: str, *_: object
+) -> Tensor:
+    weight = packed(tensors, format)
+    return hidden.new_empty((hidden.shape[0], weight.shape[0] // 2), dtype=weight.dtype)
+
+
+@custom_op(_output)
+def gated_product(
+    hidden: Tensor,
+    norm: Tensor | None,
+    tensors: list[Tensor],
+    format: str,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,
+    alpha: float,
+    limit: float,
+) -> Tensor:
+    weight, out = packed(tensors, format), _output(hidden, norm, tensors, format)
+    tokens, columns = out.shape
+    if tokens <= SMALL_BATCH:
+        launch(_gate_up, hidden, norm, weight, eps, bias, out, kind, alpha, limit)
+    else:
+        projected = F.linear(narrowed(hidden, norm, eps, weight.dtype), widened(weight), bias)
+        grid = (triton.cdiv(columns, _BLOCK), tokens)
+        _swiglu[grid](projected, out, kind, alpha, limit, columns, _BLOCK)
+    return out
+
+
+@triton.jit
+def _swiglu(
+    projected: tl.tensor,
+    out: tl.tensor,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    gates = projected + token * 2 * N + columns
+    gate = tl.load(gates, mask=columns < N).to(tl.float32)
+    up = tl.load(gates + N, mask=columns < N).to(tl.float32)
+    tl.store(out + token * N + columns, activate(gate, up, KIND, ALPHA, LIMIT), mask=columns < N)
+
+
+@triton.jit
+def _gate_up(
+    x: tl.tensor,
+    norm: tl.tensor,
+    weight: Operand,
+    eps: float,
+    bias: tl.tensor,
+    out: tl.tensor,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BATCH: tl.constexpr,
+    VECTORS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    HOLDS: tl.constexpr,
+    early: tl.tuple,
+    PDL: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = N // 2
+    first = tl.program_id(0) * (ROWS // 2)
+    # A gate row, then its up row.
+    slots = tl.arange(0, ROWS)
+    rows = tl.minimum(first + slots // 2, HALF - 1) + slots % 2 * HALF
+    tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, PDL)
+    prefetch(weight, rows, early, N, K, HOLDS * COLUMNS, True, PDL)
+    await_inputs(PDL)
+    product = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    if bias is not None:
+        product += tl.load(bias + rows).to(tl.float32)[None, :]
+    gate, up = split_pairs(product)
+    members = tl.arange(0, VECTORS)[:, None]
+    columns = first + tl.arange(0, ROWS // 2)[None, :]
+    inside = (members < BATCH) & (columns < HALF)
+    tl.store(out + members * HALF + columns, activate(gate, up, KIND, ALPHA, LIMIT), mask=inside)

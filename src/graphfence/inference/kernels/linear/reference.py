@@ -1,0 +1,68 @@
+"""What the reference ops do with a `Linear`."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphfence.compat.custom_op import custom_op
+from graphfence.distributed.lookup import lookup
+from graphfence.inference.kernels.linear.formats import dequantize, packed
+from graphfence.inference.kernels.linear.linear import Linear
+
+# How many narrow weights are widened at a time. On a CPU they then stay in its cache.
+_ON_CPU, _ON_GPU = 1 << 18, 1 << 25
+
+
+def embed(tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
+    if table.format is None:
+        return lookup(tokens, table.weight, first).float() * scale
+    return narrow_lookup(tokens, *table.operands, first).float() * scale
+
+
+def linear(x: Tensor, matrix: Linear, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
+    """`x` times some `rows`, whose `bias` is given."""
+    if matrix.format is not None:
+        start, stop, _ = rows.indices(matrix.shape[0])
+        return narrow_linear(x, *matrix.operands, bias, start, stop)
+    weight = matrix.dense(rows)
+    outputs, columns = weight.shape
+    if not x.is_cpu or x.dtype != torch.float32 or x.numel() != columns:
+        return F.linear(x, weight, bias)
+    # On some CPUs MKL gives a matrix-vector product one thread, and a batch of them all.
+    # Its fast path needs the strides that transposing gives the vector.
+    blocks = weight.view(math.gcd(outputs, 16), -1, columns)
+    out = torch.bmm(blocks, x.view(1, columns).T.expand(len(blocks), -1, -1)).view(1, outputs)
+    return out if bias is None else out + bias
+
+
+def _rows(tokens: Tensor, tensors: list[Tensor], format: str, first: int) -> Tensor:
+    table = packed(tensors, format)
+    return tokens.new_empty((len(tokens), table.shape[1]), dtype=table.dtype)
+
+
+@custom_op(_rows)
+def narrow_lookup(tokens: Tensor, tensors: list[Tensor], format: str, first: int) -> Tensor:
+    table, local = packed(tensors, format), tokens - first
+    held = (local >= 0) & (local < table.shape[0])
+    return torch.where(held[:, None], dequantize(table, local * held), 0)
+
+
+def _product(x: Tensor, *rest: Any) -> Tensor:
+    start, stop = rest[-2:]
+    return x.new_empty((*x.shape[:-1], stop - start))
+
+
+@custom_op(_product)
+def narrow_linear(
+    x: Tensor, tensors: list[Tensor], format: str, bias: Tensor | None, start: int, stop: int
+) -> Tensor:
+    weight, out = packed(tensors, format), _product(x, start, stop)
+    step = max(16, (_ON_CPU if x.is_cpu else _ON_GPU) // weight.shape[1])
+    for first in range(0, stop - start, step):
+        part = slice(first, first + step)
+        rows = dequantize(weight, slice(start + first, min(start + part.stop, stop)))
+        out[..., part] = F.linear(x, rows, None if bias is None else bias[part])
+    return out

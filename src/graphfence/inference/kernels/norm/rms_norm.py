@@ -1,0 +1,76 @@
+"""RMS norm of float32 rows: into the weights' dtype, or added to the residual stream."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
+
+
+@custom_op(lambda x, norm, _: norm.new_empty(x.shape))
+def rms_norm(x: Tensor, norm: Tensor, eps: float) -> Tensor:
+    return narrowed(x, norm, eps, norm.dtype)
+
+
+def narrowed(x: Tensor, norm: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    """`x` as tensor cores take it, normalized if there is a `norm`."""
+    if norm is None and x.dtype == dtype:
+        return x
+    return _launch(x, norm, None, x.new_empty(x.shape, dtype=dtype), eps)
+
+
+def add_norm(hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+    return added_norm(hidden, x, norm_weight, eps)
+
+
+@custom_op(lambda hidden, *_: hidden.new_empty(hidden.shape))
+def added_norm(hidden: Tensor, x: Tensor, norm: Tensor, eps: float) -> Tensor:
+    return _launch(x, norm, hidden.contiguous(), hidden.new_empty(hidden.shape), eps)
+
+
+def _launch(
+    x: Tensor, norm: Tensor | None, residual: Tensor | None, out: Tensor, eps: float
+) -> Tensor:
+    width = x.shape[-1]
+    _rms_norm[(x.numel() // width,)](
+        x.contiguous(),
+        norm,
+        residual,
+        out,
+        eps,
+        width,
+        triton.next_power_of_2(width),
+        num_warps=8,
+        **launch_options(x.device),
+    )
+    return out
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    norm: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    release_next(PDL)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    if norm is not None:
+        weights = tl.load(norm + columns, mask=inside).to(tl.float32)
+    await_inputs(PDL)
+    offsets = tl.program_id(0) * WIDTH + columns
+    row = tl.load(x + offsets, mask=inside, other=0.0)
+    if residual is not None:
+        added = tl.load(residual + offsets, mask=inside)
+    if norm is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * weights
+    if residual is not None:
+        row += added
+    tl.store(out + offsets, row, mask=inside)

@@ -1,0 +1,72 @@
+"""The ops that choose a token, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from graphfence.inference.kernels import ops
+from graphfence.inference.kernels.sampling import noise
+
+
+def adjust(
+    logits: Tensor,
+    first: int,
+    slots: Tensor,
+    settings: Tensor,
+    counts: Tensor,
+    bias: Tensor,
+    allowed: Tensor,
+) -> Tensor:
+    own, used = settings[slots].T[..., None], counts[slots]
+    repetition = torch.where(used > 0, own[ops.REPETITION], 1.0)
+    adjusted = torch.where(logits < 0, logits * repetition, logits / repetition)
+    adjusted = adjusted - (used > 1) * own[ops.PRESENCE] - (used >> 1) * own[ops.FREQUENCY]
+    token = torch.arange(first, first + logits.shape[1], device=logits.device, dtype=torch.int32)
+    permitted = (allowed[slots[:, None], token >> 5] >> (token & 31)) & 1
+    adjusted = torch.where(permitted > 0, adjusted + bias[slots], -torch.inf)
+    return torch.where(own[ops.ADJUSTS] > 0, adjusted, logits)
+
+
+def threshold(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
+    own = settings[slots].T[..., None]
+    top_k, top_p = own[ops.TOP_K], own[ops.TOP_P]
+    ordered = logits.sort(dim=-1, descending=True).values
+    in_top_k = ordered >= ordered.gather(1, top_k.long().clamp(1, logits.shape[1]) - 1)
+    mass = torch.exp((ordered - ordered[:, :1]) / own[ops.TEMPERATURE]) * in_top_k
+    # Unlike `sum`, this adds in an order that does not follow the batch.
+    running = mass.cumsum(-1)
+    in_top_p = (running - mass < top_p * running[:, -1:]) | (top_p >= 1)
+    kept = in_top_k & in_top_p & (mass >= own[ops.MIN_P])
+    floor = torch.where(kept, ordered, torch.inf).amin(-1)
+    return torch.where(top_k[:, 0] > 0, floor, -torch.inf)
+
+
+def best_token(
+    logits: Tensor,
+    first: int,
+    floor: Tensor | None,
+    slots: Tensor,
+    settings: Tensor,
+    noise_keys: Tensor | None,
+    last_positions: Tensor,
+) -> Tensor:
+    scores = logits
+    if noise_keys is not None:
+        key = noise.mix(noise_keys[slots] + last_positions[slots])
+        token = torch.arange(first, first + logits.shape[1], device=logits.device)
+        gumbel = -torch.log(-torch.log(noise.uniform(key[:, None], token)))
+        scores = logits + settings[slots][:, ops.TEMPERATURE, None] * gumbel
+    if floor is not None:
+        scores = torch.where(logits < floor[:, None], -torch.inf, scores)
+    score, index = scores.max(dim=-1)
+    return torch.stack([score, (index + first).float()], dim=-1)
+
+
+def advance(
+    candidates: Tensor, slots: Tensor, last_tokens: Tensor, last_positions: Tensor, chosen: Tensor
+) -> None:
+    score, rank = candidates[..., 0].max(dim=0)
+    token = candidates[..., 1].gather(0, rank[None])[0]
+    token = torch.where(score.isfinite(), token.int(), -1)
+    chosen.copy_(token)
+    last_tokens[slots] = token
+    last_positions[slots] = last_positions[slots] + (slots > 0)

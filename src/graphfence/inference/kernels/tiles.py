@@ -1,0 +1,152 @@
+"""Tile sizes, by shape. `benchmarks/tune_tiles.py` searches the alternatives inside a real step."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from triton import next_power_of_2
+
+from graphfence.inference.kernels.linear import quantized_tiles
+from graphfence.inference.kernels.linear.formats import BITS, Format
+
+Tile = dict[str, Any]
+
+NAMES = ("ROWS", "COLUMNS", "SLICES", "HOLDS", "early", "num_warps", "num_stages")
+# The best found on an H100, by batch size and the weight's (rows, columns). Search again after any
+# change to a kernel: two more registers can cost a program's place, and a third of its speed.
+_PRODUCTS = {
+    1: {
+        (32, 2880): (4, 4096, 1, 1, (1024, 0), 4, 1),
+        (128, 2048): (4, 2048, 1, 1, (0, 8192), 8, 1),
+        (768, 4096): (2, 4096, 1, 1, (0, 0), 8, 1),
+        (2048, 2048): (2, 2048, 1, 1, (0, 0), 2, 1),
+        (2048, 4096): (4, 2048, 1, 1, (0, 0), 8, 1),
+        (2048, 8192): (4, 2048, 1, 1, (2048, 0), 4, 1),
+        (2880, 4096): (4, 1024, 1, 1, (512, 0), 2, 1),
+        (3072, 2048): (8, 2048, 1, 1, (1024, 0), 4, 1),
+        (3584, 4096): (8, 2048, 1, 1, (0, 8192), 4, 1),
+        (4096, 512): (4, 512, 1, 1, (0, 0), 1, 1),
+        (4096, 1792): (4, 1024, 1, 1, (0, 0), 4, 1),
+        (4096, 4096): (8, 2048, 1, 1, (0, 8192), 4, 1),
+        (4096, 14336): (4, 4096, 1, 1, (2048, 0), 8, 1),
+        (5120, 2048): (8, 1024, 1, 1, (0, 0), 4, 1),
+        (5120, 2880): (8, 1024, 1, 1, (0, 8192), 4, 1),
+        (6144, 4096): (8, 2048, 1, 1, (0, 0), 4, 1),
+        (16032, 4096): (2, 2048, 1, 1, (0, 0), 4, 1),
+        (16384, 2048): (16, 512, 1, 1, (0, 8192), 4, 1),
+        (28672, 4096): (4, 2048, 1, 1, (0, 0), 8, 1),
+        (128256, 2048): (4, 2048, 1, 1, (0, 0), 8, 1),
+        (128256, 4096): (8, 2048, 1, 1, (0, 0), 4, 1),
+    },
+    8: {
+        (2048, 2048): (16, 2048, 8, 1, (512, 0), 8, 1),
+        (2048, 8192): (16, 1024, 8, 0, (0, 12288), 8, 4),
+        (3072, 2048): (16, 1024, 8, 1, (0, 0), 8, 2),
+        (4096, 4096): (16, 1024, 8, 1, (2048, 0), 8, 2),
+        (4096, 14336): (16, 512, 4, 0, (1024, 0), 4, 5),
+        (6144, 4096): (16, 512, 4, 0, (1024, 0), 4, 5),
+        (16384, 2048): (128, 128, 1, 1, (0, 8192), 8, 3),
+        (28672, 4096): (16, 512, 4, 1, (1024, 0), 4, 3),
+        (128256, 2048): (64, 128, 1, 1, (0, 0), 4, 6),
+        (128256, 4096): (32, 512, 1, 0, (0, 0), 4, 4),
+    },
+    32: {
+        (2048, 2048): (16, 512, 1, 0, (1024, 0), 4, 4),
+        (2048, 8192): (16, 256, 4, 0, (1024, 0), 4, 6),
+        (3072, 2048): (64, 128, 1, 0, (0, 16384), 4, 6),
+        (4096, 4096): (32, 512, 1, 0, (0, 8192), 4, 4),
+        (4096, 14336): (32, 512, 1, 0, (1024, 0), 4, 4),
+        (6144, 4096): (64, 128, 1, 1, (1024, 0), 4, 4),
+        (16384, 2048): (128, 128, 1, 1, (512, 0), 8, 3),
+        (28672, 4096): (128, 128, 1, 0, (512, 0), 8, 3),
+        (128256, 2048): (64, 128, 1, 0, (0, 0), 4, 4),
+    },
+}
+_LONE_NAMES = ("MEMBERS", "TOKENS", "num_warps", "maxnreg")
+# By the bound on the context, and by head width in 16 bits. `TOKENS` divides the bound. With 168
+# registers three programs share a multiprocessor, so that none starts after the others have ended.
+_LONE = {
+    256: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
+    512: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
+    1024: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
+    1536: {64: (1, 128, 4, 168), 128: (1, 128, 4, 168)},
+    2048: {64: (1, 128, 4, 168), 128: (1, 128, 4, 168)},
+}
+_DECODE_NAMES = ("TOKENS", "num_warps", "num_stages", "HOLDS", "SPLITS")
+# By batch size and head width.
+_DECODES = {
+    1: {64: (64, 2, 3, 0, 32), 128: (64, 2, 3, 0, 32)},
+    8: {64: (256, 4, 1, 1, 32), 128: (128, 4, 3, 1, 32)},
+    32: {64: (256, 4, 1, 1, 32), 128: (128, 4, 3, 1, 32)},
+    128: {64: (64, 2, 3, 0, 64), 128: (64, 2, 3, 0, 64)},
+}
+
+
+@functools.cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use. The interpreter is given a small card's."""
+    if device.type != "cuda":
+        return 99 * 1024
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
+
+
+def product(
+    rows: int, columns: int, vectors: int, memory: int, format: Format | None = None
+) -> Tile:
+    """For a [rows, columns] weight times so many `vectors`: the nearest shape's, cut to fit."""
+    tables = _PRODUCTS if format is None else quantized_tiles.PRODUCTS[BITS[format.code]]
+    table = tables[1 if vectors == 1 else 8 if vectors <= 16 else 32]
+    tile = dict(zip((*NAMES, "maxnreg"), nearest(table, rows, columns), strict=False))
+    tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(columns)))
+    if format is not None:
+        tile = quantized_tiles.fitted(tile, vectors, format)
+        # A widened tile passes through shared memory too.
+        memory -= 2 * tile["ROWS"] * tile["COLUMNS"]
+    while vectors > 1 and _pipeline_bytes(tile, columns, vectors) > memory:
+        tile["COLUMNS"] //= 2
+    return tile
+
+
+def nearest(table: Mapping[tuple[int, int], tuple[Any, ...]], *shape: int) -> tuple[Any, ...]:
+    wanted = list(map(math.log, shape))
+    return table[min(table, key=lambda known: math.dist(wanted, list(map(math.log, known))))]
+
+
+def within(table: Mapping[Any, Any], size: float) -> Any:
+    """The entry of the least bound that `size` does not pass."""
+    return table[min(bound for bound in table if bound >= size)]
+
+
+def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
+    # Hopper's 64-row products read their operands in place, and so hold one stage more.
+    stages = max(1, tile["num_stages"] - (tile["ROWS"] < 64))
+    loops = columns > tile["HOLDS"] * tile["COLUMNS"]
+    buffers = tile["HOLDS"] + loops * stages
+    return 2 * (tile["ROWS"] + vectors) * tile["COLUMNS"] * buffers + 4 * tile["ROWS"] * vectors
+
+
+def lone_attention(context: int, width: int, itemsize: int) -> Tile | None:
+    """For one decode: see `attend_alone`. None if its tile would not fit into registers."""
+    found = within(_LONE, context).get(max(64, next_power_of_2(width * itemsize // 2)))
+    return None if found is None else dict(zip(_LONE_NAMES, found, strict=True))
+
+
+def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Tile:
+    """For the decodes in a batch of `tokens`: see `attend_decode`."""
+    table = _DECODES[1 if tokens == 1 else 8 if tokens <= 16 else 32 if tokens <= 64 else 128]
+    tile = dict(zip(_DECODE_NAMES, table[64 if width <= 64 else 128], strict=True))
+    # Keys and values for each stage, and a quarter as much again for queries and scores.
+    token_bytes = 5 * itemsize * next_power_of_2(width) * max(1, tile["num_stages"] - 1) // 2
+    while tile["TOKENS"] * (token_bytes + 2 * itemsize * width) > memory and tile["TOKENS"] > 16:
+        tile["TOKENS"] //= 2
+    return tile
+
+
+def prefill_attention(width: int, itemsize: int) -> Tile:
+    """For the pieces of prompts: see `attend_prefill`."""
+    row_bytes = itemsize * next_power_of_2(width)
+    tokens = 64 if itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    return {"QUERIES": tokens, "TOKENS": tokens, "num_warps": 4, "num_stages": 2}

@@ -1,0 +1,1 @@
+"""How each family of models writes turns, reasoning and tool calls."""

@@ -1,1 +1,0 @@
-"""The shard plan, sharded layers and collectives."""

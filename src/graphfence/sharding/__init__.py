@@ -1,0 +1,1 @@
+"""`parallelize` and the tensor-parallel layers, for users' own modules."""
