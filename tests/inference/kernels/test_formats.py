@@ -15,10 +15,9 @@ from inference.kernels.test_tuned import (
     widened,
 )
 
-from graphfence.inference.kernels.linear import lossless
+from graphfence.inference.kernels.linear import lossless, weights
 from graphfence.inference.kernels.linear.formats import BITS, Format, Packed, pack_codes
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.linear.weights import widened
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 
@@ -107,7 +106,7 @@ def test_every_bfloat16_comes_back_with_its_bits():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tile_has_the_values(kind, dtype):
     matrix, plain = narrow(kind, 10, 555, dtype)
-    assert torch.equal(widened(matrix.packed), plain.weight)
+    assert torch.equal(weights.widened(matrix.packed), plain.weight)
     tokens = integers([9, 10, 15, 20])
     assert torch.equal(tuned.embed(tokens, matrix, 10, 3.0), reference.embed(tokens, plain, 10, 3))
 
