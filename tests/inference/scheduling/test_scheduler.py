@@ -77,6 +77,25 @@ def test_prompts_that_come_together_compute_their_prefix_once():
     assert run.device.computed == 16 + 4
 
 
+@pytest.mark.parametrize("windows", [(0,), (5,), (0, 5), (0, 0, 4, 13)])
+def test_requests_of_different_scopes_share_no_page_in_any_table(windows):
+    run = Run(pages=100, step_tokens=100, windows=windows)
+    prompt = (7,) * 17
+    # The last scope is spelled as the bytes of the prompt's first page.
+    scopes = ["", "first", "second", "\x07\0\0\0" * PAGE]
+    for scope in scopes:
+        run.add(Request(prompt, 3, cache_scope=scope))
+    run.step()
+    pages = [page for each in run.scheduler.running.values() for t in each.tables for page in t]
+    assert len(set(pages)) == len(pages) == len(scopes) * len(windows) * -(-17 // PAGE)
+    run.drain()
+    for scope, computed in (("third", 17), ("first", 1), ("", 1)):
+        run.device.computed = 0
+        run.add(Request(prompt, 1, cache_scope=scope))
+        run.drain()
+        assert run.device.computed == computed
+
+
 def test_a_next_turn_computes_only_what_is_new():
     run = Run(pages=40, depth=3)
     run.add(Request((7,) * 10, 15))

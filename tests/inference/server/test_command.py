@@ -117,6 +117,19 @@ def test_echo_scores_a_prompt_as_transformers_does_also_when_it_is_cached(smol, 
         assert text[columns.text_offset[len(tokens) - 1] :] == " done"
 
 
+def test_the_prefix_cache_is_scoped_by_the_first_field_that_names_a_scope(smol):
+    def is_cached(**fields):
+        asked = {"model": SMOL, "prompt": [77] * 17, "max_tokens": 1, "extra_body": fields}
+        return smol.client.completions.create(**asked).usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [is_cached(), is_cached()] == [False, True]
+    fields = {}
+    for name in ("user", "safety_identifier", "prompt_cache_key", "cache_salt"):
+        fields[name] = f"a {name}"
+        assert [is_cached(**fields), is_cached(**{name: fields[name]})] == [False, True]
+    assert not is_cached(cache_salt="", user=17)
+
+
 def test_a_schema_and_tool_calls_are_enforced(smol):
     fields = {"model": SMOL, "messages": asking("Weather in Oslo?"), "max_tokens": 60}
     schema = {"name": "city", "schema": {**CITY, "additionalProperties": False}}

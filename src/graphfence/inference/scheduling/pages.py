@@ -11,6 +11,12 @@ def page_name(before: bytes, tokens: Sequence[int]) -> bytes:
     return blake2b(before + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
+def scope_name(cache_scope: str) -> bytes:
+    """The hash that comes before a sequence's first page, and so sets its scope's pages apart."""
+    # `person` makes this another hash function, so no scope can be spelled to equal a page's name.
+    return blake2b(cache_scope.encode(), digest_size=16, person=b"scope").digest()
+
+
 class Pages:
     """Pages 1 to `total`. One that nobody holds keeps its name until it is needed for another."""
 

@@ -61,6 +61,8 @@ class Request:
     grammar: str | None = None
     # Whether the text keeps special tokens, which mark some models' tool calls and reasoning.
     keeps_special_tokens: bool = False
+    # Requests share pages of the prefix cache only if their scopes are equal.
+    cache_scope: str = ""
 
     @property
     def keeps_drafts(self) -> bool:

@@ -7,7 +7,7 @@ window gives back the pages that its seat has passed, so a page moves to where i
 from collections.abc import Sequence as Each
 from typing import Any
 
-from graphfence.inference.scheduling.pages import Pages, page_name
+from graphfence.inference.scheduling.pages import Pages, page_name, scope_name
 from graphfence.inference.scheduling.plan import TABLE_ROWS
 from graphfence.inference.scheduling.sequences import RunningSequence, Sequence
 
@@ -92,7 +92,7 @@ class Tables:
     def _names(self, sequence: Sequence[Any], pages: int) -> list[bytes]:
         names, size = sequence.names, self._size
         for start in range(len(names) * size, pages * size, size):
-            before = names[-1] if names else b""
+            before = names[-1] if names else scope_name(sequence.request.cache_scope)
             names.append(page_name(before, sequence.tokens[start : start + size]))
         return names
 

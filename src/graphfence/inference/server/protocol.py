@@ -26,16 +26,7 @@ MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 
 # For OpenAI's bookkeeping, or hints about speed.
-_IGNORED = {
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
+_IGNORED = {"metadata", "prediction", "prompt_cache_retention", "service_tier", "store"}
 # Not supported, but at the value that does nothing.
 _NEUTRAL = {"best_of": 1, "echo": False, "functions": [], "modalities": ["text"], "suffix": ""}
 
@@ -167,6 +158,16 @@ class Body(_Object):
     logit_bias: (
         Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] | None
     ) = None
+    cache_salt: str | int = ""
+    prompt_cache_key: str | int = ""
+    safety_identifier: str | int = ""
+    user: str | int = ""
+
+    @property
+    def cache_scope(self) -> str:
+        """The scope of the prefix cache: the first of these fields that is not empty."""
+        fields = (self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user)
+        return next((str(value) for value in fields if value != ""), "")
 
     @model_validator(mode="before")
     @classmethod

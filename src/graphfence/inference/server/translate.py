@@ -157,6 +157,7 @@ def _settings(model: ServedModel, body: Body, logprobs: int | None) -> Request:
     # The protocol has checked all else.
     with blaming("logit_bias"):
         request = check_settings(model.checkpoint, model.tokenizer, settings)
+    request = replace(request, cache_scope=body.cache_scope)
     wanted = body.response_format
     if wanted is None or wanted.type == "text":
         return request
