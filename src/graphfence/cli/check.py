@@ -7,8 +7,6 @@ import re
 import signal
 from collections.abc import Callable
 from functools import partial
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +23,7 @@ from graphfence.checker.runs.ending import Ending, Interrupted, stopped_by
 from graphfence.checker.runs.settings import Settings
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text, writable
+from graphfence.distributed.launch.program import runnable
 from graphfence.distributed.launch.rank import is_rank, lasting_imports
 from graphfence.errors import InputError, one_line
 
@@ -109,7 +108,7 @@ def check(
         known=tuple(known),
         surveys=write_baseline is not None,
     )
-    arguments = _runnable(program, module) if program and not any_command else program or []
+    arguments = runnable(program, module) if program and not any_command else program or []
     ranks = ranks or (int(os.environ["WORLD_SIZE"]) if is_rank() else 2)
 
     def run() -> Report:
@@ -186,24 +185,6 @@ def _steps(given: str | None) -> tuple[int, int | None]:
     raise InputError(
         f"--steps {one_line(given)}: give A:B with A below B, such as 10:12 for steps 10 and 11"
     )
-
-
-def _runnable(program: list[str], module: bool) -> list[str]:
-    """Refuses what Python could not run, before any rank is started."""
-    name = program[0]
-    if module:
-        package = name.partition(".")[0]
-        if not package or not (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)):
-            raise InputError(f"there is no module named {name!r}")
-        return ["-m", *program]
-    try:
-        compile(Path(name).read_bytes(), name, "exec", dont_inherit=True)
-    except OSError as error:
-        raise InputError(f"cannot read the script {name}: {error.strerror}") from None
-    except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
-        reason = str(error) or "it is nested too deeply"
-        raise InputError(f"{name} is not a Python program: {reason}") from None
-    return program
 
 
 def _page(report: Report) -> str:

@@ -14,12 +14,12 @@ from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.channel import Inbox
 from graphfence.checker.runs.command import check_command
 from graphfence.checker.runs.ending import ANSWER_SECONDS, NO_ANSWER, Ending, positions
-from graphfence.checker.runs.own_launch import STARTS_ITS_RANKS
 from graphfence.checker.runs.polling import within
 from graphfence.checker.runs.process_tree import ProcessTree
 from graphfence.checker.runs.settings import DEFAULTS, Settings
 from graphfence.checker.runs.torchrun import CUT_SHORT, TorchrunJob
 from graphfence.checker.runs.watcher import Watcher
+from graphfence.distributed.launch.own_launch import STARTS_ITS_RANKS
 from graphfence.distributed.launch.rank import is_rank
 from graphfence.distributed.launch.ranks import Exit, Ranks, cause_is_pending, first_to_fail
 from graphfence.errors import InputError
@@ -31,7 +31,8 @@ _POLL_SECONDS = 0.05
 _AFTER_FAILURE_SECONDS = 1.5
 _SHUTDOWN_SECONDS = 15.0
 _OUR_FRAME = re.compile(
-    r'  File "(<frozen runpy>|.*contextlib\.py|.*graphfence/(checker|compat|launch)/[\w/]+\.py)"'
+    r'  File "(<frozen runpy>|.*contextlib\.py'
+    r'|.*graphfence/(checker|compat|distributed/launch)/[\w/]+\.py)"'
     r".*\n(    .*\n)*"
 )
 

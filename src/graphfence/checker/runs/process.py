@@ -13,15 +13,15 @@ from graphfence.checker.analysis.calls import Call, Record
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.boot.sitecustomize import announce
 from graphfence.checker.runs.channel import Joined, Outbox, Testing
-from graphfence.checker.runs.exiting import before_exit
 from graphfence.checker.runs.folder import Folder
 from graphfence.checker.runs.location import location
 from graphfence.checker.runs.observer import Observer
-from graphfence.checker.runs.own_launch import serve_own_ports
 from graphfence.checker.runs.settings import SETTINGS, Settings
 from graphfence.checker.runs.which_test import LoggedTests
 from graphfence.checker.tracing.patching import Patches
 from graphfence.compat import groups
+from graphfence.distributed.launch.exiting import before_exit
+from graphfence.distributed.launch.own_launch import serve_own_ports
 
 # One process plays all the ranks of these.
 _SIMULATED = ("fake", "threaded")

@@ -6,19 +6,18 @@ that what it sets in the environment before then has its usual effect.
 
 import multiprocessing.util
 import os
-import runpy
 import subprocess
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphfence.checker.runs.boot import sitecustomize as boot
 from graphfence.checker.runs.channel import Outbox
-from graphfence.checker.runs.exiting import before_exit
 from graphfence.checker.runs.folder import Folder
 from graphfence.checker.runs.settings import SETTINGS
 from graphfence.checker.runs.which_test import PYTEST_VARIABLE
-from graphfence.checker.tracing.importing import when_imported
+from graphfence.distributed.launch.exiting import before_exit
+from graphfence.distributed.launch.importing import when_imported
+from graphfence.distributed.launch.program import run_program
 from graphfence.distributed.launch.rank import job_store, lasting_imports, share_gpus, supervised
 
 if TYPE_CHECKING:
@@ -36,8 +35,8 @@ class _Rank:
 
     def start(self) -> None:
         with lasting_imports():
-            from graphfence.checker.runs.own_launch import refuse_own_ranks, serve_own_ports
             from graphfence.checker.runs.process import Process, follow
+            from graphfence.distributed.launch.own_launch import refuse_own_ranks, serve_own_ports
 
         if os.getpid() != self._pid:
             # The program forked first, and the fork imports torch.
@@ -65,15 +64,6 @@ class _Rank:
         return Outbox(PrefixStore(self._prefix, store), self._rank)
 
 
-def _run(program: Sequence[str]) -> dict[str, object]:
-    if program[0] == "-m":
-        sys.argv[:] = program[1:]
-        return runpy.run_module(program[1], run_name="__main__", alter_sys=True)
-    sys.argv[:] = program
-    sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
-    return runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
-
-
 def _pass_on(folder: str) -> None:
     """What the program starts is checked too."""
     # These would be of a test or a check that runs this one.
@@ -92,7 +82,7 @@ def main() -> dict[str, object]:
     before_exit(rank.end)
     with supervised(), when_imported("torch", rank.start):
         try:
-            return _run(program)
+            return run_program(program)
         except SystemExit as request:
             rank.error = f"exit code {request.code}" if request.code else ""
             raise

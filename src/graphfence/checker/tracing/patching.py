@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from graphfence.checker.tracing.importing import when_imported
 from graphfence.compat.cpython import assign_until
 from graphfence.compat.dispatch import hide_from_dynamo
 from graphfence.compat.hooks import MissingHookError, hook
+from graphfence.distributed.launch.importing import when_imported
 
 Around = Callable[..., Any]
 

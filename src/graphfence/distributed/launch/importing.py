@@ -1,4 +1,4 @@
-"""Acts when the program imports a module, so that the checker never imports one early for it."""
+"""Acts when the program imports a module, so that graphfence never imports one early for it."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

@@ -1,14 +1,13 @@
 """For scripts that were not written for a launcher, and would wait for a store that never comes."""
 
+import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 import torch.multiprocessing
 
-from graphfence.checker.tracing.patching import Patches
 from graphfence.compat import groups
 from graphfence.errors import InputError
 
@@ -25,7 +24,7 @@ def serve_own_ports(our_port: int) -> None:
             os.environ.pop(_AGENT_SERVES, None)
         return original(host, port, *args)
 
-    Patches(on_missing=sys.exit).around(*groups.MAKE_STORE, make_store)
+    _wrap(*groups.MAKE_STORE, make_store)
 
 
 def refuse_own_ranks() -> None:
@@ -37,6 +36,11 @@ def refuse_own_ranks() -> None:
             raise InputError(STARTS_ITS_RANKS)
         return original(*args, **kwargs)
 
-    patches = Patches(on_missing=sys.exit)
-    patches.around(*groups.START_PROCESSES, spawn)
-    patches.around(torch.multiprocessing, "start_processes", spawn)
+    _wrap(*groups.START_PROCESSES, spawn)
+    _wrap(torch.multiprocessing, "start_processes", spawn)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls of `owner.name(*args)` become `wrapper(original, *args)`."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(functools.partial(wrapper, original)))
