@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 
 import pytest
@@ -39,3 +40,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("needs Chromium on PATH")
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=offline)

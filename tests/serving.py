@@ -12,9 +12,11 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from graphfence.inference.engine.statistics import Statistics
+from graphfence.inference.server.guards import Access
 from graphfence.inference.server.run import Server, listen
 
 KEY = "sk-not-a-secret"
+WITH_KEY = Access(api_key=KEY)
 
 
 def client_of(url, key=KEY):
@@ -94,9 +96,9 @@ class ScriptedEngine:
 
 
 @contextmanager
-def scripted(model, max_queue=64):
+def scripted(model, max_queue=64, access=WITH_KEY, stall_seconds=60):
     """The server, with its `engine` and a `client`."""
-    server = Server(model, listen("127.0.0.1", 0, has_key=True), KEY, max_queue)
+    server = Server(model, listen(access, 0, stall_seconds), access, max_queue)
     server.engine = server.relay.engine = ScriptedEngine()
     server.client = client_of(server.url)
     stepping = threading.Thread(target=server.run, args=(server.engine,))

@@ -1,5 +1,6 @@
 """`graphfence serve`."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -11,42 +12,76 @@ from graphfence.distributed.launch.progress import progress
 from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import InputError
 
+_KEY_VARIABLE = "GRAPHFENCE_API_KEY"
+
 
 @with_groups
 def serve(
     model: ModelFlags,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs an API key.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+    ] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="GRAPHFENCE_API_KEY", help="What clients must send.")
+        str | None, typer.Option(envvar=_KEY_VARIABLE, help="The key that clients must send.")
+    ] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Serve other machines without an API key.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN",
+            help="Let web pages from this origin, such as http://localhost:3000, use the server. "
+            "It may be repeated.",
+        ),
     ] = None,
     served_model_name: Annotated[
-        str | None, typer.Option(help="What clients call the model. Default: MODEL.")
+        str | None, typer.Option(help="The model's name in the API. Default: MODEL.")
     ] = None,
     max_queue: Annotated[
-        int, typer.Option(min=1, max=2**20, help="The most sequences, running or waiting.")
+        int,
+        typer.Option(min=1, max=2**20, help="The most sequences that may be running or waiting."),
     ] = 4096,
 ) -> None:
     """Serve a model over OpenAI's protocol."""
+    from graphfence.inference.server.guards import Access, parse_origin
+
+    access = Access(
+        host=host,
+        api_key=_checked_key(api_key),
+        allow_anonymous=allow_anonymous,
+        origins=tuple(map(parse_origin, allow_origin or ())),
+    )
+
     from graphfence.inference.engine.generation_config import note_unapplied
     from graphfence.inference.engine.start import start_engine
     from graphfence.inference.server import run
     from graphfence.inference.server.served import served_model
 
-    if api_key is not None and not (api_key.strip() and api_key.isascii()):
-        raise InputError("the API key is empty, or is not ASCII: choose another")
     with progress():
         if not is_first_rank():
             model.open().follow()
             return
-        listener = run.listen(host, port, api_key is not None)
+        listener = run.listen(access, port)
         opened = model.open()
         checkpoint, name = opened.checkpoint, served_model_name or model.model
         served = served_model(checkpoint, opened.tokenizer, name)
         note_unapplied(checkpoint)
-        server = run.Server(served, listener, api_key, max_queue)
+        server = run.Server(served, listener, access, max_queue)
         run.serve(
             server,
             lambda: start_engine(checkpoint, opened.options, opened.ranks, serving=True),
             lambda: print(f"serving {name} at {server.url}/v1", file=sys.stderr, flush=True),
         )
+
+
+def _checked_key(api_key: str | None) -> str | None:
+    # Typer reads an empty variable as unset, but that is how a missing secret arrives.
+    if api_key is None and _KEY_VARIABLE in os.environ:
+        raise InputError(f"{_KEY_VARIABLE} is empty: set it to a key, or unset it to have none")
+    if api_key is not None and not (api_key.strip() and api_key.isascii()):
+        raise InputError("the API key is empty, or is not ASCII: choose another")
+    return api_key

@@ -1,6 +1,5 @@
 """The page of `graphfence check --html`, in a real browser."""
 
-import shutil
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -15,16 +14,6 @@ from graphfence.checker.report.html import render_html
 
 CASE = Path(__file__).parents[2] / "cases" / "cpu" / "bucket_reuse_bad.py"
 MARKUP = """"'></pre><img src=x onerror=alert(1)><script>alert(1)</script>&lt;{{ 7 * 7 }}"""
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("needs Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
 
 
 @pytest.fixture

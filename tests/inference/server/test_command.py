@@ -18,7 +18,6 @@ from serving import KEY, client_of, metrics_of, served, wait_for
 from transformers import AutoModelForCausalLM
 
 from graphfence import LLM
-from graphfence.inference.server.run import listen
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -219,13 +218,3 @@ def test_a_port_in_use_is_one_line_before_the_model_is_opened(capsys):
         assert run_in_process("serve", "no/such-model", "--port", taken.getsockname()[1]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "already in use" in line and "--port" in line
-
-
-@pytest.mark.parametrize(
-    ("host", "has_key", "warns"),
-    [("0.0.0.0", False, True), ("0.0.0.0", True, False), ("localhost", False, False)],
-)
-def test_an_open_server_with_no_key_is_warned_of(monkeypatch, caplog, host, has_key, warns):
-    monkeypatch.setattr(socket, "create_server", lambda *_, **__: socket.socket())
-    listen(host, 0, has_key).close()
-    assert ("--api-key" in caplog.text) == warns

@@ -14,6 +14,7 @@ from serving import KEY, ScriptedEngine, client_of, metrics_of, scripted, wait_f
 from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.server.dialects import HERMES
+from graphfence.inference.server.guards import Access
 from graphfence.inference.server.run import Server, listen
 from graphfence.inference.server.served import served_model
 from graphfence.inference.text.tokenizer import open_tokenizer
@@ -277,7 +278,7 @@ def test_a_request_that_fails_gets_a_status_or_a_last_event(server, say):
 
 
 def test_a_server_is_not_ready_before_its_engine_and_fails_its_requests_with_it(model):
-    server = Server(model, listen("127.0.0.1", 0, has_key=True), None, 8)
+    server = Server(model, listen(Access(), 0), Access(), 8)
     server.client, engine, raised = client_of(server.url), ScriptedEngine(), []
 
     def health():

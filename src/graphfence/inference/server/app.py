@@ -1,14 +1,12 @@
-"""The routes."""
+"""The routes. `guards.py` has checked the key, origin and host before a request gets here."""
 
 import asyncio
-import hashlib
-import hmac
 from collections.abc import Callable
 from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -31,36 +29,28 @@ from graphfence.inference.server.translate import chat_choices, completion_choic
 
 BODY_SECONDS = 120
 _CLIENT_LEFT = 499
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {429: {"retry-after": "1"}}
 
 
-def make_app(model: ServedModel, relay: Relay, api_key: str | None) -> FastAPI:
-    # The pages of documentation would load scripts from another host.
+def make_app(model: ServedModel, relay: Relay) -> FastAPI:
+    # FastAPI's documentation pages would load scripts from another host.
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    async def authorize(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if api_key is not None and not (scheme.lower() == "bearer" and _same(given, api_key)):
-            message = "the API key is missing or wrong: send it as Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key")
-
-    guarded = [Depends(authorize)]
-
-    @app.post("/v1/chat/completions", dependencies=guarded)
+    @app.post("/v1/chat/completions")
     async def chat() -> Response:
         return _Exchange(model, relay, ChatBody, chat_choices)
 
-    @app.post("/v1/completions", dependencies=guarded)
+    @app.post("/v1/completions")
     async def complete() -> Response:
         return _Exchange(model, relay, CompletionBody, completion_choices)
 
-    @app.get("/v1/models", dependencies=guarded)
+    @app.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [_card(model, relay)]})
 
-    @app.get("/v1/models/{name:path}", dependencies=guarded)
+    @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         _check_name(model, name)
         return JSONResponse(_card(model, relay))
@@ -81,7 +71,7 @@ def make_app(model: ServedModel, relay: Relay, api_key: str | None) -> FastAPI:
 
 @dataclass
 class _Exchange(Response):
-    """A request from its body to its last token, which all the while holds a place in the queue."""
+    """Handles one request, which holds a place in the queue from its body to its last token."""
 
     model: ServedModel
     relay: Relay
@@ -153,12 +143,6 @@ def _check_name(model: ServedModel, name: str | None) -> None:
     if name and name != model.name:
         message = f"the model {brief(name)} does not exist: this server has {model.name}"
         raise ApiError(404, message, "model", "model_not_found")
-
-
-def _same(header: str, key: str) -> bool:
-    # Digests, so that the time does not tell the key's length either.
-    given, wanted = (hashlib.sha256(text.strip().encode()).digest() for text in (header, key))
-    return hmac.compare_digest(given, wanted)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

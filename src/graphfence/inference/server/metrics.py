@@ -1,4 +1,4 @@
-"""What `/metrics` shows."""
+"""The Prometheus metrics that `/metrics` serves."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,50 +7,50 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-# By the field of the engine's statistics.
+# Each metric's name and help text, keyed by its field in the engine's `Statistics`.
 _GAUGES = {
-    "waiting": ("requests_waiting", "Sequences in the queue."),
-    "running": ("requests_running", "Sequences that hold pages."),
-    "cache_tokens": ("cache_tokens", "The size of the cache."),
-    "used_tokens": ("cache_used_tokens", "The part of the cache that running sequences hold."),
+    "waiting": ("requests_waiting", "Sequences that are waiting to be scheduled."),
+    "running": ("requests_running", "Sequences that are running."),
+    "cache_tokens": ("cache_tokens", "The capacity of the KV cache, in tokens."),
+    "used_tokens": ("cache_used_tokens", "KV cache in use by running sequences, in tokens."),
     "tokens_per_step": (
         "tokens_per_step",
-        "That a sequence has kept, on average. 1 with no draft.",
+        "Mean tokens accepted per sequence per decode step. It is 1 without a draft.",
     ),
 }
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not."),
-    "cached_tokens": ("cache_hit_tokens", "Prompt tokens that were found in the cache."),
+    "cached_tokens": ("cache_hit_tokens", "Prompt tokens that were found in the prefix cache."),
     "new_tokens": ("generated_tokens", "Tokens generated."),
-    "preemptions": ("preemptions", "Times that a sequence gave up its pages to a full cache."),
-    "steps": ("steps", "Steps of the engine."),
-    "decodes": ("decodes", "Steps after the prompt, counted once for each sequence."),
-    "drafted_tokens": ("drafted_tokens", "Tokens drafted."),
-    "kept_drafts": ("kept_draft_tokens", "Tokens that drafts have gained."),
+    "preemptions": ("preemptions", "Sequences that were preempted because the KV cache was full."),
+    "steps": ("steps", "Engine steps, each of which runs one batch."),
+    "decodes": ("decodes", "Decode steps, counted once for each sequence in the batch."),
+    "drafted_tokens": ("drafted_tokens", "Draft tokens proposed."),
+    "kept_drafts": ("kept_draft_tokens", "Draft tokens accepted."),
 }
 _SECONDS = [round(base * 10.0**power, 4) for power in range(-3, 2) for base in (1, 2, 3, 5, 7.5)]
 
 
 class Metrics(Collector):
     def __init__(self, statistics: Callable[[], Any]) -> None:
-        """`statistics` gives None while the model loads."""
+        """`statistics` returns None while the model loads."""
         self._statistics = statistics
         self.registry = registry = CollectorRegistry()
         self.first_token = Histogram(
             "graphfence_time_to_first_token_seconds",
-            "From a request's arrival to a sequence's first token.",
+            "Time from a request's arrival to the first token of each of its sequences.",
             buckets=_SECONDS,
             registry=registry,
         )
         self.between_tokens = Histogram(
             "graphfence_time_between_tokens_seconds",
-            "From one token of a sequence to the next.",
+            "Time between consecutive tokens of a sequence.",
             buckets=_SECONDS,
             registry=registry,
         )
         self.requests = Counter(
             "graphfence_requests",
-            "Requests for completions, by how they ended. 499: the client left.",
+            "Completion requests by HTTP status. 499 means that the client disconnected.",
             ["status"],
             registry=registry,
         )

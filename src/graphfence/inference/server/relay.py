@@ -1,7 +1,7 @@
-"""Between the engine's thread and the event loop.
+"""Passes requests from the event loop to the engine's thread, and their progress back.
 
-A generation holds its own tokens, so only the news that it changed crosses over, once a step.
-Nothing queues up behind a slow reader: it gets all that is new whenever it is ready.
+A generation holds its own tokens, so each step only reports which generations have changed.
+Nothing queues up behind a slow reader: whenever it is ready, it gets all the tokens that are new.
 """
 
 import asyncio
@@ -21,14 +21,14 @@ _IDLE_SECONDS = 0.25
 
 
 class Ticket:
-    """One HTTP request's places in the queue, and its news. Only for the event loop."""
+    """One HTTP request's places in the queue and its progress. Only the event loop uses it."""
 
     def __init__(self) -> None:
         self.arrived = time.perf_counter()
         self.places = 0
         self.generations: Sequence[Generation] = ()
         self.streams = False
-        # Indices into `generations`.
+        # The indices of the generations that have changed since the request last looked.
         self.changed: set[int] = set()
         self.woken = asyncio.Event()
 
@@ -45,10 +45,10 @@ class Relay:
     def __init__(self, max_queue: int) -> None:
         self.max_queue = max_queue
         self.metrics = Metrics(lambda: self.engine and self.engine.statistics())
-        # Set once it is warm.
+        # None until the engine has warmed up.
         self.engine: Engine | None = None
         self.draining = False
-        # Why every open request fails.
+        # Once this is set, every request fails with it as the reason.
         self.failure: str | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work = threading.Event()
@@ -58,7 +58,7 @@ class Relay:
     # On the engine's thread.
 
     def turn(self) -> bool:
-        """Runs a step, or waits a moment for work. Says whether it ran one."""
+        """Runs a step, or waits a moment for work. Returns whether it ran a step."""
         assert self.engine is not None
         self._work.clear()
         if not self.engine.busy:
@@ -70,7 +70,8 @@ class Relay:
         return True
 
     def fail(self, reason: str) -> None:
-        self.failure = reason
+        """Fails all requests, and /health. Any thread may call it, and the first reason stays."""
+        self.failure = self.failure or reason
         self._on_loop(self._wake_all)
 
     def _on_loop(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -112,7 +113,7 @@ class Relay:
         self._work.set()
 
     def release(self, ticket: Ticket) -> None:
-        """Gives back its places, and cancels what has not ended."""
+        """Frees the ticket's places in the queue, and cancels its unfinished generations."""
         self._places -= ticket.places
         for generation in ticket.generations:
             if self.engine is not None and not generation.done:

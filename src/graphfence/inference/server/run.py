@@ -20,12 +20,13 @@ import uvicorn
 from graphfence.errors import GraphfenceError, InputError, one_line
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.server.app import make_app
+from graphfence.inference.server.guards import Access, guarded
 from graphfence.inference.server.relay import Relay
 from graphfence.inference.server.served import ServedModel
 
-log = logging.getLogger(__name__)
-
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# How long a client may take none of its answer before it loses its places in the queue.
+_STALL_SECONDS = 60
 # While draining, how long clients have to read what has been generated.
 _READ_SECONDS = 10
 # How long clients have to hear of a failure.
@@ -36,21 +37,30 @@ _KEEP_ALIVE_SECONDS = 75
 _SWITCH_SECONDS = 0.0005
 
 
-def listen(host: str, port: int, has_key: bool) -> socket.socket:
+def listen(access: Access, port: int, stall_seconds: float = _STALL_SECONDS) -> socket.socket:
+    """Opens the port. A client that takes none of its answer for `stall_seconds` is dropped."""
+    host = access.host
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # Clients of `localhost` try IPv4 if they try nothing else.
         family, *_, address = min(found, key=lambda each: each[0])
+        if access.local_only and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"anyone who can reach {host} could use this server: "
+                "set GRAPHFENCE_API_KEY, or pass --allow-anonymous"
+            )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).partition(" (")[0]
         raise InputError(
             f"cannot listen on {host} port {port}: {reason}. Choose another --port or --host"
         ) from error
-    # Connections inherit it. Without it a token waits for the last one's acknowledgement.
+    # Connections inherit these options. Without the first, each token would wait for the
+    # acknowledgement of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
-        log.warning("anyone who can reach %s can use this server: set --api-key", host)
+    if sys.platform == "linux":
+        # Only the kernel can tell a slow reader from one that has stopped, behind its buffers.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(stall_seconds * 1000))
     return listener
 
 
@@ -58,13 +68,13 @@ class Server:
     """Answers on `listener` from the start, with 503 until `run` has a warm engine."""
 
     def __init__(
-        self, model: ServedModel, listener: socket.socket, api_key: str | None, max_queue: int
+        self, model: ServedModel, listener: socket.socket, access: Access, max_queue: int
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.relay = Relay(max_queue)
         config = uvicorn.Config(
-            make_app(model, self.relay, api_key),
+            guarded(make_app(model, self.relay), access),
             # It lets go of the interpreter at every write, which gives the engine its turn.
             loop="asyncio",
             ws="none",
