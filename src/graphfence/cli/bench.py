@@ -70,7 +70,8 @@ def bench(
         against = ",".join(name for name in applies if applies[name] and ranks == 1)
     peers = [name for name in against.replace(",", " ").split() if name != "none"]
     if temperature is None:
-        temperature = 0.0 if top_k is None and top_p is None else 1.0
+        cuts = (top_k or 0) > 0 or (top_p is not None and top_p < 1)
+        temperature = 1.0 if cuts else 0.0
     sampling = {
         "temperature": temperature,
         "top_k": top_k or 0,

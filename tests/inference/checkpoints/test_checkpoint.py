@@ -4,7 +4,15 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import SMOL, edit, logits_of, prompt_of, relative_error, write_checkpoint
+from checkpoints import (
+    SMOL,
+    edit,
+    logits_of,
+    prompt_of,
+    relative_error,
+    write_checkpoint,
+    write_config,
+)
 from safetensors.torch import load_file, save_file
 
 from graphfence import LLM, InputError
@@ -89,6 +97,14 @@ def test_a_config_that_cannot_run(fields, words, tmp_path):
 def test_broken_json_is_named_with_its_line(tmp_path):
     (tmp_path / "config.json").write_text('{\n"model_type": "llama",\n}')
     assert_refused(tmp_path, r"config.json is not readable JSON.*line \d")
+
+
+def test_a_gguf_file_is_called_one(tmp_path):
+    (tmp_path / "model.Q4_K_M.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path / "model.Q4_K_M.gguf", tmp_path, "org/repository/model.gguf"):
+        assert_refused(model, "is in GGUF")
+    write_config(tmp_path)
+    assert_refused(tmp_path, "is in GGUF")
 
 
 def test_weights_that_cannot_be_used(tmp_path):

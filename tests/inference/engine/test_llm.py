@@ -20,6 +20,18 @@ def micro(request):
         yield llm
 
 
+def test_a_prompt_with_its_own_seed_draws_as_it_does_alone(micro):
+    common = {"temperature": 1.0, "max_new_tokens": 8, "ignore_eos": True}
+    alone = micro.generate("river", seed=7, **common).token_ids
+    batch = micro.generate(["river"] * 3, settings=[{}, {}, {"seed": 7}], seed=7, **common)
+    assert [output.token_ids == alone for output in batch] == [True, False, True]
+
+
+def test_a_model_object_is_called_one():
+    with pytest.raises(InputError, match=r"Linear object in memory.*save_pretrained"):
+        LLM(torch.nn.Linear(1, 1))
+
+
 def test_a_chat_equals_transformers_and_ends_at_the_end_token():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     question = "Reply with one word: yes or no?"

@@ -64,6 +64,30 @@ def test_the_generation_config_gives_what_is_left_out():
     assert (found.sampling.min_p, found.sampling.repetition_penalty, found.stop) == (0, 1, ())
 
 
+@pytest.mark.parametrize(
+    "neutral", [{"top_p": 1}, {"top_k": 0}, {"top_k": -1}, {"top_k": 49152}, {"min_p": 0}], ids=str
+)
+def test_a_setting_that_cuts_nothing_leaves_a_greedy_model_greedy(neutral):
+    greedy = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
+    assert not request(config=greedy, **neutral).sampling.draws
+    assert request(config={**greedy, "do_sample": True}, **neutral).sampling.temperature == 0.7
+
+
+@pytest.mark.parametrize("cut", [{"top_p": 0.9}, {"top_k": 2}, {"min_p": 0.1}], ids=str)
+def test_a_setting_that_cuts_turns_sampling_on(cut):
+    assert request(config={}, **cut).sampling.temperature == 1
+
+
+@pytest.mark.parametrize("generation_config", [None, "{}"])
+def test_end_tokens_may_be_only_in_text_config(generation_config, tmp_path):
+    text = {"vocab_size": 64, "num_hidden_layers": 1, "eos_token_id": [1, 7]}
+    fields = {"model_type": "gemma3", "eos_token_id": None, "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    if generation_config:
+        (tmp_path / "generation_config.json").write_text(generation_config)
+    assert request([3], str(tmp_path)).end_tokens == (1, 7)
+
+
 def test_a_ban_in_the_generation_config_outweighs_a_bias():
     config = {"suppress_tokens": [5, 10**6], "bad_words_ids": [[2], [7], [8, 9]], "eos_token_id": 2}
     bias = request(config=config, logit_bias={"5": 3, 6: 1}).sampling.logit_bias

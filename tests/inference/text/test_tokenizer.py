@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sentencepiece
 from checkpoints import SMOL, write_config, write_tokenizer
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer
 
 from graphfence import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.server.served import served_model
 from graphfence.inference.text.detokenizer import TokenStream
 from graphfence.inference.text.tokenizer import open_tokenizer
 
@@ -118,8 +120,39 @@ def test_a_lone_tekken_file_is_a_tokenizer(tmp_path):
     }
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     found = tokenizer_of(tmp_path).encode("abc")
-    assert found == AutoTokenizer.from_pretrained(tmp_path).encode("abc")
-    assert found[-2:] == [3 + 256, 3 + ord("c")]
+    assert found == [1, 3 + 256, 3 + ord("c")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_tokenizer_json", [False, True])
+def test_tekken_has_mistral_commons_tokens_and_can_be_served(with_tokenizer_json, tmp_path):
+    mistral = pytest.importorskip("mistral_common.tokens.tokenizers.mistral")
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    write_config(tmp_path, "mistral", vocab_size=131072)
+    tekken = tmp_path / "tekken.json"
+    shutil.copy(mistral.MistralTokenizer._data_path() / "tekken_240718.json", tekken)
+    if with_tokenizer_json:
+        convert_tekken_tokenizer(str(tekken)).save_pretrained(tmp_path)
+    peer, ours = AutoTokenizer.from_pretrained(tmp_path), tokenizer_of(tmp_path)
+    assert type(peer).__name__ == "MistralCommonBackend"
+    text = "'The' HTTPServer costs 1234 €,\n\n  naïvely."
+    assert ours.encode(text) == peer.encode(text)
+    assert ours.encode_messages(HELLO, {}) == peer.apply_chat_template(HELLO)["input_ids"]
+    served = served_model(open_checkpoint(str(tmp_path)), ours, "mistral")
+    assert served.token_bytes(ours.encode("The")[-1]) == b"The"
+
+
+def test_a_lone_sentencepiece_model_is_a_tokenizer(tmp_path):
+    write_config(tmp_path)
+    text = "the river runs to the sea"
+    with open(tmp_path / "tokenizer.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]), model_writer=file, model_type="bpe", vocab_size=24
+        )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(text)
+    assert tokenizer_of(tmp_path).encode(text)[-len(expected) :] == expected
 
 
 @pytest.mark.parametrize(

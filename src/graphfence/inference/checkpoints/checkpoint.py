@@ -65,6 +65,7 @@ def open_checkpoint(
         raise InputError(f"{model} is a folder, which has no revisions: leave out --revision")
     fields = files.read_json(CONFIG)
     if fields is None:
+        files.refuse_gguf()
         raise InputError(f"{files.name} has no config.json: give a Hugging Face checkpoint")
     quantization = read_quantization(fields, weights)
     config, spec = read_config(fields)
@@ -74,14 +75,7 @@ def open_checkpoint(
             "copy long_factor to short_factor in config.json",
             spec.context,
         )
-    generation = {"eos_token_id": fields.get("eos_token_id")}
-    stated = files.read_json("generation_config.json")
-    if stated is None:
-        from transformers import GenerationConfig
-
-        # transformers then looks in config.json, where older checkpoints keep these.
-        stated = {name: fields.get(name) for name in GenerationConfig().to_dict()}
-    generation |= {name: value for name, value in stated.items() if value is not None}
+    generation = _generation_config(files, fields)
     dtype = str(config.dtype).removeprefix("torch.")
     if lora is not None:
         spec = replace(spec, vocabulary=adapted_vocabulary(lora) or spec.vocabulary)
@@ -92,10 +86,31 @@ def open_checkpoint(
     return Checkpoint(model, spec, files, dtype, generation, tokenizer, lora, origin, quantization)
 
 
+def _generation_config(files: ModelFiles, config: dict[str, Any]) -> dict[str, Any]:
+    """The fields of generation_config.json, or else those that config.json has in its place."""
+    # A multimodal checkpoint may keep them in text_config. The top level takes precedence.
+    nested = config.get("text_config")
+    in_config = _without_nulls(nested if isinstance(nested, dict) else {}) | _without_nulls(config)
+    stated = files.read_json("generation_config.json")
+    if stated is None:
+        from transformers import GenerationConfig
+
+        stated = {name: in_config.get(name) for name in GenerationConfig().to_dict()}
+    return {"eos_token_id": in_config.get("eos_token_id")} | _without_nulls(stated)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def _open_lora(model: ModelFiles, adapter: str | None) -> Adapter | None:
+    for weights in (ADAPTER_WEIGHTS, "adapter_model.bin"):
+        if model.has(weights) and not model.has(ADAPTER_CONFIG) and adapter is None:
+            raise InputError(
+                f"{model.name} has {weights} but no {ADAPTER_CONFIG}, so the adapter cannot be "
+                f"applied: add that file, or remove {weights} to run the base model"
+            )
     if adapter is None:
-        if model.has(ADAPTER_WEIGHTS) and not model.has(ADAPTER_CONFIG):
-            log.warning("%s is left out, as there is no %s", ADAPTER_WEIGHTS, ADAPTER_CONFIG)
         return open_adapter(model) if model.has(ADAPTER_CONFIG) else None
     files = find_files(adapter)
     if model.has(ADAPTER_CONFIG) and not files.folder.samefile(model.folder):

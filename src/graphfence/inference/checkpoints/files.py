@@ -42,6 +42,13 @@ class ModelFiles:
     def has(self, name: str) -> bool:
         return os.path.exists(self.folder / name)
 
+    def refuse_gguf(self) -> None:
+        """Call it when a file is missing, to name the cause if this is a model in GGUF format."""
+        # A hub repository's weights are not downloaded yet, so there only its name can tell.
+        named_so = self.revision is not None and "gguf" in self.name.lower()
+        if named_so or any(self.folder.glob("*.gguf")):
+            raise _gguf_error(self.name)
+
     def fetch(self, names: Sequence[str]) -> None:
         if self.revision is not None and not all(map(self.has, names)):
             _download(self.name, names, self.revision)
@@ -68,6 +75,9 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles:
         if not os.access(path, os.X_OK):
             raise InputError(f"the folder {model} cannot be opened: check its permissions")
         return ModelFiles(Path(path).absolute(), path)
+    # A hub id may end in .gguf too. It has exactly one slash.
+    if path.lower().endswith(".gguf") and (os.path.isfile(path) or path.count("/") != 1):
+        raise _gguf_error(model)
     if os.path.isfile(path):
         raise InputError(f"{model} is a file: give the folder that holds its config")
     from huggingface_hub.utils import disable_progress_bars
@@ -83,6 +93,13 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles:
         _require_cached(model, folder)
     # A snapshot's folder is named for its commit, so the weights will match the config.
     return ModelFiles(folder, model, folder.name)
+
+
+def _gguf_error(name: str) -> InputError:
+    return InputError(
+        f"{one_line(name)} is in GGUF, llama.cpp's format, which graphfence does not read: give "
+        "the Hugging Face checkpoint (config.json and safetensors) that it was made from"
+    )
 
 
 class _NotServed(InputError):

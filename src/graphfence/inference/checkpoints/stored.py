@@ -139,6 +139,7 @@ def open_weights(files: ModelFiles) -> StoredWeights:
     entries: dict[str, Entry] = {}
     for path in (files.folder / name for name in names):
         if not os.path.isfile(path) and names == [_SINGLE]:
+            files.refuse_gguf()
             raise InputError(
                 f"{files.name} has no {_SINGLE} and no {_INDEX}. "
                 "Pickled weights (.bin, .pt) are never loaded: convert them to safetensors"

@@ -66,6 +66,8 @@ def open_model(
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
 ) -> Model:
+    if not isinstance(model, str | os.PathLike):
+        raise _not_a_name(model)
     checkpoint = open_checkpoint(
         os.fspath(model), adapter=adapter, revision=revision, weights=weights
     )
@@ -79,6 +81,16 @@ def open_model(
     if options.exact:
         exact_spec(checkpoint.spec, options.tuned).shards(ranks)
     return Model(checkpoint, open_tokenizer(checkpoint), options, ranks)
+
+
+def _not_a_name(model: object) -> InputError:
+    kind = type(model).__name__
+    if isinstance(model, torch.nn.Module):
+        return InputError(
+            f"the model is a {kind} object in memory, but LLM loads a folder or a hub id: save "
+            "it with save_pretrained and give that folder, or shard it with graphfence.parallelize"
+        )
+    return InputError(f"the model is a {kind}, but must be a folder, a hub id or random:NAME")
 
 
 @dataclass(slots=True)
@@ -101,6 +113,10 @@ class RequestBuilder:
             raise InputError(f"its settings are a {type(own).__name__}, but must be a dict")
         given = {name: value for name, value in (own or {}).items() if value is not None}
         settings = {**(own or {}), **self.settings, **given}
+        if "seed" in given:
+            # The index tells apart prompts that share the call's seed. A prompt with a seed of
+            # its own must draw the same tokens as it does alone, wherever it is in the batch.
+            index = 0
         if self.system is not None and (settings.get("chat") or is_conversation(prompt)):
             prompt = with_system(self.system, prompt)
         model = self.model
@@ -123,7 +139,7 @@ class RequestBuilder:
         return requests
 
     def _try_grammar(self, request: Request) -> None:
-        """Some are found wanting only against the model's tokens."""
+        """Compiles each new grammar once, since some faults show only against the vocabulary."""
         if request.grammar is not None and request.grammar not in self._tried:
             self._tried.add(request.grammar)
             self.model.begin(request)

@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 DEFAULT_NEW_TOKENS = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1000
-# The kind, the least and the most.
+# For each numeric setting: its type, its minimum and its maximum.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
     "max_new_tokens": (int, 1, math.inf),
     "temperature": (float, 0, 1e6),
-    "top_k": (int, 0, 2**31),
+    "top_k": (int, -1, 2**31),
     "top_p": (float, 0, 1),
     "min_p": (float, 0, 1),
     "seed": (int, 0, 2**63 - 1),
@@ -70,7 +70,7 @@ def make_request(
     index: int = 0,
     note: Callable[[str], object] = log.warning,
 ) -> Request:
-    """`index` is the prompt's place in its call, which seeded draws depend on."""
+    """Builds one request. Requests that share a seed draw different noise for each `index`."""
     request = check_settings(checkpoint, tokenizer, settings)
     tokens = encode_prompt(
         checkpoint,
@@ -90,7 +90,7 @@ def make_request(
 def check_settings(
     checkpoint: Checkpoint, tokenizer: Tokenizer | None, settings: Mapping[str, Any]
 ) -> Request:
-    """The request that they make, with no prompt yet."""
+    """Validates the settings, and returns them as a request whose prompt is still empty."""
     given = _given(settings)
     config, vocabulary = checkpoint.generation, checkpoint.spec.vocabulary
     stop = _stop_strings(given.get("stop", config.get("stop_strings", ()) if tokenizer else ()))
@@ -132,22 +132,27 @@ def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sampling(given: Mapping[str, Any], config: Mapping[str, Any], vocabulary: int) -> Sampling:
-    samples = config.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p", "min_p"}
-    temperature = _number("temperature", given, config, 1.0) if samples else 0.0
+    top_k = max(_number("top_k", given, config, 0), 0)
     top_p = _number("top_p", given, config, 1.0)
+    min_p = _number("min_p", given, config, 0.0)
+    # Many clients always send neutral values, such as top_p=1. Those do not ask for sampling.
+    cuts = {"top_k": 0 < top_k < vocabulary, "top_p": top_p < 1, "min_p": min_p > 0}
+    asks_for_cut = any(cuts[name] for name in given.keys() & cuts.keys())
+    samples = config.get("do_sample") or "temperature" in given or asks_for_cut
+    temperature = _number("temperature", given, config, 1.0) if samples else 0.0
     entries = given.get("logit_bias", {}).items()
     bias = dict(_bias(token, amount, vocabulary) for token, amount in entries)
     bias |= {token: -math.inf for token in banned_tokens(config) if 0 <= token < vocabulary}
     if len(bias) == vocabulary and max(bias.values()) == -math.inf:
         raise InputError("every token is banned: leave at least one")
-    # Either leaves only the best token, and would underflow in float32.
+    # A temperature or top_p this small leaves only the best token, and underflows in float32.
     greedy = temperature < 1e-20 or top_p < 1e-20
     return Sampling(
         temperature=0.0 if greedy else temperature,
-        top_k=_number("top_k", given, config, 0),
+        top_k=top_k,
         top_p=top_p,
         seed=_number("seed", given, {}, secrets.randbits(63)),
-        min_p=_number("min_p", given, config, 0.0),
+        min_p=min_p,
         repetition_penalty=_number("repetition_penalty", given, config, 1.0),
         presence_penalty=_number("presence_penalty", given, {}, 0.0),
         frequency_penalty=_number("frequency_penalty", given, {}, 0.0),

@@ -89,15 +89,11 @@ class _Bytes:
 
 class _Pretrained:
     def __init__(self, files: ModelFiles, config: Any) -> None:
-        from transformers import AutoTokenizer
-
         # transformers chooses some tokenizers' class by the model's name.
         config.name_or_path = files.name
         try:
             with _without_byte_order_marks(files.folder) as folder:
-                self.pretrained: Any = AutoTokenizer.from_pretrained(
-                    folder, config=config, trust_remote_code=False
-                )
+                self.pretrained: Any = _load(Path(folder), config)
             # The first call turns off a file's padding and truncation, a write that would fail
             # while another thread encodes.
             self.encode("")
@@ -147,8 +143,7 @@ class _Pretrained:
     def _apply_template(
         self, messages: Sequence[Message], variables: Mapping[str, Any], **how: Any
     ) -> Any:
-        # mistral-common has no such attribute, and needs no template.
-        if not getattr(self.pretrained, "chat_template", True):
+        if not self.pretrained.chat_template:
             raise InputError(f"this model has no chat template: {_PLAIN_TEXT}")
         if reserved := self._reserved & variables.keys():
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}: leave it out")
@@ -159,6 +154,34 @@ class _Pretrained:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template failed: {one_line(error)}") from error
+
+
+def _load(folder: Path, config: Any) -> Any:
+    """Loads transformers' tokenizer, but never its wrapper of mistral-common.
+
+    transformers picks that wrapper for a tekken.json whenever mistral-common is installed. It has
+    no added vocabulary and no backend, which streaming, grammars and the server all need.
+    """
+    from transformers import AutoTokenizer
+
+    tekken = folder / "tekken.json"
+    if not tekken.is_file():
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    if (folder / "tokenizer.json").is_file() or (folder / "tokenizer_config.json").is_file():
+        # The flag turns the wrapper off. It also corrects the pre-tokenizer in older Mistral
+        # checkpoints' tokenizer.json, so that the tokens are those of tekken.json.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, fix_mistral_regex=True
+        )
+    else:
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        # This also derives a chat template, if mistral-common is there to write one.
+        tokenizer = convert_tekken_tokenizer(str(tekken))
+    # Mistral's prompts begin with <s>, which transformers' conversion of tekken.json leaves out.
+    if tokenizer.bos_token_id not in (None, *tokenizer.encode("")):
+        tokenizer.add_bos_token = True
+    return tokenizer
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A LoRA merged into the weights as they are read, so each rank computes only its own slices."""
 
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from graphfence.inference.checkpoints.files import ADAPTER_CONFIG
 from graphfence.inference.checkpoints.layout import EMBEDDING, HEAD
 from graphfence.inference.checkpoints.stored import FLOATS, Entry, StoredWeights
 
-log = logging.getLogger(__name__)
 _PREFIX = "base_model.model."
 
 
@@ -89,7 +87,10 @@ def merge(
             elif targeted:
                 idle.append(_module(name))
     if idle:
-        log.warning("the adapter has no tensors for %d targets, such as %s", len(idle), idle[0])
+        raise InputError(
+            f"the adapter has no tensors for {len(idle)} of the modules that it targets, such as "
+            f"{idle[0]}: save it again, or correct target_modules in {ADAPTER_CONFIG}"
+        )
     return MergedWeights(StoredWeights(entries), updates)
 
 
