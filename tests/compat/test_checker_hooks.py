@@ -3,6 +3,8 @@
 import _thread
 import builtins
 import inspect
+import sys
+import weakref
 from collections import namedtuple
 
 import pytest
@@ -149,3 +151,11 @@ def test_the_names_by_which_trees_and_kernels_in_python_are_known():
     )
     assert op and dispatch.is_written_in_python("canary::copy")
     assert not dispatch.is_written_in_python("c10d::check_for_nan")
+
+
+def test_reading_a_frames_variables_keeps_none_of_them_alive():
+    tensor = torch.ones(1)
+    alive = weakref.ref(tensor)
+    assert cpython.local_variables(sys._getframe())["tensor"] is tensor
+    del tensor
+    assert alive() is None

@@ -10,10 +10,13 @@ import _thread
 import builtins
 import ctypes
 import gc
+import inspect
 import queue
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+from types import FrameType
+from typing import Any
 
 import torch
 
@@ -64,3 +67,20 @@ def allow_imports_in(named_tuples: Iterable[type]) -> None:
     """
     for cls in named_tuples:
         cls.__new__.__globals__["__builtins__"]["__import__"] = builtins.__import__
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """Returns a copy of a frame's local variables, without keeping their values alive.
+
+    Before Python 3.13, reading `f_locals` leaves a snapshot on the frame, which would hold the
+    program's tensors after it has deleted them. The snapshot is emptied again, unless the program
+    has it too, from `locals()`. This can go when 3.13 is the oldest supported version.
+    """
+    snapshot, code = frame.f_locals, frame.f_code
+    variables = dict(snapshot)
+    is_snapshot = type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    # The three references are the frame's, ours, and the argument of this call.
+    if is_snapshot and sys.getrefcount(snapshot) == 3 and frame.f_trace is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables

@@ -86,7 +86,11 @@ def parameter_of(module: torch.nn.Module, name: str) -> torch.Tensor | None:
 
 
 def with_python_owner(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that Python holds other than by this list. C++ counts as one owner, however many."""
+    """Returns the tensors that have a Python reference besides this list.
+
+    All C++ owners together add one reference. One that another thread is just releasing can still
+    be counted, so the result may hold a tensor that Python has dropped.
+    """
     tensors.append(torch.empty(0, device="cpu"))
     counts = [sys.getrefcount(tensor) - (_owners(tensor) > 1) for tensor in tensors]
     return [tensor for tensor, count in zip(tensors, counts, strict=True) if count > counts[-1]]

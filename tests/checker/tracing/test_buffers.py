@@ -1,16 +1,21 @@
 """Buffers that overlap, copies that take a result away, and writes that a schema hides."""
 
 import _thread
+import ctypes
+import gc
 import operator
 import queue
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from checker.runs.judging import assert_judged, finds, report_of
 from rank_pool import on_ranks
 
+from graphfence.checker.runs.checking import checked_block
+from graphfence.checker.runs.settings import Settings
 from graphfence.compat import dispatch
 
 OVERLAPS = {
@@ -98,6 +103,59 @@ def test_each_kind_of_lost_result_is_found():
     for report in on_ranks(losing)[0]:
         assert_judged(report, ("lost-result",))
         assert [site.role for site in report.findings[0].sites] == ["launch", "copy", "read"]
+
+
+def released_late(holder, steps):
+    """Keeps the copy in the state that a late thread, or a late collection, would leave it in."""
+    x, reports, addresses, works = torch.ones(4), [], [], []
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    gc.disable()
+    with checked_block(reports.append, settings=Settings(steps=steps)):
+        copy = x.double()
+        works.append(dist.all_reduce(copy, async_op=True))
+        works[0].wait()
+        if holder == "a thread that waits for the GIL":
+            # Gloo's thread has lowered the C++ use count, and not yet Python's reference count.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
+            addresses.append(id(copy))
+        elif holder == "a cycle":
+            cycle = [copy]
+            cycle.append(cycle)
+            del cycle
+        if holder != "the handle":
+            works.clear()
+        del copy
+        x.sum()
+        optimizer.step()
+    gc.enable()
+    for address in addresses:
+        ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
+    return reports[0]
+
+
+@pytest.mark.parametrize("steps", [(0, None), (0, 1)], ids=["at the end", "at a window's edge"])
+@pytest.mark.parametrize("holder", ["a thread that waits for the GIL", "the handle", "a cycle"])
+def test_a_lost_result_is_found_however_late_its_copy_is_released(holder, steps):
+    assert_judged(on_ranks(released_late, holder, steps)[0], ("lost-result",))
+
+
+KEPT = [[None]]
+
+
+def kept_in_a_frozen_list():
+    def program():
+        x = torch.ones(4)
+        KEPT[0][0] = x.double()
+        dist.all_reduce(KEPT[0][0])
+        x.sum()
+
+    # The pool has frozen this module's objects, so the collector does not list them.
+    assert not any(each is KEPT[0] for each in gc.get_objects())
+    return report_of(program)
+
+
+def test_a_copy_that_only_a_frozen_object_holds_is_not_lost():
+    assert_judged(on_ranks(kept_in_a_frozen_list)[0], ())
 
 
 def handle_outlives_the_block():

@@ -303,7 +303,6 @@ class Detector:
 
     def _gap(self, _: ev.Gap) -> None:
         self.graphs.lose_track()
-        self.results.finish(held=list(self.results.copies))
         self._leftovers.watched.clear()
 
     def _record_stream(self, event: ev.RecordStream) -> None:

@@ -14,6 +14,7 @@ from graphfence.checker.analysis.replicas import Parameter
 from graphfence.checker.tracing.frames import kind_of
 from graphfence.checker.tracing.tensor_names import all_modules
 from graphfence.checker.tracing.tensors import has_bytes, is_plain
+from graphfence.compat.cpython import local_variables
 from graphfence.compat.groups import is_flat_shard
 
 # The attributes by which Megatron, DeepSpeed and FairScale mark a parameter, with their values.
@@ -115,6 +116,6 @@ def _variables(frame: FrameType) -> dict[int, str]:
 def _scopes(frame: FrameType | None) -> Iterator[Any]:
     while frame is not None:
         if kind_of(frame.f_code.co_filename) == "user":
-            yield frame.f_locals
+            yield local_variables(frame)
             yield frame.f_globals
         frame = frame.f_back

@@ -103,7 +103,7 @@ def is_tapped() -> bool:
 def _go_inert() -> None:
     """A forked child, such as a data loader's worker, must not speak for its rank."""
     for tracer in _tracers:
-        tracer.active = False
+        tracer.stop_in_fork()
 
 
 os.register_at_fork(after_in_child=_go_inert)

@@ -1,10 +1,8 @@
 """Turns a tensor into the bytes that it stands for."""
 
-import gc
 import weakref
 from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
-from itertools import compress
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ import torch
 from graphfence.checker.analysis.events import Allocation, Use
 from graphfence.checker.analysis.findings import Location
 from graphfence.checker.analysis.regions import Region, strided
-from graphfence.compat.dispatch import has_storage, storage_id, storage_id_of, with_python_owner
+from graphfence.compat.dispatch import has_storage, storage_id, storage_id_of
 
 # Unified addressing keeps the memory of all devices apart.
 CUDA = "cuda"
@@ -60,16 +58,6 @@ def is_shared(tensor: torch.Tensor) -> bool:
 
 def allocation_of(storage: torch.UntypedStorage) -> Allocation:
     return (CUDA, storage.data_ptr()) if storage.device.type == "cuda" else (storage_id(storage), 0)
-
-
-def held_by_program() -> set[Allocation]:
-    """The memory that a Python variable or container leads to. This searches the heap."""
-    # By type alone: isinstance would wake every lazy proxy in the process.
-    kinds, objects = {torch.Tensor, torch.nn.Parameter}, gc.get_objects()
-    tensors = list(compress(objects, map(kinds.__contains__, map(type, objects))))
-    del objects
-    held = filter(has_bytes, with_python_owner(tensors))
-    return {allocation_of(tensor.untyped_storage()) for tensor in held}
 
 
 @lru_cache(maxsize=8192)

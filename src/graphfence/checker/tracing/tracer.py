@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from types import FrameType
@@ -21,6 +21,7 @@ from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.tracing import places
 from graphfence.checker.tracing.cuda.stream_names import StreamNames
 from graphfence.checker.tracing.ops.copies import Copies
+from graphfence.checker.tracing.ownership import held_by_program
 from graphfence.checker.tracing.tensors import Storages, has_bytes, lies_in
 from graphfence.compat import dispatch
 
@@ -159,6 +160,27 @@ class Tracer:
         with self._lock:
             self.drain()
             yield self.detector
+
+    def settle_results(self, also: Collection[ev.Allocation] = ()) -> set[ev.Allocation]:
+        """Judges the unread results of collectives, because later reads will not be seen.
+
+        Returns the results, and the allocations in `also`, that the program still holds.
+        """
+        # The stall sampler takes the lock too, so it has none of the program's frames in hand.
+        with self.caught_up() as detector:
+            held = self.muted(held_by_program, {*detector.results.copies, *also})
+            self.drain()
+            detector.results.finish(held)
+        return held
+
+    def gap(self) -> None:
+        """Says that accesses go unseen from here on, or have until now."""
+        self.settle_results()
+        self.post(ev.Gap())
+
+    def stop_in_fork(self) -> None:
+        """Turns a forked child's copy off. Its lock may belong to a thread that was not copied."""
+        self.active, self._lock = False, _UntappedLock()
 
     def token(self) -> Token:
         return Token(next(self._numbers), self._backlog)

@@ -6,20 +6,24 @@ from collections.abc import Collection
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis.calls import Outlasting
 from graphfence.checker.analysis.phrases import place
-from graphfence.checker.tracing.tensors import held_by_program
 from graphfence.checker.tracing.tracer import Tracer
 
 
 def conclude(tracer: Tracer, goes_on: bool, delivered: Collection[int]) -> None:
-    """`delivered` has the tokens of the latest messages that are known to have arrived."""
+    """Reports the lost results and missing waits that only the end can show.
+
+    `goes_on` says that the program continues after a checked block. `delivered` has the tokens of
+    the latest messages that are known to have arrived.
+    """
     with tracer.caught_up() as detector:
-        is_open = bool(detector.results.copies) or (goes_on and bool(detector.unwaited()))
-    held: set[ev.Allocation] = set()
-    if is_open:
+        unwaited = detector.unwaited() if goes_on else []
+    functional = (launch for launch in unwaited if launch.owed == "wait")
+    outputs = {use.allocation for launch in functional for use in launch.uses if use.writes}
+    if unwaited:
+        # A handle in an unreachable cycle can no longer be waited for.
         gc.collect()
-        held = tracer.muted(held_by_program)
+    held = tracer.settle_results(also=outputs)
     with tracer.caught_up() as detector:
-        detector.results.finish(held)
         later = [each for each in detector.unwaited() if goes_on and _can_be_waited(each, held)]
         for launch in later:
             tracer.trusted(

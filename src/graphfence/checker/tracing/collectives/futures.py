@@ -17,6 +17,7 @@ from graphfence.checker.tracing.threads.handoffs import ThreadTap
 from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Token, Tracer
 from graphfence.compat import dispatch, groups
+from graphfence.compat.cpython import local_variables
 
 
 @dataclass(slots=True, eq=False)
@@ -163,7 +164,7 @@ def _in_comm_hook(frame: FrameType | None) -> bool:
     while frame is not None:
         code = frame.f_code
         named = "bucket" in code.co_varnames[: code.co_argcount]
-        if named and isinstance(frame.f_locals.get("bucket"), dist.GradBucket):
+        if named and isinstance(local_variables(frame).get("bucket"), dist.GradBucket):
             return True
         frame = frame.f_back
     return False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from graphfence.checker.analysis.events import Event, Gap
+from graphfence.checker.analysis.events import Event
 from graphfence.checker.analysis.phrases import place
 from graphfence.checker.tracing.collectives.namespaces import kind_of_op
 from graphfence.checker.tracing.nodes import note_forward
@@ -59,7 +59,7 @@ class OpTap:
         tracer, local = self.tracer, self._local
         if tracer.idle != self._was_idle:
             self._was_idle = tracer.idle
-            tracer.post(Gap())
+            tracer.gap()
         if tracer.idle and dispatch.mode_count() == 1 and self._is_on():
             # The stack of a backward pass is a copy, which ends with it.
             if not dispatch.in_backward():
@@ -95,7 +95,7 @@ class OpTap:
             return self._open(mode, role, op, args, kwargs)
         if role.kind == "closed":
             tracer.unseen(f"the ops inside {role.name}, run without Inductor")
-            tracer.post(Gap())
+            tracer.gap()
             return op(*args, **kwargs)
         if role.kind == "unseen":
             self._blind(role)

@@ -10,6 +10,7 @@ from types import FrameType
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.tracing.threads import handoffs, locks
 from graphfence.checker.tracing.tracer import Tracer
+from graphfence.compat.cpython import local_variables
 from graphfence.compat.dispatch import RUN_BACKWARD
 
 # Where a thread sits while only another thread can wake it, unless it gave a timeout.
@@ -56,6 +57,11 @@ class Stalls:
 
         Daemon threads that have never launched are taken for the helpers of libraries.
         """
+        # The frames keep the program's tensors alive, which no search of the heap may see.
+        with self._tracer.caught_up():
+            return self._sample()
+
+    def _sample(self) -> tuple[tuple[int, ...], ...]:
         frames = sys._current_frames()
         # With our own they would form a cycle, and keep the program's tensors until it is
         # collected. Graph trees notice such a tensor, and then synchronize or fail.
@@ -92,6 +98,6 @@ def _python_threads() -> dict[int, threading.Thread]:
 def _is_parked(frame: FrameType) -> bool:
     if frame.f_code.co_name not in _PARKED.get(frame.f_code.co_filename, ()):
         return False
-    given = frame.f_locals
+    given = local_variables(frame)
     timeouts = (given.get("kwargs", given).get("timeout"), *given.get("args", ())[1:])
     return all(timeout in (None, -1) for timeout in timeouts)
