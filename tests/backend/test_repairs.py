@@ -13,6 +13,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from graphfence import GraphfenceError, checking
+from graphfence.backend import fence
+from graphfence.backend.compiler import compile_fenced
+from graphfence.backend.nodes import is_wait
 
 NAMES = [program.__name__ for program in programs.NEED_REPAIR]
 
@@ -50,6 +53,30 @@ def test_repairs_hold_with_dynamic_shapes():
 def test_repairs_hold_in_the_cpp_wrapper():
     settings = {"options": {"cpp_wrapper": True}, "checked_calls": 0}
     assert on_ranks(count_wrong, "wait_on_copy", 50, "cpu", settings) == [0, 0]
+
+
+def graph_with_a_joint_wait():
+    ops, graphs = torch.ops._c10d_functional, []
+
+    def program(x):
+        first, second = ops.wait_tensors([ops.all_reduce(x + n, "sum", "0") for n in (0, 1)])
+        return first * second
+
+    def fenced(module, _):
+        graphs.append((fence.fence_traced(module.graph), module.graph))
+        module.recompile()
+        return module
+
+    products = [torch.compile(program, backend=b)(torch.ones(1)) for b in (fenced, compile_fenced)]
+    repairs, graph = graphs[0]
+    return [each.item() for each in products], len(repairs), sum(map(is_wait, graph.nodes))
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.ops._c10d_functional, "wait_tensors"), reason="this PyTorch lacks the op"
+)
+def test_one_wait_for_several_collectives_needs_no_repair():
+    assert on_ranks(graph_with_a_joint_wait) == [([8, 8], 0, 2)] * 2
 
 
 class CopyToRanks(torch.autograd.Function):

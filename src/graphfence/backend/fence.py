@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
@@ -33,7 +34,15 @@ from graphfence.compat.passes import (
     overwritten_by,
 )
 
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+_COLLECTIVES = (
+    "all_reduce",
+    "all_gather",
+    "all_to_all",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+)
 _POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
 
 
@@ -47,6 +56,7 @@ class Repair:
 
 def fence_traced(graph: fx.Graph) -> list[Repair]:
     """Fences Dynamo's graph, before a collective with no wait can be reordered or dropped."""
+    _split_joint_waits(graph)
     repairs = []
     for launch in _launches(graph):
         for result in _results(launch):
@@ -61,6 +71,7 @@ def fence_traced(graph: fx.Graph) -> list[Repair]:
 
 def fence_lowered(graph: fx.Graph) -> list[Repair]:
     """Fences a forward or backward graph of ATen ops, with tensor subclasses taken apart."""
+    _split_joint_waits(graph)
     repairs = []
     for launch in _launches(graph):
         hazard = partial(_hazard, launch)
@@ -84,6 +95,29 @@ def unfenced_transfers(graph: fx.Graph) -> list[fx.Node]:
     ]
 
 
+def _split_joint_waits(graph: fx.Graph) -> None:
+    """Rewrites `wait_tensors`, which newer releases of PyTorch have, as one wait for each tensor.
+
+    Waits for a batch of sends and receives stay together, as PyTorch has arranged them.
+    """
+    for joint in [node for node in graph.nodes if _is_joint_wait(node)]:
+        tensors: Any = joint.args[0] if joint.args else joint.kwargs["tensors"]
+        launches = [each.args[0] if is_item(each) else each for each in tensors]
+        transfers = any(functional_op_name(each) in _POINT_TO_POINT for each in launches)
+        if transfers or not all(map(is_item, joint.users)):
+            continue
+        with graph.inserting_before(joint):
+            waits: Any = [derive(tensor, WAIT) for tensor in tensors]
+        for item in list(joint.users):
+            item.replace_all_uses_with(waits[item.args[1]])
+            graph.erase_node(item)
+        graph.erase_node(joint)
+
+
+def _is_joint_wait(node: fx.Node) -> bool:
+    return functional_op_name(node) == "wait_tensors"
+
+
 def _launches(graph: fx.Graph) -> list[fx.Node]:
     return [n for n in graph.nodes if (functional_op_name(n) or "").startswith(_COLLECTIVES)]
 
@@ -103,7 +137,7 @@ def _results(launch: fx.Node) -> list[fx.Node]:
 
 def _fault(result: fx.Node) -> str | None:
     users = readers(result)
-    if users and all(map(is_wait, users)):
+    if users and all(is_wait(user) or _is_joint_wait(user) for user in users):
         return None
     if any(map(is_wait, users)):
         return "was also used apart from its wait"

@@ -39,6 +39,8 @@ LAUNCH_METHODS = [
     "all_gather_single_coalesced",
     "allgather_coalesced",
     "gather",
+    "gather_single",
+    "gather_into_tensor",
     "scatter",
     "allgather_into_tensor_coalesced",
     "reduce_scatter",

@@ -33,5 +33,5 @@ def native_flag(name: str) -> ctypes.c_bool:
 def _missing(name: str) -> MissingHookError:
     return MissingHookError(
         f"PyTorch {torch.__version__} has no {name}, which the checker needs: "
-        "use PyTorch 2.11 to 2.13, or a newer graphfence"
+        "use PyTorch 2.11 to 2.16, or a newer graphfence"
     )

@@ -73,8 +73,9 @@ def functional_op(name: str) -> OpOverload:
 
 def functional_op_name(node: fx.Node) -> str | None:
     """The name of the native functional op that `node` calls: `all_reduce`, `wait_tensor`, ..."""
-    if node.target is _functional_collectives.wait_tensor:
-        return "wait_tensor"
+    for name in ("wait_tensor", "wait_tensors"):
+        if node.target is getattr(_functional_collectives, name, None):
+            return name
     packet = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
     if not isinstance(packet, OpOverloadPacket):
         return None

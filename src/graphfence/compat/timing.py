@@ -30,7 +30,11 @@ _C10D_COLLECTIVES = (
     *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
     *("alltoall_", "alltoall_base_"),
+    # Only newer releases of PyTorch have this one.
+    *(name for name in ["gather_into_tensor_"] if hasattr(torch.ops.c10d, name)),
 )
+# How the names of the functional collectives begin.
+_FUNCTIONAL_COLLECTIVES = ("all_", "reduce", "broadcast", "gather", "scatter")
 _GLOO_THREADS = 2
 _CYCLES_PER_SECOND = 1.5e9
 
@@ -50,7 +54,7 @@ class OneAtATime(TorchDispatchMode):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         namespace, _, name = op.name().partition("::")
-        if namespace == "_c10d_functional" and name.startswith(("all_", "reduce_", "broadcast")):
+        if namespace == "_c10d_functional" and name.startswith(_FUNCTIONAL_COLLECTIVES):
             for tensor in tree_leaves(result):
                 torch.ops._c10d_functional.wait_tensor(tensor)
         elif namespace == "c10d" and name in _C10D_COLLECTIVES:

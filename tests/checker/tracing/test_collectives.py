@@ -29,7 +29,9 @@ def launches(source, target, rank):
     def gather_and(launch):
         return [dist.all_gather_into_tensor(torch.empty(16), source, **later), launch()]
 
+    newer = {"gather_single": lambda: [dist.gather_single(half, target, **later)]}
     return {
+        **(newer if hasattr(dist, "gather_single") else {}),
         "all_reduce": lambda: gather_and(lambda: dist.all_reduce(target, **later)),
         "broadcast": lambda: [
             dist.broadcast(x, i, **later) for i, x in enumerate((source, target))
@@ -81,7 +83,13 @@ def test_a_collective_owns_its_buffers_until_its_wait(name):
 
 
 def functional_launches(x, group):
+    newer = {
+        "reduce": lambda: ops.reduce(x, 0, "sum", group),
+        "gather": lambda: ops.gather(x, 0, group),
+        "scatter": lambda: ops.scatter(x, 0, group),
+    }
     return {
+        **{name: launch for name, launch in newer.items() if hasattr(ops, name)},
         "all_reduce": lambda: ops.all_reduce(x, "sum", group),
         "all_reduce_": lambda: ops.all_reduce_(x, "sum", group),
         "all_reduce_coalesced": lambda: ops.all_reduce_coalesced([x, x], "sum", group),
@@ -112,6 +120,13 @@ def test_a_functional_collective_owns_its_output_until_wait_tensor(name):
     (early, late), _ = on_ranks(read_functional, name)
     assert_judged(early, ("use-before-wait",))
     assert_judged(late, ())
+
+
+@pytest.mark.skipif(not hasattr(ops, "wait_tensors"), reason="this PyTorch has no wait_tensors")
+@finds()
+def test_one_wait_for_several_functional_collectives_is_clean():
+    outputs = [ops.all_reduce(torch.ones(8), "sum", dist.group.WORLD.group_name) for _ in range(2)]
+    assert [total.sum().item() for total in ops.wait_tensors(outputs)] == [16, 16]
 
 
 @finds()

@@ -6,7 +6,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import sentencepiece
 from checkpoints import SMOL, write_config, write_tokenizer
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -123,15 +122,16 @@ def test_a_lone_tekken_file_is_a_tokenizer(tmp_path):
     assert found == [1, 3 + 256, 3 + ord("c")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("with_tokenizer_json", [False, True])
 def test_tekken_has_mistral_commons_tokens_and_can_be_served(with_tokenizer_json, tmp_path):
     mistral = pytest.importorskip("mistral_common.tokens.tokenizers.mistral")
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
-    write_config(tmp_path, "mistral", vocab_size=131072)
+    write_config(tmp_path, "mistral", vocab_size=3000)
     tekken = tmp_path / "tekken.json"
-    shutil.copy(mistral.MistralTokenizer._data_path() / "tekken_240718.json", tekken)
+    real = json.loads((mistral.MistralTokenizer._data_path() / "tekken_240718.json").read_bytes())
+    real["config"] |= {"num_vocab_tokens": 2000, "default_vocab_size": 3000}
+    tekken.write_text(json.dumps({**real, "vocab": real["vocab"][:2000]}))
     if with_tokenizer_json:
         convert_tekken_tokenizer(str(tekken)).save_pretrained(tmp_path)
     peer, ours = AutoTokenizer.from_pretrained(tmp_path), tokenizer_of(tmp_path)
@@ -144,6 +144,8 @@ def test_tekken_has_mistral_commons_tokens_and_can_be_served(with_tokenizer_json
 
 
 def test_a_lone_sentencepiece_model_is_a_tokenizer(tmp_path):
+    import sentencepiece
+
     write_config(tmp_path)
     text = "the river runs to the sea"
     with open(tmp_path / "tokenizer.model", "wb") as file:

@@ -9,7 +9,11 @@ from graphfence.checker.analysis.findings import Finding, Site
 # For each collective that may work in place, whether the part of a whole that is the rank's own
 # is its input, as in a gather, or its output.
 _LISTED = {"all_gather": True, "gather": True, "reduce_scatter": False, "scatter": False}
-_JOINED = {"all_gather_into_tensor": True, "reduce_scatter_tensor": False}
+_JOINED = {
+    "all_gather_into_tensor": True,
+    "gather_into_tensor": True,
+    "reduce_scatter_tensor": False,
+}
 
 
 def overlap(launch: Launch, position: int, size: int, site: Site) -> Finding | None:

@@ -52,6 +52,13 @@ def tap_bypasses(tracer: Tracer, patches: Patches) -> None:
             )
         return original(*args, **kwargs)
 
+    def window(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tracer.blind(
+            f"the one-sided transfers through the window made at {place(tracer.locate())}",
+            "check the program with torch.distributed's own collectives in their place",
+        )
+        return original(*args, **kwargs)
+
     def tap(cls: type) -> None:
         for name in groups.LAUNCH_METHODS:
             if callable(vars(cls).get(name)):
@@ -65,6 +72,9 @@ def tap_bypasses(tracer: Tracer, patches: Patches) -> None:
         tap(cls)
     for name in ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"):
         patches.around(nccl, name, raw_nccl)
+    for cls in (groups.Backend, dist.ProcessGroup):
+        if hasattr(cls, "new_window"):
+            patches.around(cls, "new_window", window)
     for name in groups.PEERS_MEMORY:
         patches.around(groups.SymmetricMemory, name, peers_memory)
     patches.set(dist.ProcessGroup, "__init_subclass__", classmethod(hidden(tap_subclass)))

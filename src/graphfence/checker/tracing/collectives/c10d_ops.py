@@ -58,6 +58,9 @@ SPECS = {
     "barrier": Spec("barrier"),
     "monitored_barrier_": Spec("monitored_barrier"),
 }
+# Only newer releases of PyTorch have this op. Ranks other than the root pass an empty output.
+if hasattr(torch.ops.c10d, "gather_into_tensor_"):
+    SPECS["gather_into_tensor_"] = Spec("gather_into_tensor", _IN, _OUT, _IN)
 _REDUCTIONS = {
     kind.value: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()
 }

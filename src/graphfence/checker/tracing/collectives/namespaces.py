@@ -11,7 +11,7 @@ Kind = Literal["launch", "body", "kernel", "local", "unseen"]
 
 _FUNCTIONAL = """all_reduce all_reduce_coalesced all_gather_into_tensor broadcast all_to_all_single
     all_gather_into_tensor_coalesced reduce_scatter_tensor reduce_scatter_tensor_coalesced isend
-    irecv batch_p2p_ops wait_tensor"""
+    irecv batch_p2p_ops wait_tensor wait_tensors reduce gather scatter"""
 _IN_PLACE = """all_reduce_ all_reduce_coalesced_ broadcast_ all_gather_into_tensor_out
     reduce_scatter_tensor_out"""
 _NAMES: dict[str, dict[Kind, str]] = {
@@ -30,13 +30,14 @@ _NAMES: dict[str, dict[Kind, str]] = {
             nccl_reduce_scatter_offset nvshmem_all_to_all nvshmem_broadcast all_to_all_vdev
             all_to_all_vdev_2d all_to_all_vdev_2d_offset tile_reduce multi_root_tile_reduce
             fused_all_gather_matmul fused_all_gather_scaled_matmul fused_matmul_reduce_scatter
-            fused_scaled_matmul_reduce_scatter""",
+            fused_scaled_matmul_reduce_scatter nccl_all_to_all_nd""",
         "local": "_rendezvous _async_input_mm memset32_",
         # These reach into a peer's memory, signal to it, or end on a stream of their own.
         "unseen": """get_remote_tensors stream_write_value32_ _barrier nccl_get nccl_put
             nccl_put_signal nccl_put_with_signal nccl_wait_signal nccl_wait_for_signal nvshmem_get
             nvshmem_put nvshmem_put_with_signal nvshmem_wait_for_signal _low_contention_all_gather
-            _low_contention_reduce_scatter""",
+            _low_contention_reduce_scatter nccl_get_out nvshmem_get_out memcpy_to_multicast_
+            _low_contention_all_gather_ce_multicast _low_contention_all_gather_ce_multicast_out""",
     },
 }
 KINDS: dict[str, Kind] = {

@@ -159,6 +159,9 @@ class OpTap:
                 return op(*args, **kwargs)
         if name == "wait_tensor":
             self._on_wait_tensor(tensor)
+        elif name == "wait_tensors":
+            for each in args[0]:
+                self._on_wait_tensor(each)
         elif name == "record_stream":
             recording(tracer, tensor, args[1])
         elif name == "resize_storage_bytes_":

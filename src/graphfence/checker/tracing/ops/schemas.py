@@ -68,7 +68,14 @@ _DUPLICATES = frozenset(
 )
 _SHAPE_ONLY = ("other", "the_template")
 _OWN = ("aten", "prims", "inductor", "mkldnn", "mkl")
-_SPECIAL = ("record_stream", "resize_", "resize_storage_bytes_", "set_", "wait_tensor")
+_SPECIAL = (
+    "record_stream",
+    "resize_",
+    "resize_storage_bytes_",
+    "set_",
+    "wait_tensor",
+    "wait_tensors",
+)
 
 Argument = tuple[int, str]
 
