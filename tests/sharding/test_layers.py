@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from rank_pool import on_ranks
+from rank_pool import DEVICES, on_ranks
 from torch.testing import assert_close
 
 from graphfence import ColumnParallelLinear, InputError, RowParallelLinear, VocabParallelEmbedding
@@ -41,6 +41,27 @@ def test_uneven_shards_and_no_group_at_all():
     for pairs in [*on_ranks(values_and_gradients), values_and_gradients()]:
         for found, expected in pairs:
             assert_close(found, expected)
+
+
+def row_layer_in_16_bits(device, how):
+    """Rank 0's part is 257, which bfloat16 rounds to 256, and rank 1's is -256."""
+    dtype = torch.float32 if how == "autocast" else torch.bfloat16
+    row = RowParallelLinear(4, 1, device=device, dtype=dtype)
+    row.load(torch.tensor([[256.0, 1, -256, 0]]), torch.tensor([0.5]))
+    x = torch.ones(1, 3, 2, device=device, dtype=dtype, requires_grad=True)
+    run = torch.compile(row, backend="aot_eager", fullgraph=True) if how == "compile" else row
+    with torch.autocast(device, torch.bfloat16, enabled=how == "autocast"):
+        out = run(x)
+    out.sum().backward()
+    assert out.dtype == torch.bfloat16 and torch.equal(x.grad[0, :1], row.weight.detach())
+    return out.flatten().tolist(), row.weight.grad.tolist(), row.bias.grad.tolist()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("how", ["eager", "autocast", "compile"])
+def test_a_row_layer_rounds_only_the_sum(how, device):
+    found = on_ranks(row_layer_in_16_bits, device, how, device=device)
+    assert found == [([1.5] * 3, [[3, 3]], [3])] * 2
 
 
 def test_a_weight_of_another_shape_or_a_missing_bias_is_refused():

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import io
 import runpy
-import warnings
 from pathlib import Path
 
 import pytest
@@ -101,17 +100,34 @@ def test_more_ranks_than_heads_are_refused_on_every_rank():
     assert on_ranks(refusal_of_one_head) == ["out: 2 ranks, but 1 heads: use 1 ranks or fewer"] * 2
 
 
-def warnings_about_weights(seeds):
-    torch.manual_seed(seeds[dist.get_rank()])
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        parallelize(nn.Sequential(nn.Linear(4, 4)), {"0": "gather"})
-    return sum("different weights" in str(each.message) for each in said)
+def refusal_of_a_difference(name):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(40, 40), nn.BatchNorm1d(40))
+    layers = list(module)
+    module.state_dict()[name].view(-1)[1] += dist.get_rank()
+    with pytest.raises(InputError) as refusal:
+        parallelize(module, {"0": "gather"})
+    assert list(module) == layers
+    return str(refusal.value)
 
 
-def test_ranks_that_start_from_different_weights_are_warned():
-    assert sum(on_ranks(warnings_about_weights, (1, 2))) == 1
-    assert sum(on_ranks(warnings_about_weights, (3, 3))) == 0
+@pytest.mark.parametrize("name", ["0.weight", "1.bias", "1.running_mean"])
+def test_all_ranks_refuse_weights_that_differ_in_one_element(name):
+    first, second = on_ranks(refusal_of_a_difference, name)
+    assert f"different weights, such as {name}" in first and first == second
+
+
+def output_after_two_calls():
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(4)
+    expected = module(x)
+    for name in "01":
+        parallelize(module, {name: "gather"})
+    return torch.allclose(module(x), expected)
+
+
+def test_layers_that_are_already_sharded_may_differ():
+    assert on_ranks(output_after_two_calls) == [True, True]
 
 
 class Scaled(nn.Embedding):
@@ -149,8 +165,23 @@ def test_a_refused_plan_changes_nothing(plan, words):
     assert dict(module) == layers
 
 
-def test_breaking_a_tie_is_said():
-    module = nn.ModuleDict({"embed": nn.Embedding(4, 8), "head": nn.Linear(8, 4)})
-    module.head.weight = module.embed.weight
-    with pytest.warns(UserWarning, match=r"head\.weight is no longer tied"):
-        parallelize(module, {"embed": "vocabulary"})
+@pytest.mark.parametrize(
+    "plan",
+    [{"embed": "vocabulary"}, {"head": "gather"}, {"embed": "vocabulary", "head": "row"}],
+    ids=str,
+)
+def test_a_plan_that_unties_a_weight_is_refused(plan):
+    layers = {"embed": nn.Embedding(4, 8), "head": nn.Linear(8, 4)}
+    layers["head"].weight = layers["embed"].weight
+    module = nn.ModuleDict(layers)
+    with pytest.raises(InputError, match=r"\.weight is tied to \w+\.weight"):
+        parallelize(module, plan)
+    assert dict(module) == layers
+
+
+@pytest.mark.parametrize("style", ["column", "row"])
+def test_a_shared_bias_stays_shared(style):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[1].bias = module[0].bias
+    parallelize(module, {"*": style})
+    assert module[1].bias is module[0].bias

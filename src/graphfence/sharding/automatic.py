@@ -19,6 +19,7 @@ from graphfence.sharding.heads import Heads, heads_of
 from graphfence.sharding.layers import RowParallelLinear
 from graphfence.sharding.replicas import first_refusal
 from graphfence.sharding.shards import Rule, Sharded, check_replaceable, part_of, shard_of
+from graphfence.sharding.ties import keep_ties
 from graphfence.sharding.tp_plan import experts_of_ep_plan, read_tp_plan
 from graphfence.sharding.trial import Trial
 
@@ -26,8 +27,8 @@ from graphfence.sharding.trial import Trial
 _CLOSED = {"gather", "split", "vocabulary"}
 
 
-def shard_by_own_plan(model: nn.Module, group: ProcessGroup | None) -> dict[nn.Module, Sharded]:
-    """Returns the shard of each layer that it swapped. All ranks succeed, or all refuse."""
+def shard_by_own_plan(model: nn.Module, group: ProcessGroup | None) -> None:
+    """Shards the model in place. Either all ranks succeed, or all raise the same error."""
     ranks = Group.of(group)
     with ExitStack() as undo:
         refusal = None
@@ -43,11 +44,10 @@ def shard_by_own_plan(model: nn.Module, group: ProcessGroup | None) -> dict[nn.M
             ) from refusal and refusal.__cause__
         undo.pop_all()
     sharding.finish()
-    return sharding.made
 
 
 class _Sharding:
-    """The changes to one model. `undo` takes back those of `attempt`."""
+    """Shards one model in two phases: `attempt`, which `undo` can revert, and then `finish`."""
 
     def __init__(self, model: nn.Module, group: Group, undo: ExitStack) -> None:
         self.made: dict[nn.Module, Sharded] = {}
@@ -83,11 +83,12 @@ class _Sharding:
             blocks[name.rpartition(".")[0]].append(name)
         for path, names in blocks.items():
             self._shard_block(path, names)
+        keep_ties(self._model, self.made)
         trial.compare(stood_in)
         self._partial, self._untrainable = self._partial_gradients(trial, stood_in)
 
     def finish(self) -> None:
-        """What cannot fail, or be taken back. Experts are split one layer at a time, for memory."""
+        """Makes the changes that cannot be undone. Experts are split one layer at a time."""
         for experts in dict.fromkeys(self._layers[name] for name in self._of_style("experts")):
             self._sharded[id(experts)] = sum(each.numel() for each in experts.parameters())
             split_experts(experts, self._group)
@@ -210,9 +211,10 @@ class _Sharding:
         setattr(owner, attribute, value)
 
     def _partial_gradients(self, trial: Trial, stood_in: list[str]) -> tuple[list[Tensor], str]:
-        """Parameters whose gradients need a sum, such as a norm's that sees only this rank's heads.
+        """Finds the parameters whose gradients must be summed over the ranks.
 
-        And, if that is not enough for training, why.
+        An example is a norm that sees only this rank's heads. The second result is empty, or the
+        reason why even those sums would not make training right.
         """
         if self._group.size == 1:
             return [], ""

@@ -15,7 +15,7 @@ from graphfence.distributed.group import Group
 from graphfence.distributed.lookup import lookup
 from graphfence.distributed.plan import split
 from graphfence.errors import InputError
-from graphfence.sharding.gradients import fan_out, join_shards, sum_shards
+from graphfence.sharding.gradients import fan_out, float32_linear, join_shards, sum_shards
 
 Device = torch.device | str | None
 
@@ -72,7 +72,8 @@ class ColumnParallelLinear(nn.Module):
 class RowParallelLinear(nn.Module):
     """A linear layer whose input features are divided among the ranks.
 
-    It takes this rank's `part` of the features, and gives every rank the whole output.
+    It takes this rank's `part` of the features, and gives every rank the whole output. The ranks'
+    partial results stay in float32 until they are summed, so a 16-bit output is rounded only once.
     """
 
     def __init__(
@@ -107,9 +108,19 @@ class RowParallelLinear(nn.Module):
                 f"an input of {x.shape[-1]} features, but this rank holds {len(self.part)} of "
                 f"{self.in_features}: give it its own part, as a ColumnParallelLinear does"
             )
-        out = sum_shards(F.linear(x, self.weight), self.group)
-        # After the sum, or it would count once per rank.
-        return out if self.bias is None else out + self.bias
+        if self.group.size == 1:
+            return F.linear(x, self.weight, self.bias)
+        weight: Tensor = self.weight
+        device = x.device.type
+        autocasts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+        if autocasts and weight.dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
+            x, weight = x.to(dtype), weight.to(dtype)
+        in_16_bits = x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16)
+        partial = float32_linear(x, weight) if in_16_bits else F.linear(x, weight)
+        out = sum_shards(partial, self.group)
+        # The bias is added after the sum, or it would count once per rank.
+        return (out if self.bias is None else out + self.bias).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, part={self.part}"

@@ -1,7 +1,7 @@
 """`parallelize`: swaps the layers of a user's module for this rank's shards of them."""
 
-import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,16 +10,16 @@ from torch.distributed import ProcessGroup
 from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.sharding.automatic import shard_by_own_plan
-from graphfence.sharding.replicas import same_as_peers
+from graphfence.sharding.replicas import require_same_weights
 from graphfence.sharding.shards import (
     Rule,
     Sharded,
     check_replaceable,
-    keep_ties,
     matches,
     part_of,
     shard_of,
 )
+from graphfence.sharding.ties import keep_ties
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,33 +38,28 @@ def parallelize(
     *,
     group: ProcessGroup | None = None,
 ) -> M:
-    """Shards `module` in place and returns it. Every rank must start from the same weights.
+    """Shards `module` in place and returns it. Every rank calls it, with the same weights.
 
     `plan` maps names, in which `*` stands for any one part, to a style: "column", "row",
     "gather" (columns, joined again), "vocabulary", or "count" for an integer attribute that
     counts sharded features. `{"style": ..., "heads": n}` keeps n equal blocks whole, and
     `"fused"` gives the number, or the widths, of the projections that one column layer holds.
     With no plan, a transformers model's own `tp_plan` is used, after a trial on a few tokens.
-    If the plan is refused, `module` is unchanged.
+    Weights that differ between ranks, and a plan that cannot be applied or would untie a shared
+    weight, raise `InputError` and leave `module` unchanged.
     """
     if not isinstance(module, nn.Module) or not isinstance(plan, Mapping | None):
         raise InputError("parallelize takes a module, and a dict from layer names to styles")
-    ranks = Group.of(group)
-    made = shard_by_own_plan(module, group) if plan is None else _shard_by(module, plan, ranks)
-    if ranks.size > 1 and not same_as_peers(made, group):
-        warnings.warn(
-            "the ranks hold different weights, so their shards do not add up to any rank's "
-            "module: seed or load all ranks alike before parallelize",
-            stacklevel=2,
-        )
-    keep_ties(module, made)
+    require_same_weights(module, group)
+    if plan is None:
+        shard_by_own_plan(module, group)
+    else:
+        _shard_by(module, plan, Group.of(group))
     _avoid_fast_paths(module)
     return module
 
 
-def _shard_by(
-    module: nn.Module, plan: Mapping[str, str | Mapping[str, Any]], ranks: Group
-) -> dict[nn.Module, Sharded]:
+def _shard_by(module: nn.Module, plan: Mapping[str, str | Mapping[str, Any]], ranks: Group) -> None:
     made: dict[nn.Module, Sharded] = {}
     changes: list[tuple[nn.Module, str, Sharded | int]] = []
     for name, rule in _rules(module, plan).items():
@@ -82,9 +77,12 @@ def _shard_by(
             raise InputError(f"{name}: {error}") from None
         changes.append((owner, attribute, made[whole]))
 
-    for owner, attribute, value in changes:
-        setattr(owner, attribute, value)
-    return made
+    with ExitStack() as undo:
+        for owner, attribute, value in changes:
+            undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+            setattr(owner, attribute, value)
+        keep_ties(module, made)
+        undo.pop_all()
 
 
 def _rules(module: nn.Module, plan: Mapping[str, str | Mapping[str, Any]]) -> dict[str, Rule]:

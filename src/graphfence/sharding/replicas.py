@@ -1,34 +1,80 @@
-"""What the ranks tell each other while they shard a module: through the store, in no collective."""
+"""What the ranks agree on before they shard a module: its weights, and any reason to refuse.
 
+They exchange it through the process group's store, so that no collective is added to the program.
+"""
+
+import json
 import zlib
-from collections.abc import Iterable
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-_SAMPLE = 16
+from graphfence.errors import InputError
+from graphfence.sharding.shards import Sharded
+
+# A weight on a GPU is copied to the host in chunks of this size.
+_CHUNK_BYTES = 1 << 26
 
 
-def same_as_peers(layers: Iterable[nn.Module], group: dist.ProcessGroup | None) -> bool:
-    """Compares a sample of each parameter with that of the rank that made this call first."""
-    group = group or dist.group.WORLD
-    assert group is not None
-    if dist.get_backend(group) == "fake":
-        return True
-    weights = (each for layer in layers for each in layer.parameters() if not each.is_meta)
-    own = str(zlib.crc32(repr([each.flatten()[-_SAMPLE:].tolist() for each in weights]).encode()))
-    store = group.get_group_store()
-    call = store.add(f"graphfence/weights/calls of rank {group.rank()}", 1)
-    return store.compare_set(f"graphfence/weights/{call}", "", own).decode() == own
+def require_same_weights(module: nn.Module, group: dist.ProcessGroup | None) -> None:
+    """Raises on every rank unless all ranks hold the same parameters and persistent buffers."""
+    if not _has_peers(group):
+        return
+    tensors = _replicated_tensors(module)
+    own = json.dumps([_checksum(tensor) for tensor in tensors.values()])
+    by_rank = [json.loads(text) for text in _exchange(own, group)]
+    if len({len(checksums) for checksums in by_rank}) > 1:
+        raise InputError("the ranks hold different modules: build the same one on every rank")
+    for name, checksums in zip(tensors, zip(*by_rank, strict=True), strict=True):
+        if len(set(checksums) - {None}) > 1:
+            raise InputError(
+                f"the ranks hold different weights, such as {name}, so their shards would add up "
+                "to no rank's module: before parallelize, seed all ranks alike, load the same "
+                "checkpoint on each, or broadcast the weights"
+            )
 
 
 def first_refusal(own: str, group: dist.ProcessGroup | None) -> str:
-    """Waits for each rank's reason to refuse, which may be empty, and gives all the same one."""
+    """Waits for each rank's reason to refuse, which may be empty, and returns the first one."""
+    return next(filter(None, _exchange(own, group)), "") if _has_peers(group) else own
+
+
+def _has_peers(group: dist.ProcessGroup | None) -> bool:
     group = group or dist.group.WORLD
-    if group is None or dist.get_backend(group) == "fake":
-        return own
+    return group is not None and group.size() > 1 and dist.get_backend(group) != "fake"
+
+
+def _exchange(own: str, group: dist.ProcessGroup | None) -> list[str]:
+    """Blocks until every rank has made this call, and returns their texts in rank order."""
+    group = group or dist.group.WORLD
+    assert group is not None
     store = group.get_group_store()
-    call = store.add(f"graphfence/refusals/calls of rank {group.rank()}", 1)
-    store.set(f"graphfence/refusals/{call}/{group.rank()}", own)
-    reasons = [store.get(f"graphfence/refusals/{call}/{rank}") for rank in range(group.size())]
-    return next(filter(None, reasons), b"").decode()
+    call = store.add(f"graphfence/sharding/calls of rank {group.rank()}", 1)
+    store.set(f"graphfence/sharding/{call}/{group.rank()}", own)
+    return [store.get(f"graphfence/sharding/{call}/{r}").decode() for r in range(group.size())]
+
+
+def _replicated_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's parameters and persistent buffers, except those that are already sharded."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, layer in module.named_modules():
+        if isinstance(layer, Sharded):
+            continue
+        tensors = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        for name, tensor in tensors:
+            if name not in layer._non_persistent_buffers_set:
+                found.setdefault(id(tensor), (f"{path}.{name}".removeprefix("."), tensor))
+    return dict(found.values())
+
+
+def _checksum(tensor: Tensor) -> int | None:
+    """A CRC of every byte. None if there are no plain bytes, as in a meta tensor or a DTensor."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    if not plain or tensor.is_meta or tensor.is_quantized:
+        return None
+    checksum = 0
+    if tensor.numel():
+        for chunk in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk.to("cpu", copy=True).numpy().data, checksum)
+    return checksum

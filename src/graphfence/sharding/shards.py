@@ -1,7 +1,6 @@
-"""This rank's shard of one layer of a user's module, by a rule."""
+"""Builds this rank's shard of one layer of a user's module, from its entry in the plan."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -26,7 +25,7 @@ Sharded = ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """This rank keeps the heads `held`, or by default an even share of them."""
+    """One entry of a plan. This rank keeps the heads in `held`, or by default an even share."""
 
     style: str
     heads: int | None = None
@@ -40,7 +39,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def _is_conv1d(layer: nn.Module) -> bool:
-    """transformers' linear layer with a transposed weight. By name, to spare the import."""
+    """Whether it is transformers' transposed linear layer. Its name is used to avoid the import."""
     return (type(layer).__module__, type(layer).__name__) == (
         "transformers.pytorch_utils",
         "Conv1D",
@@ -117,24 +116,3 @@ def _freeze_padding(padding: int, _: nn.Module, inputs: tuple[Tensor], output: T
     if not output.requires_grad:
         return output
     return torch.where((inputs[0] == padding)[..., None], output.detach(), output)
-
-
-def keep_ties(module: nn.Module, made: Mapping[nn.Module, Sharded]) -> None:
-    """Layers that shared a weight share its shard, where they hold the same part of it."""
-    first: dict[object, Sharded] = {}
-    held = {id(parameter): name for name, parameter in module.named_parameters()}
-    for whole, shard in made.items():
-        twin = first.setdefault(id(whole.weight), shard)
-        if _region(twin) == _region(shard) and id(whole.weight) not in held:
-            shard.weight = twin.weight
-        else:
-            warnings.warn(
-                f"{held.get(id(whole.weight), 'a weight')} is no longer tied, which matters for "
-                "training: shard all layers that share it alike (vocabulary and gather)",
-                stacklevel=3,
-            )
-
-
-def _region(shard: Sharded) -> tuple[bool, tuple[range, ...]]:
-    parts = shard.parts if isinstance(shard, ColumnParallelLinear) else (shard.part,)
-    return isinstance(shard, RowParallelLinear), parts
