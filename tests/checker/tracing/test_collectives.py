@@ -8,6 +8,8 @@ from checker.runs.judging import assert_judged, finds, report_of
 from rank_pool import on_ranks
 from torch import nn
 
+from graphfence.checker.tracing.collectives.c10d_ops import SPECS
+
 ops = torch.ops._c10d_functional
 
 
@@ -29,9 +31,7 @@ def launches(source, target, rank):
     def gather_and(launch):
         return [dist.all_gather_into_tensor(torch.empty(16), source, **later), launch()]
 
-    newer = {"gather_single": lambda: [dist.gather_single(half, target, **later)]}
     return {
-        **(newer if hasattr(dist, "gather_single") else {}),
         "all_reduce": lambda: gather_and(lambda: dist.all_reduce(target, **later)),
         "broadcast": lambda: [
             dist.broadcast(x, i, **later) for i, x in enumerate((source, target))
@@ -80,6 +80,16 @@ def test_a_collective_owns_its_buffers_until_its_wait(name):
     for report, (_, rules) in zip(reports, TOUCHES.values(), strict=True):
         assert_judged(report, rules)
         assert all(finding.ranks == (0,) for finding in report.findings)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_table_names_every_tensor_argument_of_its_op(name):
+    """This also covers the ops that only NCCL runs, such as `gather_into_tensor_`."""
+    arguments = getattr(torch.ops.c10d, name).default._schema.arguments
+    tensors = {argument.name for argument in arguments if "Tensor" in str(argument.type)}
+    # A barrier's tensor only names the device.
+    expected = set() if "barrier" in name else tensors
+    assert {SPECS[name].reads, SPECS[name].writes} - {""} == expected
 
 
 def functional_launches(x, group):

@@ -21,8 +21,6 @@ COLLECTIVES = {
     "scatter": lambda i, o: dist.scatter(y := o(4), on_root(i(4), i(4))) or [y],
     "all_to_all_single": lambda i, o: dist.all_to_all_single(y := o(4), i(4)) or [y],
 }
-if hasattr(dist, "gather_single"):
-    COLLECTIVES["gather_single"] = lambda i, o: dist.gather_single(i(4), y := o(8)) or [y]
 VIEWS = {
     "contiguous": lambda x: x,
     "transposed": lambda x: x.t().contiguous().t(),
