@@ -16,12 +16,20 @@ from graphfence.cli.app import app
 from graphfence.errors import InputError
 
 PARITY = ["-m", "graphfence", "parity", "random:micro"]
+PROGRAMS = Path(__file__).parents[1] / "parity" / "scripts" / "programs"
 QUICK = ["--device", "cpu", "--modes", "eager"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 def run(tmp_path, *arguments):
     command = [sys.executable, *arguments, "--json", tmp_path / "out.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=580)
+    assert (tmp_path / "out.json").exists(), done.stderr
+    return done, json.loads((tmp_path / "out.json").read_text())
+
+
+def run_script(tmp_path, *arguments):
+    command = [sys.executable, *PARITY[:-1], "--json", tmp_path / "out.json", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=580)
     assert (tmp_path / "out.json").exists(), done.stderr
     return done, json.loads((tmp_path / "out.json").read_text())
@@ -100,3 +108,13 @@ def test_the_founding_defect_is_blamed_on_the_warm_up_of_reduce_overhead(tmp_pat
     done, result = run(tmp_path, *TORCHRUN, "--nproc-per-node=2", script, *PARITY[2:])
     wrong = {(each["mode"], each["call"]) for each in result["runs"] if not each["agrees"]}
     assert wrong == {("reduce-overhead", "warm-up")}, done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("words", "wrong"), [([], []), (["defect"], ["reduce-overhead"])])
+def test_the_founding_defect_in_a_script_is_blamed_on_reduce_overhead(words, wrong, tmp_path):
+    done, result = run_script(tmp_path, "--ranks", "2", PROGRAMS / "cuda_graphs.py", *words)
+    assert [each["mode"] for each in result["runs"]] == ["eager", "compile", "reduce-overhead"]
+    blamed = [(each["mode"], each["call"]) for each in result["runs"] if not each["agrees"]]
+    assert blamed == [(mode, "warm-up") for mode in wrong], done.stdout
+    assert done.returncode == len(wrong), done.stdout

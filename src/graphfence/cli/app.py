@@ -21,7 +21,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(serve.serve)
-app.command()(parity.parity)
+app.command(cls=parity.ParityCommand)(parity.parity)
 # What follows the script's name belongs to the script.
 app.command(context_settings={"allow_interspersed_args": False})(check.check)
 app.command()(bench.bench)

@@ -1,28 +1,71 @@
 """`graphfence parity`."""
 
 import logging
+import math
+import os
 from dataclasses import replace
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from graphfence.cli import options as shared
 from graphfence.cli.output import JsonOption, deliver, json_text
+from graphfence.distributed.launch.program import runnable
 from graphfence.distributed.launch.progress import progress
-from graphfence.distributed.launch.rank import lasting_imports
+from graphfence.distributed.launch.rank import is_rank, lasting_imports
 from graphfence.errors import GraphfenceError, InputError, RankError
 
 log = logging.getLogger(__name__)
 
 
+class ParityCommand(TyperCommand):
+    """Options may follow a model's name, but what follows a script's name is the script's."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = (each for each in self.params if not getattr(each, "is_flag", True))
+        take_values = {name for option in options for name in option.opts}
+        position = 0
+        while position < len(args) and args[position].startswith("-"):
+            position += 2 if args[position] in take_values else 1
+        if position < len(args) and _is_script(args[position]):
+            ctx.allow_interspersed_args = False
+        return super().parse_args(ctx, args)
+
+
 def parity(
-    model: shared.ModelArgument,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="SCRIPT.py|MODEL",
+            help="A PyTorch script; or a hub id, a folder, or a seeded model such as random:8b.",
+        ),
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")
+    ] = None,
     ranks: Annotated[
-        str | None, typer.Option(help="Rank counts, such as 2,4,8. Default: 2, or torchrun's.")
+        str | None,
+        typer.Option(
+            help="Rank counts, such as 1,2,4. Default: 1,2 for a script; 2, or torchrun's, for a "
+            "model."
+        ),
     ] = None,
     modes: Annotated[
         str | None,
-        typer.Option(help="Of eager,compile,reduce-overhead,graph. Default: all that run here."),
+        typer.Option(
+            help="Some of eager,compile,reduce-overhead and, for a model, graph. Default: all "
+            "that can run here."
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Compare a script's first N steps. Default: 5."),
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="S", help="Give up on a run of a script after S seconds."),
     ] = None,
     device: shared.DeviceOption = None,
     dtype: shared.DtypeOption = None,
@@ -33,8 +76,21 @@ def parity(
     exact: shared.ExactOption = False,
     json: JsonOption = None,
 ) -> None:
-    """Compare modes and rank counts with one rank, and with transformers."""
+    """Run a script or a model in several modes and at several rank counts, and compare them."""
     counts = None if ranks is None else _counts(ranks)
+    asked = None if modes is None else _items(modes)
+    if _is_script(model):
+        if device or dtype or adapter or revision or weights or exact or collectives != "auto":
+            raise InputError(
+                "a script chooses its own model, device and dtype: give it only --ranks, --modes, "
+                "--steps, --timeout and --json"
+            )
+        program = [model, *(arguments or [])]
+        raise typer.Exit(_compare_script(program, counts or [1, 2], asked, steps, timeout, json))
+    if arguments or steps or timeout is not None:
+        raise InputError(
+            f"{model} is not a Python script: --steps, --timeout and arguments go with a script"
+        )
 
     with lasting_imports():
         import torch
@@ -57,7 +113,7 @@ def parity(
             "eager", device, dtype, collectives, checkpoint.dtype, exact=exact
         )
         can_capture = options.backend == "nccl"
-        chosen, impossible = choose_modes(None if modes is None else _items(modes), can_capture)
+        chosen, impossible = choose_modes(asked, can_capture)
         size = job_size()
         counts = [resolve_ranks(checkpoint, count) for count in counts or [size or 2]]
         if exact:
@@ -92,6 +148,38 @@ def parity(
     except GraphfenceError as error:
         raise (RankError(f"{error}, and {failure}") if failure else error) from None
     raise failure or typer.Exit(outcome.exit_code)
+
+
+def _is_script(name: str) -> bool:
+    return (
+        os.path.isfile(name)
+        if "." not in name
+        else name.endswith(".py") and not os.path.isdir(name)
+    )
+
+
+def _compare_script(
+    program: list[str],
+    counts: list[int],
+    modes: list[str] | None,
+    steps: int | None,
+    timeout: float | None,
+    json: Path | None,
+) -> int:
+    """Prints the report, and returns the exit code."""
+    if is_rank():
+        raise InputError("parity starts a script's ranks itself: run it without torchrun")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise InputError(f"--timeout {timeout:g}: give a number of seconds above 0")
+    program = runnable(program, module=False)
+    with lasting_imports():
+        from graphfence.parity.scripts.comparison import DEFAULT_STEPS, compare_script
+
+    with progress():
+        report = compare_script(program, counts, modes, steps or DEFAULT_STEPS, timeout)
+    text = f"{program[0]}: relative error\n\n{report.text()}"
+    deliver(text, (json, lambda: json_text(report.json_fields())))
+    return report.outcome.exit_code
 
 
 def _items(text: str) -> list[str]:

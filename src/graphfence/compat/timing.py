@@ -17,7 +17,12 @@ import torch.distributed as dist
 from torch import ScriptObject
 from torch._dynamo.utils import counters
 from torch._inductor import config
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass_type,
+)
 from torch.utils._pytree import tree_leaves
 
 from graphfence.compat.compiling import skipped_captures
@@ -40,11 +45,14 @@ _CYCLES_PER_SECOND = 1.5e9
 
 
 class OneAtATime(TorchDispatchMode):
-    """Finishes each op and each collective before the next starts, so that nothing can race."""
+    """Finishes each op and each collective before the next starts, so that nothing can race.
+
+    With no `device`, it waits for the current CUDA device once the program has begun to use one.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None) -> None:
         super().__init__()
         self._device = device
 
@@ -57,13 +65,57 @@ class OneAtATime(TorchDispatchMode):
         if namespace == "_c10d_functional" and name.startswith(_FUNCTIONAL_COLLECTIVES):
             for tensor in tree_leaves(result):
                 torch.ops._c10d_functional.wait_tensor(tensor)
-        elif namespace == "c10d" and name in _C10D_COLLECTIVES:
-            boxed = result[-1] if isinstance(result, tuple) else result
-            if boxed is not None and (work := dist.Work.unbox(boxed)) is not None:
-                work.wait()
-        if self._device.type == "cuda" and not name.startswith(("send", "recv")):
+        elif namespace == "c10d" and name in _C10D_COLLECTIVES and (work := _unboxed_work(result)):
+            work.wait()
+        if self._waits_for_cuda() and not name.startswith(("send", "recv")):
             torch.cuda.synchronize(self._device)
         return result
+
+    def _waits_for_cuda(self) -> bool:
+        if self._device is not None:
+            return self._device.type == "cuda"
+        return torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+
+
+def _unboxed_work(result: Any) -> dist.Work | None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return dist.Work.unbox(boxed) if isinstance(boxed, ScriptObject) else None
+
+
+def collective_work(op: Any, args: Any, result: Any) -> tuple[dist.Work | None, bool]:
+    """A collective op's handle, if it has one, and whether its caller will wait only later."""
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args, strict=False))
+    return _unboxed_work(result), bool(given.get("async_op", True))
+
+
+class AroundEachOp(TorchDispatchMode):
+    """Calls `before(op, args)` and `after(op, args, result)` for each op on plain tensors."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, before: Callable[..., None], after: Callable[..., None]) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented
+        self._before(op, args)
+        result = op(*args, **(kwargs or {}))
+        self._after(op, args, result)
+        return result
+
+
+def outside_dispatch_modes() -> Any:
+    """A context whose ops no dispatch mode sees."""
+    return _disable_current_modes()
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has no values of its own, as in tracing or inside `torch.vmap`."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.is_meta or is_wrapped or is_fake(tensor)
 
 
 class DtypesMade(TorchDispatchMode):

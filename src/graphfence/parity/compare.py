@@ -1,7 +1,7 @@
 """How far two tensors are apart, and how far they may be."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -60,6 +60,16 @@ def is_half(dtype: torch.dtype) -> bool:
     return dtype not in _FULL_PRECISION
 
 
+def coarsest_dtype(made: Collection[torch.dtype], device: torch.device) -> torch.dtype:
+    """The least precise floating-point dtype among those that a run's ops have `made`."""
+    dtypes = {dtype.to_real() for dtype in made}
+    # TF32 has the mantissa of float16.
+    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)
+    usual = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+    return next((dtype for dtype in usual if dtype in dtypes), torch.float32)
+
+
 def reference_for(
     values: Sequence[Observation], dtype: torch.dtype, in_float32: Sequence[Observation] | None
 ) -> Reference:
@@ -74,11 +84,8 @@ def reference_for(
 def _tolerance(
     values: Sequence[Observation], dtype: torch.dtype, in_float32: Sequence[Observation] | None
 ) -> float:
-    if not is_half(dtype):
-        return _FULL_PRECISION[dtype]
-    epsilon = torch.finfo(dtype).eps
-    if in_float32 is None:
-        return 8 * epsilon
+    if not is_half(dtype) or in_float32 is None:
+        return tolerance_for(dtype, noise=None)
     # The worst of all results: one tensor is one sample of the rounding, and may be a lucky one.
     own = [
         relative_error(value, exact[name])
@@ -86,7 +93,15 @@ def _tolerance(
         for name, value in rounded.items()
         if name in exact and is_inexact(value)
     ]
-    return min(_LOOSEST, max([2 * epsilon, *(_MARGIN * error for error in own)]))
+    return tolerance_for(dtype, noise=max(own, default=0.0))
+
+
+def tolerance_for(dtype: torch.dtype, noise: float | None, loosest: float = _LOOSEST) -> float:
+    """The allowed error, given the reference's own rounding `noise` if that was measured."""
+    if noise is None:
+        return 8 * torch.finfo(dtype).eps if is_half(dtype) else _FULL_PRECISION[dtype]
+    least = 2 * torch.finfo(dtype).eps if is_half(dtype) else _FULL_PRECISION[dtype]
+    return min(loosest, max(least, _MARGIN * noise))
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,7 @@ from graphfence.compat.timing import DtypesMade
 from graphfence.distributed.launch.peers import Peers
 from graphfence.errors import InputError
 from graphfence.parity.arguments import arguments_by_call
-from graphfence.parity.compare import Reference, errors, is_half, reference_for
+from graphfence.parity.compare import Reference, coarsest_dtype, errors, is_half, reference_for
 from graphfence.parity.gathering import GroupParty, Party, gathered
 from graphfence.parity.module_subject import ModuleSubject
 from graphfence.parity.objects import Snapshot, tensors_in
@@ -91,7 +91,7 @@ def _compare(subject: ModuleSubject, modes: Sequence[str], party: Party) -> Outc
     outputs = [name for name in first[0] if name.startswith("output")]
     if not any(gathered(bool(outputs or subject.watched), party)):
         raise InputError("the module returns no tensor and changes no buffer: nothing to compare")
-    dtype = _coarsest(made.dtypes, subject.device)
+    dtype = coarsest_dtype(made.dtypes, subject.device)
     notes = _dropout_notes(subject.module)
     reference = _reference(subject, dtype, notes, with_layers=False)
 
@@ -142,15 +142,6 @@ def _can_widen(subject: ModuleSubject) -> bool:
     tensors = [*tensors_in(subject.arguments), *subject.module.parameters()]
     narrow = any(each.is_floating_point() and is_half(each.dtype) for each in tensors)
     return narrow or torch.is_autocast_enabled(subject.device.type)
-
-
-def _coarsest(made: Collection[torch.dtype], device: torch.device) -> torch.dtype:
-    dtypes = {dtype.to_real() for dtype in made}
-    # TF32 has the mantissa of float16.
-    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)
-    usual = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-    return next((dtype for dtype in usual if dtype in dtypes), torch.float32)
 
 
 def _dropout_notes(module: nn.Module) -> list[str]:

@@ -1,6 +1,6 @@
 """An outcome as text: the table of modes by rank counts, then what disagrees and where."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from graphfence.parity.results import NotRun, Outcome, Run, missed_capture
 from graphfence.tables import table
@@ -10,30 +10,42 @@ _VERDICTS = {
     "disagree": "parity: runs disagree",
     "incomplete": "parity: no verdict, because a mode did not run or did not capture",
 }
+_NOTHING_COMPARED = "parity: no verdict, because nothing was compared"
 
 
-def render(outcome: Outcome) -> str:
-    wrong = [run for run in outcome.runs if not run.agrees]
-    details = [_narrowed(wrong), *map(_described, wrong)] if wrong else []
-    paragraphs = (_table(outcome), "\n".join(details), "\n".join(outcome.notes))
-    return "\n\n".join([*filter(None, paragraphs), _VERDICTS[outcome.verdict]])
+def render(
+    outcome: Outcome,
+    details: Sequence[str] | None = None,
+    reference: tuple[str, int] | None = None,
+) -> str:
+    """`details` replace the lines on runs that disagree. `reference` is a mode and a rank count."""
+    if details is None:
+        wrong = [run for run in outcome.runs if not run.agrees]
+        details = ["\n".join([_narrowed(wrong), *map(_described, wrong)])] if wrong else []
+    paragraphs = (_table(outcome, reference), *details, "\n".join(outcome.notes))
+    is_empty = not outcome.runs and not outcome.not_run
+    verdict = _NOTHING_COMPARED if is_empty else _VERDICTS[outcome.verdict]
+    return "\n\n".join([*filter(None, paragraphs), verdict])
 
 
-def _table(outcome: Outcome) -> str:
+def _table(outcome: Outcome, reference: tuple[str, int] | None) -> str:
     cells: list[Run | NotRun] = [*outcome.runs, *outcome.not_run]
-    counts = sorted({cell.ranks for cell in cells})
-    modes = dict.fromkeys(cell.mode for cell in cells)
+    places = [*filter(None, [reference]), *((cell.mode, cell.ranks) for cell in cells)]
+    counts = sorted({ranks for _, ranks in places})
+    modes = dict.fromkeys(mode for mode, _ in places)
     rows = [["", *(f"{count} rank{'s' * (count > 1)}" for count in counts)]]
-    rows += [[mode, *(_cell(outcome, mode, count) for count in counts)] for mode in modes]
+    rows += [
+        [mode, *(_cell(outcome, mode, count, reference) for count in counts)] for mode in modes
+    ]
     return table(rows)
 
 
-def _cell(outcome: Outcome, mode: str, ranks: int) -> str:
+def _cell(outcome: Outcome, mode: str, ranks: int, reference: tuple[str, int] | None) -> str:
     for cell in outcome.not_run:
         if (cell.mode, cell.ranks) == (mode, ranks):
             return f"not run: {cell.reason}"
     if not (runs := [run for run in outcome.runs if (run.mode, run.ranks) == (mode, ranks)]):
-        return "-"
+        return "reference" if (mode, ranks) == reference else "-"
     if wrong := [run for run in runs if not run.agrees]:
         return f"DIFFERS {max(run.relative_error for run in wrong):.1e}"
     if any(map(missed_capture, runs)):
