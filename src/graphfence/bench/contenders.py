@@ -26,6 +26,7 @@ from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.options import MODES, Options, resolve_options
 from graphfence.inference.text.tokenizer import open_tokenizer
+from graphfence.inference.workers.commands import Grow
 from graphfence.inference.workers.local import Local
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ def _engine(setup: Setup, name: str) -> Engine:
         return Engine(Local(make_runner(decoder, options.mode), place), options)
     batch, longest = setup.rectangle
     local = Local(Baseline(decoder, longest), place)
-    return Engine(local, options, local.grow(batch * (longest // PAGE_TOKENS + 2)))
+    return Engine(local, options, local.run(Grow(batch * (longest // PAGE_TOKENS + 2))))
 
 
 @contextmanager

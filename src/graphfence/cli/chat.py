@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
 from graphfence.cli.output import print_pieces
 from graphfence.cli.settings import SettingFlags
+from graphfence.distributed.launch.interrupts import second_signal_exits
 from graphfence.distributed.launch.progress import progress
 from graphfence.distributed.launch.rank import is_first_rank, is_rank
 from graphfence.errors import InputError
@@ -33,7 +34,7 @@ def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
     from graphfence.inference.engine.model import RequestBuilder
     from graphfence.inference.text.formats.harmony import find_harmony
 
-    with progress():
+    with second_signal_exits(), progress():
         settings, model = setting_flags.settings(), model_flags.open()
         if not is_first_rank():
             return model.follow()
@@ -46,12 +47,16 @@ def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
         call.request([{"role": "user", "content": "a"}])
         engine = model.start(leads=True)
     # Progress would land in the middle of the conversation, so from here on only notes show.
-    with closing(engine), progress(__name__):
-        _converse(engine, call, harmony, typed=sys.stdin.isatty())
+    with second_signal_exits() as signals_handled, closing(engine), progress(__name__):
+        _converse(engine, call, harmony, sys.stdin.isatty(), after_turn=signals_handled)
 
 
 def _converse(
-    engine: "Engine", call: "RequestBuilder", harmony: "Harmony | None", typed: bool
+    engine: "Engine",
+    call: "RequestBuilder",
+    harmony: "Harmony | None",
+    typed: bool,
+    after_turn: Callable[[], None],
 ) -> None:
     messages: list[Message] = []
     for turn in _turns(typed):
@@ -67,6 +72,7 @@ def _converse(
             print(f"error: {error}\nThat turn is left out; /clear starts anew.", file=sys.stderr)
         else:
             messages = [*asked, {"role": "assistant", "content": answer}] if answer else messages
+        after_turn()
 
 
 def _turns(typed: bool) -> Iterator[str]:

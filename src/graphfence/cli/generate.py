@@ -15,6 +15,7 @@ from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
 from graphfence.cli.output import JsonOption, deliver, json_text, print_pieces
 from graphfence.cli.settings import SettingFlags
+from graphfence.distributed.launch.interrupts import second_signal_exits
 from graphfence.distributed.launch.progress import progress
 from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import InputError
@@ -54,7 +55,7 @@ def generate(
         raise InputError("--json holds the results of --prompt: for --input, use --output")
     from graphfence.inference.engine.model import RequestBuilder
 
-    with progress():
+    with second_signal_exits(), progress():
         began = time.perf_counter()
         settings = setting_flags.settings() | ({"chat": True} if chat else {})
         settings |= {} if logprobs is None else {"logprobs": logprobs}

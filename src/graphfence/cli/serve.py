@@ -8,6 +8,7 @@ import typer
 
 from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
+from graphfence.distributed.launch.interrupts import second_signal_exits
 from graphfence.distributed.launch.progress import progress
 from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import InputError
@@ -61,7 +62,7 @@ def serve(
     from graphfence.inference.server import run
     from graphfence.inference.server.served import served_model
 
-    with progress():
+    with second_signal_exits(), progress():
         if not is_first_rank():
             model.open().follow()
             return

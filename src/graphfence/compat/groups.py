@@ -96,6 +96,11 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name().lower()
 
 
+def collectives_started(group: dist.ProcessGroup) -> int:
+    """How many collectives this rank has started in a group. Only Gloo and NCCL count them."""
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
 def is_flat_shard(parameter: torch.Tensor) -> bool:
     """Whether the first FSDP has made it a part of its flat parameter."""
     return any(getattr(parameter, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def compare_modes(experiment: Experiment) -> Outcome:
     with joined(experiment.options) as place:
         # Verdicts travel through the store, apart from the collectives under test.
-        peers = Peers(place.group.rank, place.group.size, place.store)
+        peers = place.peers
         whole = _one_rank(experiment, place, peers)
         decoder = load_decoder(experiment.weights, experiment.options, place)
         logits = [seen["logits"].to(place.device) for seen in whole.results.values]

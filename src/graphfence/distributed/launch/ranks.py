@@ -32,6 +32,7 @@ _SETTLE_SECONDS = 0.3
 _DYING_SECONDS = 5.0
 # A C++ compiler deletes its half-written output on SIGTERM. Killed, it spoils Inductor's cache.
 _CLEAN_UP_SECONDS = 0.2
+_KILLED_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,8 +164,10 @@ class Ranks:
         finally:
             self._signal(signal.SIGKILL)
             self._handlers.clear()
+        # Even SIGKILL does not end a process that is blocked in a driver.
+        deadline = time.monotonic() + _KILLED_SECONDS
         for keeper in self._keepers:
-            keeper.join()
+            keeper.join(max(0.0, deadline - time.monotonic()))
 
     def _signal(self, number: signal.Signals) -> None:
         for handler in self._handlers:

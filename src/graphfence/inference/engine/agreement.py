@@ -1,34 +1,33 @@
-"""Keeps the engines of a job whose ranks all run the same program in step.
+"""Keeps the engines in step when every rank of a job runs the same program.
 
-Every rank has its own scheduler, and they stay equal if requests join and leave at the same step.
-Threads, the garbage collector and Ctrl-C do not see to that. So at steps fixed in advance the ranks
-tell one another their news: a request joins once all have offered it, and leaves once any has
-dropped it.
+Each rank has its own scheduler, and the schedulers stay equal only if requests join and leave at
+the same step. Threads, the garbage collector and Ctrl-C act at different times on each rank. So at
+fixed steps the ranks exchange what was submitted and cancelled. A request joins once every rank
+has offered it, and leaves once any rank has cancelled it.
 """
 
 import json
 import threading
 import time
 from collections import defaultdict, deque
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import count
 from typing import NamedTuple
 
-import torch.distributed as dist
-
-from graphfence.distributed.launch.mail import post, wait_for
-from graphfence.errors import GraphfenceError, InputError, RankError
+from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.engine.generation import Generation
+from graphfence.inference.runtime.job import Place
 from graphfence.inference.scheduling.request import Request
 
-# How long a request waits for the other ranks' threads, and a rank for its peers to call at all.
-_OFFER_SECONDS, _PEER_SECONDS = 60, 1800
+# How long a request waits for a thread on each other rank to submit the same one.
+_OFFER_SECONDS = 60
 _SAME_CALLS = "make the same calls on every rank"
 
 
 class Offer(NamedTuple):
+    """A request that one rank has submitted, as the other ranks see it."""
+
     digest: str
     seed: int
     from_main_thread: bool
@@ -36,25 +35,27 @@ class Offer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class News:
+    """The requests that join the scheduler at this step, and those that leave it."""
+
     joining: list[tuple[Generation, Request]]
     leaving: list[tuple[Generation, GraphfenceError]]
 
 
 class Agreement:
-    def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
-        self._store, self._rank, self._round = store, rank, 0
-        # Every rank's offers that are still open, by their serial numbers.
-        self._offers: list[dict[int, Offer]] = [{} for _ in range(ranks)]
+    def __init__(self, place: Place) -> None:
+        self._place, self._rank = place, place.group.rank
+        # For each rank, the offers that are not yet matched, keyed by serial number.
+        self._offers: list[dict[int, Offer]] = [{} for _ in range(place.group.size)]
         self._own: dict[int, tuple[Generation, float]] = {}
         self._serials = count()
-        # Those that have joined, by rank 0's serial number, and the other way round.
+        # The requests that have joined, keyed by rank 0's serial number, and the inverse mapping.
         self._joined: dict[int, Generation] = {}
         self._numbers: dict[Generation, int] = {}
 
     def exchange(
         self, submitted: list[tuple[Generation, bool]], cancelled: set[Generation], idle: bool
     ) -> News:
-        """Each that was `submitted` comes with whether the main thread did that."""
+        """Each of `submitted` is paired with whether the main thread submitted it."""
         news, now, offered = News([], []), time.monotonic(), []
         for generation, from_main in submitted:
             self._own[serial := next(self._serials)] = generation, now
@@ -86,27 +87,16 @@ class Agreement:
             del self._joined[self._numbers.pop(generation)]
 
     def close(self) -> None:
-        # Rank 0 may have taken the store with it.
-        with suppress(dist.DistError):
-            post(self._store, f"news/{self._round}/{self._rank}", "null")
+        with self._place.waiting():
+            self._place.peers.leave()
 
     def _gather(self, own: object) -> list[list]:
-        def give_up(since: float) -> None:
-            if time.monotonic() > since + _PEER_SECONDS:
-                raise RankError(f"a rank has not called for {_PEER_SECONDS} s: {_SAME_CALLS}")
-
-        keys = [f"news/{self._round}/{rank}" for rank in range(len(self._offers))]
-        post(self._store, keys[self._rank], json.dumps(own))
-        self._round += 1
-        everyone = list(map(json.loads, wait_for(self._store, keys, give_up)))
-        if None in everyone:
-            raise RankError(f"rank {everyone.index(None)} has closed its LLM: {_SAME_CALLS}")
-        # All have posted this round, so all have read the one before.
-        self._store.delete_key(f"news/{self._round - 2}/{self._rank}")
-        return everyone
+        with self._place.waiting():
+            everyone = self._place.peers.gather(json.dumps(own).encode(), self._place.check)
+        return list(map(json.loads, everyone))
 
     def _refuse_differences(self, news: News, idle: bool) -> None:
-        """Every main thread is waiting here, so none is about to offer what it lacks."""
+        """Fails the main threads' requests if they differ. All wait here, so no more can come."""
         asked = [
             {serial: offer.digest for serial, offer in offers.items() if offer.from_main_thread}
             for offers in self._offers
@@ -141,7 +131,7 @@ class Agreement:
 
 
 def _offer(request: Request, from_main_thread: bool) -> Offer:
-    """Rank 0's seed wins. But two threads' requests may differ in nothing else."""
+    """Rank 0's seed is used, so seeds are compared only to tell threads' requests apart."""
     told_apart = request.seeded and not from_main_thread
     compared = request if told_apart else _with_seed(request, 0)
     digest = blake2b(ascii(compared).encode(), digest_size=16).hexdigest()

@@ -20,7 +20,7 @@ from graphfence.inference.runtime.options import Options
 from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
 from graphfence.inference.scheduling.speculating import Speculating
-from graphfence.inference.workers.protocol import Workers
+from graphfence.inference.workers.commands import Collect, Forget, Grow, Launch, WarmUp, Workers
 
 log = logging.getLogger(__name__)
 # While they are busy, the ranks of a job exchange their news once in so many steps.
@@ -93,9 +93,10 @@ class Engine:
 
     def warm_up(self) -> None:
         with self._own_turn(lambda: False):
-            self._workers.warm_up()
+            self._workers.run(WarmUp())
 
     def check(self) -> None:
+        """Raises if a rank has died, frozen or got stuck. A server calls it while it is idle."""
         with self._own_turn(lambda: False):
             self._require_usable()
             self._workers.check()
@@ -149,7 +150,7 @@ class Engine:
                 with interrupts_held():
                     changed = self._take_news()
                 self._launch()
-                result = self._workers.collect() if self._in_flight else None
+                result = self._workers.run(Collect()) if self._in_flight else None
                 with interrupts_held():
                     changed |= self._refuse()
                     if result is not None:
@@ -203,7 +204,8 @@ class Engine:
                 if seat.sequence.request.grammar is not None
             ]
             self._in_flight.append(step)
-            self._workers.launch(step.plan._replace(masks=tuple(masks)) if masks else step.plan)
+            plan = step.plan._replace(masks=tuple(masks)) if masks else step.plan
+            self._workers.run(Launch(plan))
 
     def _depth(self) -> int:
         """A long step leaves the host time enough, and each one in flight delays a newcomer."""
@@ -233,7 +235,7 @@ class Engine:
                 self._agreement.ended(generation)
 
     def _recover(self, error: BaseException) -> None:
-        """What the ranks did of this step is unknown, so nothing in the cache is trusted."""
+        """Starts again with an empty cache, because the step may have run only in part."""
         if isinstance(error, Exception) or self._agreement is not None:
             self._fail_all(error)
         if self._agreement is not None:
@@ -246,7 +248,7 @@ class Engine:
             self._retire([each for each in self._open if each.done])
             for each in self._open:
                 self._scheduler.add(each, each.request, tuple(each.token_ids))
-            self._workers.forget()
+            self._workers.run(Forget())
 
     def _fail_all(self, error: BaseException) -> None:
         submitted = [self._submitted.popleft()[0] for _ in range(len(self._submitted))]
@@ -256,7 +258,7 @@ class Engine:
 
     def _new_scheduler(self, pages: int) -> Scheduler[Generation]:
         def grow(wanted: int) -> int:
-            return workers.grow(max(wanted, _FIRST_PAGES))
+            return workers.run(Grow(max(wanted, _FIRST_PAGES)))
 
         workers = self._workers
         cache = PAGE_TOKENS, pages, grow if self._grows else None

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from graphfence.errors import InputError
@@ -16,18 +15,18 @@ from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.scheduling.plan import SLOTS
-from graphfence.inference.workers.following import Leading, follow_calls
+from graphfence.inference.workers.commands import Grow, Workers
+from graphfence.inference.workers.following import Leading, follow_commands
 from graphfence.inference.workers.local import Local
-from graphfence.inference.workers.protocol import Workers
 from graphfence.inference.workers.spawned import Spawned
 
 log = logging.getLogger(__name__)
-# A host's memory is not a server's to fill, as a card's is.
+# A server fills a GPU's memory with its KV cache, but takes only this much of a host's.
 _CPU_SERVER_BYTES = 1 << 30
 
 
 def resolve_ranks(checkpoint: Checkpoint, ranks: int | None) -> int:
-    """By default the size of the job that this process belongs to, or 1."""
+    """Checks the number of ranks. It defaults to the size of this process's job, or to 1."""
     size = job_size()
     if ranks is None:
         ranks = size or 1
@@ -42,7 +41,7 @@ def resolve_ranks(checkpoint: Checkpoint, ranks: int | None) -> int:
 def start_engine(
     checkpoint: Checkpoint, options: Options, ranks: int, serving: bool = False
 ) -> Engine:
-    """In a job every rank calls this, unless it is `serving`: then all but rank 0 `follow`."""
+    """Under torchrun every rank calls this. If `serving`, only rank 0 does, and others `follow`."""
     log.info("loading %s", checkpoint.name)
     draft, drafting = open_draft(checkpoint, options)
     weights, agreement = find_weights(checkpoint), None
@@ -51,37 +50,34 @@ def start_engine(
         workers = Spawned(weights, options, ranks, draft)
     else:
         workers = local = Local.load(weights, options, ranks, draft)
-        if (store := local.place.store) is not None and serving:
+        if local.place.store is not None and serving:
             workers = Leading(local)
-        elif store is not None:
-            agreement = Agreement(store, local.place.group.rank, ranks)
+        elif local.place.store is not None:
+            agreement = Agreement(local.place)
     with ExitStack() as stack:
         stack.callback(workers.close)
         pages = None
         if options.cache_tokens is not None:
             pages = _fixed_cache(workers, options.cache_tokens)
         elif serving:
-            pages = workers.grow(_server_pages(checkpoint.spec, options))
+            pages = workers.run(Grow(_server_pages(checkpoint.spec, options)))
         stack.pop_all()
     return Engine(workers, options, pages, agreement, drafting, weights)
 
 
-def follow(
-    checkpoint: Checkpoint, options: Options, ready: Callable[[], None] = lambda: None
-) -> None:
-    """Works for rank 0's engine until that closes, and from `ready` on leaves signals to it."""
+def follow(checkpoint: Checkpoint, options: Options) -> None:
+    """Runs the commands of rank 0's engine until it closes."""
     # No handler runs while this rank waits in C++ for a rank 0 that has refused its input.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ranks = resolve_ranks(checkpoint, None)
     draft, _ = open_draft(checkpoint, options)
     with closing(Local.load(find_weights(checkpoint), options, ranks, draft)) as local:
-        ready()
-        follow_calls(local)
+        follow_commands(local)
 
 
 def _fixed_cache(workers: Workers, tokens: int) -> int:
     wanted = -(-tokens // PAGE_TOKENS)
-    if (pages := workers.grow(wanted, least=wanted)) < wanted:
+    if (pages := workers.run(Grow(wanted, least=wanted))) < wanted:
         raise InputError(
             f"a cache of {tokens} tokens does not fit beside the weights: "
             f"use --cache-tokens {pages * PAGE_TOKENS} or fewer"

@@ -1,37 +1,65 @@
-"""Joins the ranks of this job in a group of our own, and leaves it again."""
+"""Joins the ranks of this job in a process group of our own, and leaves it again."""
 
 import logging
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import astuple, dataclass
+from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from graphfence.compat.groups import collectives_started
 from graphfence.distributed.group import Group
 from graphfence.distributed.launch.gpus import agree_on_gpu, own_gpu
-from graphfence.distributed.launch.peers import meet
+from graphfence.distributed.launch.peers import Peers, meet
 from graphfence.distributed.launch.rank import is_rank
+from graphfence.distributed.launch.watchdog import Heartbeat, Watchdog
 from graphfence.inference.runtime.options import Options
 
 log = logging.getLogger(__name__)
-# Ranks that share a busy GPU take long to leave. After an exception, they may never.
+# Ranks that share a busy GPU take long to leave. After an exception, they may never leave.
 _LEAVE_SECONDS, _LEAVE_SECONDS_AFTER_ERROR = 60, 5
-# The groups that rest on a default group that we made. The last to go takes it along.
+# Our groups that depend on a default group that we made. The last of them destroys it.
 _on_our_default: set[dist.ProcessGroup] = set()
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where this rank runs. With peers it has a `store`, whose keys are this join's alone."""
+    """Where this rank runs. The last three fields are for a rank that has peers."""
 
     group: Group
     device: torch.device
     shares_gpu: bool = False
+    # No other join shares its keys.
     store: dist.Store | None = None
+    heartbeat: Heartbeat | None = None
+    # None in a spawned rank, which its parent watches.
+    watchdog: Watchdog | None = None
+
+    @property
+    def peers(self) -> Peers:
+        return Peers(self.group.rank, self.group.size, self.store)
+
+    def check(self) -> None:
+        """Raises if a rank of the job is frozen or stuck."""
+        if self.watchdog is not None:
+            self.watchdog.check()
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Wraps a wait for other ranks, so that it cannot outlast their failure."""
+        return nullcontext() if self.watchdog is None else self.watchdog.waiting()
+
+    @contextmanager
+    def working(self, timeout: str, on_every_rank: bool = True) -> Iterator[None]:
+        """Wraps work that the ranks do together. `timeout` names a field of `Timeouts`."""
+        reported = self.heartbeat and self.heartbeat.working(timeout, on_every_rank)
+        with self.waiting(), reported or nullcontext():
+            yield
 
 
 def job_size() -> int | None:
@@ -46,32 +74,57 @@ def alone(options: Options) -> Place:
 
 
 @contextmanager
-def joined(options: Options) -> Iterator[Place]:
-    """With all ranks of the job, if there is one. Release CUDA graphs before leaving."""
+def joined(options: Options, heartbeat: Heartbeat | None = None) -> Iterator[Place]:
+    """Joins all ranks of the job, if there is one. Release CUDA graphs before leaving.
+
+    A spawned rank brings the `heartbeat` that its parent watches. Other ranks watch one another.
+    """
     if (job_size() or 1) == 1:
         yield alone(options)
         return
-    peers = meet()
+    peers, watchdog = meet(), None
     assert peers.store is not None
-    index, shares_gpu = agree_on_gpu(peers) if options.device == "cuda" else (None, False)
-    device = _device(index)
+    with ExitStack() as stack:
+        with ExitStack() as joining:
+            if options.backend == "gloo":
+                joining.enter_context(_batch_scheduled_threads())
+            if heartbeat is None:
+                heartbeat = Heartbeat(peers.store, peers.size, peers.rank)
+                stack.callback(heartbeat.stop)
+                watchdog = Watchdog(heartbeat)
+                stack.callback(watchdog.stop)
+                joining.enter_context(watchdog.waiting())
+            joining.enter_context(heartbeat.working("load"))
+            index, shares_gpu = agree_on_gpu(peers) if options.device == "cuda" else (None, False)
+            device = _device(index)
+            # The backend's own timeout names no rank, so it has to come after the watchdog's.
+            timeout = timedelta(seconds=2 * max(astuple(heartbeat.timeouts)))
+            group = stack.enter_context(_process_group(peers, options.backend, timeout))
+        if dist.get_backend(group) in ("gloo", "nccl"):
+            stack.enter_context(heartbeat.counting(partial(collectives_started, group)))
+        if shares_gpu and group.rank() == 0:
+            log.warning(
+                "there are more ranks than GPUs, so they share: good for correctness, not speed"
+            )
+        store = dist.PrefixStore("place", peers.store)
+        yield Place(Group.of(group), device, shares_gpu, store, heartbeat, watchdog)
+
+
+@contextmanager
+def _process_group(peers: Peers, backend: str, timeout: timedelta) -> Iterator[dist.ProcessGroup]:
+    assert peers.store is not None
     ours = bool(_on_our_default) or not dist.is_initialized()
     if not dist.is_initialized():
         # NCCL connects on first use, so a default group that nobody uses costs nothing.
         store = dist.PrefixStore("default", peers.store)
         dist.init_process_group(
-            options.backend, store=store, rank=peers.rank, world_size=peers.size
+            backend, store=store, rank=peers.rank, world_size=peers.size, timeout=timeout
         )
-    with _patient_threads() if options.backend == "gloo" else nullcontext():
-        group = dist.new_group(backend=options.backend)
+    group = dist.new_group(backend=backend, timeout=timeout)
     if ours:
         _on_our_default.add(group)
-    if shares_gpu and group.rank() == 0:
-        log.warning(
-            "there are more ranks than GPUs, so they share: good for correctness, not speed"
-        )
     try:
-        yield Place(Group.of(group), device, shares_gpu, dist.PrefixStore("place", peers.store))
+        yield group
     finally:
         _on_our_default.discard(group)
         if dist.is_initialized():
@@ -79,8 +132,8 @@ def joined(options: Options) -> Iterator[Place]:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads that start here do not preempt whoever wakes them.
+def _batch_scheduled_threads() -> Iterator[None]:
+    """Threads that start in this block do not preempt the thread that wakes them.
 
     Gloo's socket thread would, and then spins on a lock that the other holds until its time slice
     ends. With a rank on every core, that makes a small all-reduce several times slower.

@@ -1,6 +1,6 @@
-"""The life of a server: listen, load, serve, drain.
+"""Runs a server: it listens, loads the model, serves, and drains its requests at the end.
 
-The engine has the main thread, where a signal can interrupt loading. uvicorn has another.
+The engine runs on the main thread, where a signal can interrupt loading. uvicorn runs on another.
 """
 
 import gc
@@ -17,6 +17,7 @@ from contextlib import closing, contextmanager, suppress
 
 import uvicorn
 
+from graphfence.distributed.launch.interrupts import STOP_SIGNALS, before_forced_exit
 from graphfence.errors import GraphfenceError, InputError, one_line
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.server.app import make_app
@@ -24,17 +25,17 @@ from graphfence.inference.server.guards import Access, guarded
 from graphfence.inference.server.relay import Relay
 from graphfence.inference.server.served import ServedModel
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # How long a client may take none of its answer before it loses its places in the queue.
 _STALL_SECONDS = 60
 # While draining, how long clients have to read what has been generated.
 _READ_SECONDS = 10
-# How long clients have to hear of a failure.
+# How long the HTTP thread gets to send a failure to its clients.
 _FAILURE_SECONDS = 2
 # Longer than clients and proxies keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
-# Python's 5 ms is a whole step, which the engine would spend waiting for the interpreter.
+# Python's default of 5 ms is a whole step, which the engine would spend waiting for the GIL.
 _SWITCH_SECONDS = 0.0005
+_STOPPED = "the server was stopped"
 
 
 def listen(access: Access, port: int, stall_seconds: float = _STALL_SECONDS) -> socket.socket:
@@ -75,7 +76,7 @@ class Server:
         self.relay = Relay(max_queue)
         config = uvicorn.Config(
             guarded(make_app(model, self.relay), access),
-            # It lets go of the interpreter at every write, which gives the engine its turn.
+            # Unlike uvloop, asyncio releases the GIL at every write, which lets the engine run.
             loop="asyncio",
             ws="none",
             lifespan="off",
@@ -94,11 +95,20 @@ class Server:
         """The first call lets open requests finish, and the second fails them."""
         self._aborted = self.relay.draining
         self.relay.draining = self._http.should_exit = True
+        if self._aborted:
+            # The engine's thread may be waiting for a rank, and not get to this.
+            self.relay.fail(_STOPPED)
+
+    def fail(self, reason: str) -> None:
+        """Fails the open requests, and closes the port. Any thread may call it."""
+        self.relay.fail(reason)
+        self._http.should_exit = True
+        self._thread.join(_FAILURE_SECONDS)
 
     def run(self, engine: Engine) -> None:
         """Steps the engine until the server has drained, or raises what the engine raised."""
         self.relay.engine = engine
-        reason = "the server was stopped"
+        reason = _STOPPED
         try:
             active_at = time.monotonic()
             while self._thread.is_alive() and not self._aborted:
@@ -112,18 +122,16 @@ class Server:
             reason = f"the engine was lost: {one_line(error)}"
             raise
         finally:
-            self.relay.fail(reason)
-            self._http.should_exit = True
-            self._thread.join(_FAILURE_SECONDS)
+            self.fail(reason)
 
 
 def serve(server: Server, start: Callable[[], Engine], ready: Callable[[], None]) -> None:
-    """For a process that does nothing else."""
+    """Loads the engine and serves until a signal. It changes settings of the whole process."""
     # A connection is an open file, and the usual soft limit is below the queue's.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with closing(start()) as engine:
+    with before_forced_exit(server.fail), closing(start()) as engine:
         engine.warm_up()
         # A full collection would walk all of PyTorch's objects, and every stream would wait.
         gc.collect()
@@ -132,14 +140,14 @@ def serve(server: Server, start: Callable[[], Engine], ready: Callable[[], None]
         with _on_signals(server.stop):
             server.relay.engine = engine
             ready()
-            # From here on only notes: the engine's progress is for those who wait for it.
+            # Progress messages are of use only during start-up.
             logging.getLogger("graphfence").setLevel(logging.WARNING)
             server.run(engine)
 
 
 @contextmanager
 def _on_signals(action: Callable[[], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda *_: action()) for number in _SIGNALS}
+    before = {number: signal.signal(number, lambda *_: action()) for number in STOP_SIGNALS}
     try:
         yield
     finally:

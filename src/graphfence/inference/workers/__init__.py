@@ -1,1 +1,1 @@
-"""Carries out plans on one rank or many. Workers decide nothing."""
+"""Runs an engine's commands on one rank or many. Workers make no decisions."""

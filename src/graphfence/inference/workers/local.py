@@ -1,4 +1,4 @@
-"""The rank in this process: the only one, or one of a job."""
+"""The rank that runs in this process, whether it is the only one or one of a job."""
 
 import logging
 from collections import deque
@@ -10,6 +10,7 @@ from typing import Self
 import torch
 
 from graphfence.distributed.group import Group
+from graphfence.distributed.launch.watchdog import Heartbeat
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.models.decoder import Decoder
@@ -22,30 +23,54 @@ from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.runtime.runner import Result, Runner
 from graphfence.inference.runtime.speculator import Draft, Speculator
 from graphfence.inference.scheduling.plan import Plan
+from graphfence.inference.workers.commands import Answer, Command
 
 log = logging.getLogger(__name__)
+_COMPILING_MODES = ("compile", "reduce-overhead")
 
 
 class Local:
-    """`leave` takes the rank out of its job, once the runner has let go of its graphs."""
+    """Runs commands on this rank.
+
+    `leave` takes the rank out of its job, and is called after the runner has released its graphs.
+    With `may_compile`, any step may take as long as a compilation until the rank has warmed up.
+    """
 
     def __init__(
-        self, runner: Runner, place: Place, leave: Callable[[], None] = lambda: None
+        self,
+        runner: Runner,
+        place: Place,
+        leave: Callable[[], None] = lambda: None,
+        may_compile: bool = False,
     ) -> None:
         self.place, self._runner, self._leave = place, runner, leave
+        self._may_compile = may_compile
         self.windows = runner.cache.layout.windows
         self._launched: deque[Callable[[], Result]] = deque()
         runner.on_compile = lambda: log.info("compiling")
 
     @classmethod
     def load(
-        cls, weights: Weights, options: Options, ranks: int, draft: Draft | None = None
+        cls,
+        weights: Weights,
+        options: Options,
+        ranks: int,
+        draft: Draft | None = None,
+        heartbeat: Heartbeat | None = None,
     ) -> Self:
         with ExitStack() as stack:
-            place = stack.enter_context(joined(options)) if ranks > 1 else alone(options)
-            with out_of_memory_explained(place.group.rank):
+            place = stack.enter_context(joined(options, heartbeat)) if ranks > 1 else alone(options)
+            with place.working("load"), out_of_memory_explained(place.group.rank):
                 runner = _runner(load_decoder(weights, options, place), draft, options, place)
-            return cls(runner, place, stack.pop_all().close)
+            return cls(runner, place, stack.pop_all().close, options.mode in _COMPILING_MODES)
+
+    def run(self, command: Command[Answer]) -> Answer:
+        timeout = "load" if command.is_slow or self._may_compile else "step"
+        with (
+            self.place.working(timeout, command.on_every_rank),
+            out_of_memory_explained(self.place.group.rank),
+        ):
+            return command.run(self)
 
     def grow(self, pages: int, least: int = 0) -> int:
         runner, group, device = self._runner, self.place.group, self.place.device
@@ -57,13 +82,11 @@ class Local:
             runner.synchronize()
             pages = int(group.stack(torch.tensor([pages], device=device)).min())
         if pages > runner.cache.pages and pages >= least:
-            with out_of_memory_explained(group.rank):
-                runner.grow(pages)
+            runner.grow(pages)
         return max(pages, runner.cache.pages)
 
     def launch(self, plan: Plan) -> None:
-        with out_of_memory_explained(self.place.group.rank):
-            self._launched.append(self._runner.launch(plan))
+        self._launched.append(self._runner.launch(plan))
 
     def collect(self) -> Result:
         return self._launched.popleft()()
@@ -72,11 +95,11 @@ class Local:
         self._launched.clear()
 
     def warm_up(self) -> None:
-        with out_of_memory_explained(self.place.group.rank):
-            self._runner.warm_up()
+        self._runner.warm_up()
+        self._may_compile = False
 
     def check(self) -> None:
-        """A peer's death shows in the next collective, and its launcher ends the job."""
+        self.place.check()
 
     def close(self) -> None:
         self.forget()
@@ -95,8 +118,8 @@ def _runner(decoder: Decoder, draft: Draft | None, options: Options, place: Plac
         try:
             draft.weights.spec.shards(place.group.size)
         except InputError:
-            # It has fewer heads than there are ranks.
+            # The draft model has fewer heads than there are ranks, so every rank runs all of it.
             place = replace(place, group=Group())
-        # A draft's rounding changes no output.
+        # Rounding in the draft model changes no output, so it need not be exact.
         model = load_decoder(draft.weights, replace(options, exact=False), place)
     return Speculator(decoder, mode, draft.tokens, model)

@@ -1,4 +1,4 @@
-"""The messages between `Spawned` and its ranks, on a connection that has shown a key."""
+"""The messages between `Spawned` and its ranks, over a connection that a key authenticates."""
 
 import pickle
 from multiprocessing.connection import Connection

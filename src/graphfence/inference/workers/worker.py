@@ -1,4 +1,4 @@
-"""A rank of `Spawned`, which calls the methods of a `Local`. Rank 0 answers for all."""
+"""The program of a rank that `Spawned` started. It runs commands, and rank 0 answers for all."""
 
 import logging
 import os
@@ -12,6 +12,8 @@ from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive
 
 
 class _Forward(logging.Handler):
+    """Sends log records to the parent, which shows them as its own."""
+
     def __init__(self, parent: Connection) -> None:
         super().__init__()
         self._parent = parent
@@ -23,26 +25,27 @@ class _Forward(logging.Handler):
 
 def serve() -> None:
     with lasting_imports():
+        from graphfence.distributed.launch.watchdog import Heartbeat
         from graphfence.inference.workers.local import Local
 
     rank = int(os.environ["RANK"])
+    heartbeat = Heartbeat(job_store(), int(os.environ["WORLD_SIZE"]), rank)
     parent = _accept_parent(rank)
     log = logging.getLogger("graphfence")
     log.setLevel(logging.INFO)
     log.addHandler(_Forward(parent) if rank == 0 else logging.NullHandler())
     log.propagate = False
-    local = Local.load(*receive(parent))
+    local = Local.load(**receive(parent), heartbeat=heartbeat)
     send(parent, local.windows)
     with suppress(EOFError, ConnectionError):
-        while (message := receive(parent)) is not None:
-            method, arguments, answered = message
-            if rank == 0 or method != "collect":
-                answer = getattr(local, method)(*arguments)
+        while (command := receive(parent)) is not None:
+            answer = local.run(command)
             if rank != 0:
                 local.forget()
-            elif answered:
+            elif command.has_answer:
                 send(parent, answer)
     local.close()
+    heartbeat.stop()
 
 
 def _accept_parent(rank: int) -> Connection:
