@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from typing import Annotated
 
 import typer
 
@@ -28,14 +29,32 @@ app.command()(bench.bench)
 app.command()(env.env)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"graphfence {metadata.version('graphfence')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="graphfence")
     except GraphfenceError as error:
         if isinstance(error, InputError) and os.environ.get("LOCAL_RANK", "0") != "0":
-            # A host's first rank most likely meets the same input. torchrun ends us when it has
-            # spoken, and would end it unheard if we left first.
+            # The host's first rank most likely has the same error, and should be the one to print
+            # it. torchrun ends all ranks as soon as one exits, so the others wait.
             time.sleep(_DEFER_SECONDS)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -11,7 +11,7 @@ import typer
 from graphfence.cli import options as shared
 from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
-from graphfence.cli.output import JsonOption, deliver, json_text
+from graphfence.cli.output import JsonOption, deliver, json_text, refuse_overwrites
 from graphfence.distributed.launch.progress import progress
 from graphfence.errors import InputError
 
@@ -55,6 +55,7 @@ def bench(
     from graphfence.inference.engine.environment import device_name
 
     opened, model = flags.open(), flags.model
+    refuse_overwrites({"--json": json}, {"a file of the model": opened.paths()})
     checkpoint, options, ranks = opened.checkpoint, opened.options, opened.ranks
     if against is None:
         narrow = checkpoint.quantization

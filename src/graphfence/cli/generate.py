@@ -5,7 +5,6 @@ import os
 import sys
 import time
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +12,7 @@ import typer
 
 from graphfence.cli.groups import with_groups
 from graphfence.cli.model import ModelFlags
-from graphfence.cli.output import JsonOption, deliver, json_text, print_pieces
+from graphfence.cli.output import JsonOption, deliver, json_text, print_pieces, refuse_overwrites
 from graphfence.cli.settings import SettingFlags
 from graphfence.distributed.launch.interrupts import second_signal_exits
 from graphfence.distributed.launch.progress import progress
@@ -37,10 +36,18 @@ def generate(
         int | None, typer.Option(help="Give log-probabilities, with this many alternatives.")
     ] = None,
     source: Annotated[
-        Path | None, typer.Option("--input", help="A file with a JSON object for each prompt.")
+        str | None,
+        typer.Option(
+            "--input", metavar="FILE", help="A JSON object on each line. - is standard input."
+        ),
     ] = None,
     target: Annotated[
-        Path | None, typer.Option("--output", help="The file for its results. A run resumes it.")
+        str | None,
+        typer.Option(
+            "--output",
+            metavar="FILE",
+            help="The results of --input. A later run resumes the file. - is standard output.",
+        ),
     ] = None,
     setting_flags: SettingFlags,
     model_flags: ModelFlags,
@@ -53,30 +60,42 @@ def generate(
         raise InputError("--output holds the results of --input: for --prompt, use --json")
     if json is not None and source is not None:
         raise InputError("--json holds the results of --prompt: for --input, use --output")
+    if logprobs is not None and prompt and json is None:
+        raise InputError("log-probabilities are not printed: add --json FILE to get them")
     from graphfence.inference.engine.model import RequestBuilder
 
     with second_signal_exits(), progress():
         began = time.perf_counter()
         settings = setting_flags.settings() | ({"chat": True} if chat else {})
         settings |= {} if logprobs is None else {"logprobs": logprobs}
-        call = RequestBuilder(model_flags.open(), settings, setting_flags.system)
+        builder = RequestBuilder(model_flags.open(), settings, setting_flags.system)
+        inputs = {"a file of the model": builder.model.paths(), **setting_flags.paths()}
         if source is not None:
-            _from_file(call, _at_home(source), target and _at_home(target))
+            source_file, target_file = _file_or_stream(source), _file_or_stream(target)
+            refuse_overwrites(
+                {"--output": target_file or Path("/dev/stdout")},
+                {"--input": [source_file or "/dev/stdin"], **inputs},
+            )
+            _from_file(builder, source_file, target_file)
         elif prompt:
-            _from_prompts(call, prompt, json, began)
+            refuse_overwrites({"--json": json}, inputs)
+            _from_prompts(builder, prompt, json, began)
 
 
 def _from_prompts(
-    call: "RequestBuilder", prompts: list[str], json: Path | None, began: float
+    builder: "RequestBuilder", prompts: list[str], json: Path | None, began: float
 ) -> None:
     from graphfence.inference.engine.progress_bar import progress_bar
-    from graphfence.inference.engine.running import first_failure, pieces
+    from graphfence.inference.engine.running import (
+        fail_incomplete_json,
+        first_failure,
+        pieces,
+        result_fields,
+    )
     from graphfence.inference.engine.timings import Stopwatch
 
-    model = call.model
-    generations = [model.begin(request) for request in call.requests(prompts)]
-    if "logprobs" in call.settings and json is None:
-        log.warning("log-probabilities are written only with --json")
+    model = builder.model
+    generations = [model.begin(request) for request in builder.requests(prompts)]
     streams = len(prompts) == 1 and is_first_rank()
     with closing(model.start()) as engine, progress_bar(len(prompts)) as advance:
         watch = Stopwatch(engine, began)
@@ -85,20 +104,21 @@ def _from_prompts(
         engine.run_until(lambda: all(each.token_ids or each.done for each in generations))
         watch.prefilled(generations)
         if streams:
-            # Somebody else needs the rest: the file, or the other ranks.
+            # The JSON file and the other ranks need the whole answer, even if the pipe closes.
             print_pieces(pieces(engine, generations[0]), to_the_end=bool(json) or model.in_job)
         while engine.busy and not streams:
             advance(sum(each.done for each in engine.step()))
         timings = watch.timings(model, generations)
 
-    outputs = [
-        asdict(each.output()) if each.error is None else {"error": str(each.error)}
-        for each in generations
-    ]
+    for generation in generations:
+        fail_incomplete_json(generation, limit_name="--max-new-tokens")
+    outputs = [result_fields(each) for each in generations]
     texts = [f"[{n}] {each['text']}" for n, each in enumerate(outputs, start=1) if "text" in each]
-    if texts:
+    if any(each.token_ids for each in generations):
         fields = {"outputs": outputs, "timings": timings}
         deliver("" if streams else "\n".join(texts), (json, lambda: json_text(fields)))
+    cut = sum(each.get("finish_reason") == "length" for each in outputs)
+    _note_cut_short(builder, cut, len(outputs))
     if (error := first_failure(generations)) is not None:
         raise error
     if is_first_rank():
@@ -106,15 +126,18 @@ def _from_prompts(
         print(f"{_where(model)}\n{_summary(timings)}{kept}", file=sys.stderr)
 
 
-def _from_file(call: "RequestBuilder", source: Path, target: Path | None) -> None:
+def _from_file(builder: "RequestBuilder", source: Path | None, target: Path | None) -> None:
     from graphfence.inference.jsonl.run import run_file
 
+    model = builder.model
     if not is_first_rank():
-        return call.model.follow()
-    rows, tokens, seconds, per_step = run_file(call, source, target)
+        return model.follow()
+    run = run_file(builder, source, target)
+    rows, tokens, seconds = run.rows, run.new_tokens, run.seconds
     if tokens:
         rate = f"{tokens:,} new tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s"
-        print(f"{_where(call.model)}\n{rate}{_kept(call.model, per_step)}", file=sys.stderr)
+        print(f"{_where(model)}\n{rate}{_kept(model, run.tokens_per_step)}", file=sys.stderr)
+    _note_cut_short(builder, rows.cut_short, rows.count)
     if rows.errors:
         raise InputError(
             f"{rows.errors:,} of {rows.count:,} lines have an error in {rows.name}, "
@@ -123,8 +146,16 @@ def _from_file(call: "RequestBuilder", source: Path, target: Path | None) -> Non
     print(f"all {rows.count:,} lines have their output in {rows.name}", file=sys.stderr)
 
 
-def _at_home(path: Path) -> Path:
-    return Path(os.path.expanduser(path))
+def _note_cut_short(builder: "RequestBuilder", cut: int, total: int) -> None:
+    # With --ignore-eos, every answer is meant to run to its limit.
+    if cut and not builder.settings.get("ignore_eos"):
+        which = "the answer was" if total == 1 else f"{cut:,} of {total:,} answers were"
+        log.warning("%s cut short by the token limit, which --max-new-tokens sets", which)
+
+
+def _file_or_stream(name: str | None) -> Path | None:
+    """None stands for a standard stream, which is what "-" means."""
+    return None if name in (None, "-") else Path(os.path.expanduser(str(name)))
 
 
 def _where(model: "Model") -> str:

@@ -1,10 +1,7 @@
-"""How every command hands over its result: printed first, then to files, whole or not at all."""
+"""How commands deliver results: they print first, then write each file whole or not at all."""
 
-import errno
 import json
 import os
-import secrets
-import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from graphfence.atomic import replace_file
 from graphfence.distributed.launch.rank import is_first_rank
 from graphfence.errors import GraphfenceError, InputError, one_line
 
@@ -36,6 +34,40 @@ def writable(path: Path | None) -> Path | None:
         if not os.access(each, os.W_OK):
             raise InputError(f"{one_line(each)} does not exist or is not writable")
     return path
+
+
+def refuse_overwrites(
+    outputs: Mapping[str, Path | None], inputs: Mapping[str, Iterable[Path | str | None]]
+) -> None:
+    """Refuses an output that is also an input of the same run, or another of its outputs.
+
+    The keys name the files for the message, such as "--json" or "the script". Files are compared
+    by identity, so symbolic and hard links count. Pipes and devices may be named more than once.
+    """
+    taken = {_identity(path): name for name, paths in inputs.items() for path in paths if path}
+    for name, path in outputs.items():
+        if path is None or (identity := _identity(path)) is None:
+            continue
+        if identity in taken:
+            raise InputError(
+                f"{name} and {taken[identity]} are the same file, {one_line(path)}, which would "
+                f"be overwritten: give another file for {name}"
+            )
+        # Standard output is appended to, even where the shell has redirected it to a file.
+        if not _is_stream(path):
+            taken[identity] = name
+
+
+def _identity(path: Path | str) -> object:
+    """A regular file's inode, or the real path of one that is yet to be made. Otherwise None."""
+    path = os.path.expanduser(path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return os.path.realpath(path)
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
 JsonOption = Annotated[
@@ -75,7 +107,7 @@ def deliver(text: str, *files: tuple[Path | None, Callable[[], str]]) -> None:
 
 
 def print_pieces(pieces: Iterable[str], to_the_end: bool = False) -> None:
-    """A line, as it comes. When its reader has left, the command ends, unless `to_the_end`."""
+    """Prints streamed text. A closed pipe ends the command, unless `to_the_end`."""
     ending = ""
     try:
         for piece in pieces:
@@ -89,7 +121,7 @@ def print_pieces(pieces: Iterable[str], to_the_end: bool = False) -> None:
                 raise GraphfenceError(_cannot_write("standard output", error)) from None
         ending = "\n"
     finally:
-        # Also before an error, which would else join the text.
+        # The line is ended before an error too, or the message would run on from the text.
         with suppress(OSError):
             _print(ending, end="")
 
@@ -104,7 +136,7 @@ def write_whole(path: Path, text: str) -> None:
             with open(path, "ab") if own is None else open(os.dup(own), "wb") as stream:
                 stream.write(data)
         else:
-            _replace(Path(os.path.realpath(path)), data)
+            replace_file(path, [data])
     except OSError as error:
         raise GraphfenceError(_cannot_write(path, error)) from None
 
@@ -139,28 +171,6 @@ def _own_descriptor(path: Path) -> int | None:
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
                 return descriptor
     return None
-
-
-def _replace(target: Path, data: bytes) -> None:
-    draft = target.with_name(f".graphfence-{secrets.token_hex(8)}")
-    try:
-        with open(draft, "xb") as file:
-            with suppress(FileNotFoundError, PermissionError):
-                before = target.stat()
-                draft.chmod(stat.S_IMODE(before.st_mode))
-                os.chown(draft, before.st_uid, before.st_gid)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            draft.replace(target)
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-            # A file that is mounted into a container can be written, but not replaced.
-            shutil.copyfile(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _cannot_write(what: Path | str, error: OSError) -> str:

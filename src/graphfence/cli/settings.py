@@ -56,8 +56,13 @@ class SettingFlags:
         str | None, typer.Option(help='Added to logits, by token id: {"13": -100}.', metavar="JSON")
     ] = None
 
+    def paths(self) -> dict[str, list[str]]:
+        """The files that the flags name, by flag."""
+        values = {name: getattr(self, name) for name in _JSON}
+        return {_flag(name): [v] for name, v in values.items() if v and not _is_inline(v)}
+
     def settings(self) -> dict[str, Any]:
-        """Those that were given. A system message is part of the prompt, and implies `chat`."""
+        """The settings that were given. A system message is part of the prompt, and implies `chat`."""
         given = {
             name: _json(name, value) if name in _JSON else value
             for name, value in asdict(self).items()
@@ -70,11 +75,19 @@ class SettingFlags:
         return given
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _is_inline(value: str) -> bool:
+    return value.lstrip().startswith(("{", "["))
+
+
 def _json(name: str, value: str) -> Any:
-    flag = f"--{name.replace('_', '-')}"
+    flag = _flag(name)
     try:
-        inline = value.lstrip().startswith(("{", "["))
-        parsed = json.loads(value if inline else Path(os.path.expanduser(value)).read_bytes())
+        text = value if _is_inline(value) else Path(os.path.expanduser(value)).read_bytes()
+        parsed = json.loads(text)
     except OSError as error:
         raise InputError(
             f"{flag} takes a JSON object or its file, not {one_line(value, 80)!r}: {error.strerror}"

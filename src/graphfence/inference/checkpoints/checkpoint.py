@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from graphfence.errors import InputError, one_line
@@ -42,6 +43,11 @@ class Checkpoint:
     adapter: Adapter | None = None
     origin: Origin | None = None
     quantization: Quantization | None = None
+
+    def paths(self) -> list[Path]:
+        """The files of the model and of its adapter."""
+        folders = (self.files, self.adapter.files if self.adapter else None)
+        return [path for files in folders if files is not None for path in files.paths()]
 
 
 def open_checkpoint(

@@ -42,6 +42,11 @@ class ModelFiles:
     def has(self, name: str) -> bool:
         return os.path.exists(self.folder / name)
 
+    def paths(self) -> list[Path]:
+        """The model's own files in the folder: its configs, its tokenizer and its weights."""
+        patterns = (*_SMALL_FILES, "*.safetensors", "*/*.safetensors")
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
+
     def refuse_gguf(self) -> None:
         """Call it when a file is missing, to name the cause if this is a model in GGUF format."""
         # A hub repository's weights are not downloaded yet, so there only its name can tell.

@@ -134,7 +134,7 @@ def has_weights(files: ModelFiles) -> bool:
 
 def open_weights(files: ModelFiles) -> StoredWeights:
     """Reads the headers, which is enough to find a file that is missing or cut short."""
-    names = _weight_files(files)
+    names = weight_files(files)
     files.fetch(names)
     entries: dict[str, Entry] = {}
     for path in (files.folder / name for name in names):
@@ -166,7 +166,8 @@ def read_header(path: Path) -> dict[str, Entry]:
         ) from error
 
 
-def _weight_files(files: ModelFiles) -> list[str]:
+def weight_files(files: ModelFiles) -> list[str]:
+    """The names of the files that hold the weights, relative to the model's folder."""
     index = None if (files.folder / _SINGLE).is_file() else files.read_json(_INDEX)
     if index is None:
         return [_SINGLE]

@@ -4,12 +4,14 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from graphfence.inference.checkpoints.files import find_files
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.generation_config import note_unapplied
@@ -36,6 +38,12 @@ class Model:
     def in_job(self) -> bool:
         """Whether its ranks are this process and its peers, as under torchrun."""
         return self.ranks > 1 and self.ranks == job_size()
+
+    def paths(self) -> list[Path]:
+        """The files that loading reads: the model's, its adapter's and a local draft's."""
+        draft = self.options.draft
+        is_local = draft is not None and os.path.isdir(os.path.expanduser(draft))
+        return self.checkpoint.paths() + (find_files(draft).paths() if draft and is_local else [])
 
     def start(self, leads: bool = False) -> Engine:
         """In a job, rank 0 `leads` when it alone knows the prompts, and the others `follow`."""

@@ -1,6 +1,9 @@
-"""Takes generations through an engine: any number of them, or one piece by piece."""
+"""Runs generations on an engine: any number of them as a batch, or one as a stream of text."""
 
+import json
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import fields
+from typing import Any
 
 from graphfence.errors import InputError
 from graphfence.inference.engine.engine import Engine
@@ -15,9 +18,12 @@ _TOKENS_AT_ONCE = 16_384
 def as_they_end(
     engine: Engine, generations: Iterable[Generation]
 ) -> Generator[Generation, None, None]:
-    """Each when it is done. They are taken as there is room, and cancelled if this ends early."""
+    """Yields each generation when it is done.
+
+    New ones are submitted as there is room. Closing the iterator cancels those still running.
+    """
     waiting, running = iter(generations), list[Generation]()
-    # The first of those taken last, while there is room for more.
+    # The first of the last group submitted. Once it has a token, the next group may follow.
     newest: Generation | None = None
 
     def ready() -> bool:
@@ -47,7 +53,7 @@ def as_they_end(
 
 
 def pieces(engine: Engine, generation: Generation) -> Generator[str, None, None]:
-    """The text of one that was submitted, as it grows. It is cancelled if this ends early."""
+    """Yields a submitted generation's text as it grows. Closing the iterator cancels it."""
     shown = 0
 
     def ready() -> bool:
@@ -68,8 +74,38 @@ def pieces(engine: Engine, generation: Generation) -> Generator[str, None, None]
         raise generation.error
 
 
+def fail_incomplete_json(generation: Generation, limit_name: str) -> None:
+    """Fails a finished generation whose JSON was cut short. The remedy names `limit_name`."""
+    request = generation.request
+    if request.grammar is None or generation.error is not None:
+        return
+    if generation.finish_reason == "length":
+        generation.error = InputError(
+            f"the JSON was cut short at the limit of {request.limit} new tokens: raise {limit_name}"
+        )
+    elif request.stop and not _is_json(generation.text):
+        generation.error = InputError("a stop string cut the JSON short: leave it out")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def result_fields(generation: Generation) -> dict[str, Any]:
+    """A finished generation as JSON: its output, or its error with any text that came before."""
+    if generation.error is None:
+        output = generation.output()
+        return {field.name: getattr(output, field.name) for field in fields(output)}
+    so_far = {"partial_text": generation.text} if generation.text else {}
+    return {"error": str(generation.error), **so_far}
+
+
 def first_failure(generations: Sequence[Generation]) -> BaseException | None:
-    """Of a batch, it says which prompt failed, and its `outputs` has those of the others."""
+    """The first error. In a batch it names its prompt, and has the others' `outputs`."""
     for number, generation in enumerate(generations, start=1):
         if isinstance(generation.error, InputError) and len(generations) > 1:
             error = InputError(f"prompt {number} of {len(generations)}: {generation.error}")

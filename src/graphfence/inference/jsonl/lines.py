@@ -1,17 +1,13 @@
-"""The input: a JSON object on each line, read as needed."""
+"""Parses the lines of an input file, each of which is a JSON object with a prompt."""
 
-import io
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from reprlib import repr as brief
-from tempfile import TemporaryFile
 from typing import IO, Any
 
 from graphfence.errors import InputError, one_line
+from graphfence.inference.jsonl.openai_batch import from_batch_line, is_batch_line
 from graphfence.inference.jsonl.stamps import digest
 from graphfence.inference.text.prompts import is_conversation
 
@@ -20,25 +16,26 @@ MAX_LINE_CHARACTERS = 32_000_000
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """`number` counts all lines from 1, and `index` those that are not blank from 0."""
+    """`number` counts all lines from 1, and `index` counts those that are not blank from 0."""
 
     number: int
     index: int
-    # Its fields in one spelling, so that saving the file anew leaves its digest.
-    text: str
     id: str | int
+    # It is taken over the parsed fields, so saving the file with other spacing does not change it.
+    digest: int
     fields: dict[str, Any] = field(default_factory=dict)
-    # Why it cannot be run, if it cannot.
+    # Why the line could not be parsed, if it could not.
     mistake: str | None = None
-
-    @property
-    def digest(self) -> int:
-        return digest(f"{self.id} {self.text}".encode(errors="surrogatepass"))
 
     def prompt_and_settings(self) -> tuple[Any, dict[str, Any]]:
         if self.mistake is not None:
             raise InputError(self.mistake)
-        settings = {name: value for name, value in self.fields.items() if name != "id"}
+        if not is_batch_line(self.fields):
+            settings = {name: value for name, value in self.fields.items() if name != "id"}
+        elif isinstance(body := self.fields["body"], dict):
+            settings = from_batch_line(self.fields, _normalized(body))
+        else:
+            raise InputError(f'"body" is {brief(body)}, but must be a JSON object')
         prompt, messages = settings.pop("prompt", None), settings.pop("messages", None)
         if (prompt is None) == (messages is None):
             raise InputError('give either "prompt" or "messages"')
@@ -47,54 +44,33 @@ class Line:
         return (messages if prompt is None else prompt), settings
 
 
-class Input:
-    """Each iteration starts from the first line."""
-
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self.path = path
-        encoding = json.detect_encoding(file.read(4))
-        self._file = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-
-    def __iter__(self) -> Iterator[Line]:
-        index = 0
-        try:
-            for number, text in enumerate(self._texts(), start=1):
-                # Files that were joined keep each one's byte-order mark.
-                if not (text := text.strip().removeprefix("\ufeff").lstrip()):
-                    continue
-                if index == 0 and _starts_a_document(text):
-                    raise InputError(
-                        f"{self.path} starts like one JSON document: put each object on a line "
-                        "of its own, with no list around them"
-                    )
-                yield _parse(number, index, text)
-                index += 1
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"could not read {self.path}: {one_line(error)}") from error
-
-    def _texts(self) -> Iterator[str]:
-        self._file.seek(0)
-        while text := self._file.readline(MAX_LINE_CHARACTERS + 1):
-            rest = text
-            while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
-                rest = self._file.readline(MAX_LINE_CHARACTERS + 1)
-            yield text
+def read_lines(file: IO[str], name: str) -> Iterator[Line]:
+    """The lines that are not blank, from the start of the file."""
+    index = 0
+    try:
+        for number, text in enumerate(_texts(file), start=1):
+            # Files that were joined keep each one's byte-order mark.
+            if not (text := text.strip().removeprefix("\ufeff").lstrip()):
+                continue
+            if index == 0 and _starts_a_document(text):
+                raise InputError(
+                    f"{name} starts like one JSON document: put each object on a line of its "
+                    "own, with no list around them"
+                )
+            yield _parse(number, index, text)
+            index += 1
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"could not read {name}: {one_line(error)}") from error
 
 
-@contextmanager
-def open_input(path: Path) -> Iterator[Input]:
-    with ExitStack() as files:
-        try:
-            file: IO[bytes] = files.enter_context(open(path, "rb"))
-            if not file.seekable():
-                # It is read twice: first to compare it with the results so far.
-                pipe, file = file, files.enter_context(TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-                file.seek(0)
-            lines = Input(path, file)
-        except OSError as error:
-            raise InputError(f"could not read {one_line(path)}: {error.strerror}") from error
-        yield lines
+def _texts(file: IO[str]) -> Iterator[str]:
+    """Each line's text. Of a line that is over the limit, only enough is kept to show that."""
+    file.seek(0)
+    while text := file.readline(MAX_LINE_CHARACTERS + 1):
+        rest = text
+        while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
+            rest = file.readline(MAX_LINE_CHARACTERS + 1)
+        yield text
 
 
 def _starts_a_document(text: str) -> bool:
@@ -105,16 +81,21 @@ def _parse(number: int, index: int, text: str) -> Line:
     try:
         fields = _fields(text)
         text = json.dumps(sorted(fields.items()))
+        name = fields.get("id", number)
+        if is_batch_line(fields):
+            name = fields.get("custom_id", name)
+        if type(name) in (str, int):
+            return Line(number, index, name, _digest(name, text), fields)
+        mistake = f"the id is {brief(name)}, but must be text or a whole number"
     except InputError as error:
-        return Line(number, index, text, number, mistake=str(error))
+        mistake = str(error)
     except (ValueError, RecursionError):
         mistake = "the JSON is nested too deeply, or a number is too long"
-        return Line(number, index, text, number, mistake=mistake)
-    name = fields.get("id", number)
-    if type(name) not in (str, int):
-        mistake = f"the id is {brief(name)}, but must be text or a whole number"
-        return Line(number, index, text, number, mistake=mistake)
-    return Line(number, index, text, name, fields)
+    return Line(number, index, number, _digest(number, text), mistake=mistake)
+
+
+def _digest(name: object, text: str) -> int:
+    return digest(f"{name} {text}".encode(errors="surrogatepass"))
 
 
 def _fields(text: str) -> dict[str, Any]:
@@ -129,7 +110,11 @@ def _fields(text: str) -> dict[str, Any]:
         raise InputError(f"not JSON at character {error.pos + 1}: {error.msg}") from None
     if not isinstance(fields, dict):
         raise InputError('not a JSON object: write {"prompt": ...}')
-    # A table writes null for a gap, and whole numbers in such a column as 5.0.
+    return _normalized(fields)
+
+
+def _normalized(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A data frame writes null for a gap, and the whole numbers of such a column as 5.0."""
     return {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in fields.items()

@@ -1,87 +1,97 @@
-"""Gives every line that has no row yet its row."""
+"""Runs each line of an input file that has no row in the output yet."""
 
 import logging
 import time
-from array import array
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from dataclasses import fields
-from itertools import islice
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from graphfence.errors import InputError
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.model import RequestBuilder
 from graphfence.inference.engine.progress_bar import progress_bar
-from graphfence.inference.engine.running import as_they_end
-from graphfence.inference.jsonl.lines import Input, Line, open_input
+from graphfence.inference.engine.running import as_they_end, fail_incomplete_json, result_fields
+from graphfence.inference.jsonl.input import Input, open_input
+from graphfence.inference.jsonl.lines import Line
 from graphfence.inference.jsonl.rows import Rows, open_rows
-from graphfence.inference.jsonl.stamps import find_origin
+from graphfence.inference.jsonl.stamps import run_stamp
 
 log = logging.getLogger(__name__)
 
 
-def run_file(
-    call: RequestBuilder, source: Path, target: Path | None
-) -> tuple[Rows, int, float, float]:
-    """The rows, and this run's new tokens, the seconds that they took, and the tokens a step."""
-    model = call.model
-    with suppress(OSError):
-        if target is not None and target.is_file() and target.samefile(source):
-            raise InputError("--input and --output are the same file: give another --output")
-    given = {**call.settings, **({} if call.system is None else {"system": call.system})}
-    origin = find_origin(model.checkpoint, model.options, given)
-    with open_input(source) as lines, open_rows(target, origin, _survey(lines)) as rows:
-        left = len(rows.done) - rows.count
-        if rows.count and left:
-            log.warning("%s has %d of the %d rows: resuming", target, rows.count, len(rows.done))
-        # The other ranks of a job wait for this one's engine, whether or not there is work.
-        if not left and not model.in_job:
-            return rows, 0, 0.0, 1.0
-        with closing(model.start(leads=True)) as engine:
-            began = time.perf_counter()
-            tokens = _run_lines(engine, call, lines, rows)
-            return rows, tokens, time.perf_counter() - began, engine.statistics().tokens_per_step
+@dataclass(frozen=True, slots=True)
+class FileRun:
+    """`rows` counts earlier runs' rows too. The other fields describe this run alone."""
+
+    rows: Rows
+    new_tokens: int = 0
+    seconds: float = 0.0
+    tokens_per_step: float = 1.0
 
 
-def _survey(lines: Input) -> array:
-    """Each line's digest."""
-    digests, ids = array("I"), array("q")
-    for line in lines:
-        digests.append(line.digest)
-        ids.append(hash(repr(line.id)))
-    ordered = np.frombuffer(ids, np.int64)
-    ordered.sort()
-    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    if len(repeated):
-        name = next(line.id for line in lines if hash(repr(line.id)) == repeated[0])
-        log.warning(
-            "%s repeats ids, such as %.60r: `index` tells their rows apart", lines.path, name
-        )
-    return digests
+def run_file(builder: RequestBuilder, source: Path | None, target: Path | None) -> FileRun:
+    """A `source` of None is standard input, and a `target` of None is standard output."""
+    model = builder.model
+    given = {**builder.settings, **({} if builder.system is None else {"system": builder.system})}
+    with open_input(source) as lines:
+        stamp = run_stamp(model.checkpoint, model.options, given)
+        still_invalid = partial(_still_invalid, builder, lines)
+        with open_rows(target, stamp, lines.digests, still_invalid) as rows:
+            left = len(rows.done) - rows.count
+            if rows.count and left:
+                log.warning(
+                    "%s has %d of the %d rows: resuming", target, rows.count, len(rows.done)
+                )
+            # Under torchrun the other ranks wait for this one's engine, even if there is no work.
+            if not left and not model.in_job:
+                return FileRun(rows)
+            with closing(model.start(leads=True)) as engine:
+                began = time.perf_counter()
+                tokens = _run_lines(engine, builder, lines, rows)
+                seconds = time.perf_counter() - began
+                return FileRun(rows, tokens, seconds, engine.statistics().tokens_per_step)
 
 
-def _run_lines(engine: Engine, call: RequestBuilder, lines: Input, rows: Rows) -> int:
-    """Counts the new tokens. A failure that is not a line's own is raised, and leaves no row."""
+def _begin(builder: RequestBuilder, line: Line) -> Generation:
+    prompt, settings = line.prompt_and_settings()
+    return builder.model.begin(builder.request(prompt, settings, line.index))
+
+
+def _still_invalid(builder: RequestBuilder, lines: Input, failed: set[int]) -> set[int]:
+    """Those of the failed lines that are refused before they run, so that no retry can help."""
+    invalid = set()
+    for line in lines if failed else ():
+        if line.index in failed:
+            try:
+                _begin(builder, line)
+            except InputError:
+                invalid.add(line.index)
+    return invalid
+
+
+def _run_lines(engine: Engine, builder: RequestBuilder, lines: Input, rows: Rows) -> int:
+    """Returns the number of new tokens. A failure that is no line's own is raised, with no row."""
     running: dict[Generation, Line] = {}
     tokens = 0
 
     def add(line: Line, result: dict[str, Any]) -> None:
+        if "error" in result:
+            result["error"] = f"line {line.number}: {result['error']}"
         rows.add(line, result)
         advance(1)
 
     def generations() -> Iterator[Generation]:
-        for line in islice(lines, len(rows.done)):
+        for line in lines:
             if rows.done[line.index]:
                 continue
             try:
-                generation = call.model.begin(call.request(*line.prompt_and_settings(), line.index))
+                generation = _begin(builder, line)
             except InputError as error:
-                add(line, {"error": f"line {line.number}: {error}"})
+                add(line, {"error": str(error)})
             else:
                 running[generation] = line
                 yield generation
@@ -89,14 +99,11 @@ def _run_lines(engine: Engine, call: RequestBuilder, lines: Input, rows: Rows) -
     with progress_bar(0 if rows.on_terminal else len(rows.done), rows.count) as advance:
         for generation in as_they_end(engine, generations()):
             line = running.pop(generation)
-            if isinstance(generation.error, InputError):
-                add(line, {"error": f"line {line.number}: {generation.error}"})
-            elif generation.error is not None:
+            fail_incomplete_json(generation, limit_name="max_new_tokens on this line")
+            if generation.error is not None and not isinstance(generation.error, InputError):
                 raise generation.error
-            else:
-                output = generation.output()
-                add(line, {field.name: getattr(output, field.name) for field in fields(output)})
-                tokens += len(output.token_ids)
-    if rows.count < len(rows.done):
-        raise InputError(f"{lines.path} became shorter during the run: run the command again")
+            add(line, result_fields(generation))
+            tokens += len(generation.token_ids)
+    # An edit only stops new lines from starting, so the lines that were running have their rows.
+    lines.require_unedited()
     return tokens
