@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +16,12 @@ def test_help_does_not_import_torch(verb):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "Usage" in done.stdout and "typer" in imported and "torch" not in imported
+
+
+def test_the_version_is_the_projects(capsys):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert run_in_process("--version") == 0
+    assert capsys.readouterr().out == f"graphfence {project['version']}\n"
 
 
 def test_env_names_the_versions_and_the_modes(tmp_path, capsys):

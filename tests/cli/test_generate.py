@@ -54,6 +54,7 @@ def test_a_batch_is_printed_timed_and_written(tmp_path, capsys):
         (["--json-schema", "absent.json"], "No such file"),
         (["--json-schema", '{"uniqueItems": true}'], "cannot be enforced"),
         (["--logit-bias", "[" * 100_000], "nested too deeply"),
+        (["--logprobs", "1"], "add --json FILE"),
         (["--output", "out.jsonl"], "for --prompt, use --json"),
     ],
 )
@@ -64,7 +65,8 @@ def test_bad_input_is_one_line_and_exit_2_before_loading(arguments, words, capsy
 
 
 def test_each_setting_has_its_flag(tmp_path):
-    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 9}
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2}
+    schema["items"] |= {"minimum": 1, "maximum": 999}
     (tmp_path / "schema").write_text(json.dumps(schema), "utf-8-sig")
     settings = {"min_p": 0.1, "seed": 1, "logprobs": 2, "max_new_tokens": 30}
     settings |= {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.2}
@@ -83,6 +85,16 @@ def test_a_prompt_that_fails_costs_the_others_nothing(tmp_path, capsys):
     failed, other = json.loads((tmp_path / "out").read_text())["outputs"]
     assert "cache" in failed["error"] and [other] == expected("b", max_new_tokens=2)
     assert out == f"[2] {other['text']}\n" and "error: prompt 1 of 2: " in err
+
+
+def test_cut_text_is_noted_and_cut_json_fails(tmp_path, capsys):
+    flags = [*GENERATE, "--prompt=a", "--max-new-tokens=4", "--json", tmp_path / "out"]
+    assert run_in_process(*flags) == 0
+    assert "note: the answer was cut short by the token limit" in capsys.readouterr().err
+    for more, text in (([], '"abc'), (["--stop=b"], '"a')):
+        assert run_in_process(*flags, '--json-schema={"const": "abcdef"}', *more) == 2
+        [output] = json.loads((tmp_path / "out").read_text())["outputs"]
+        assert "JSON" in output["error"] and output["partial_text"] == text
 
 
 def test_a_reader_that_leaves_costs_the_file_nothing(tmp_path, monkeypatch):

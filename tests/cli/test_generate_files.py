@@ -2,6 +2,7 @@
 
 import codecs
 import fcntl
+import io
 import json
 import os
 import shutil
@@ -18,6 +19,8 @@ from checkpoints import greedy_of, write_checkpoint
 from commands import run_in_process
 
 from graphfence import LLM
+from graphfence.inference.jsonl.lines import read_lines
+from graphfence.inference.jsonl.rows import Rows
 
 FLAGS = ["--device", "cpu", "--max-new-tokens", "4", "--temperature", "1", "--seed", "3"]
 FILES = ["--input", "in.jsonl", "--output", "out.jsonl"]
@@ -133,14 +136,132 @@ def test_it_resumes_from_wherever_a_write_was_cut():
         assert tokens(found) == tokens(expected)
 
 
-def test_a_row_of_version_1_is_kept_and_only_the_rest_run(capsys):
-    kept = '{"id": "first", "index": 0, "text": "kept", "stamp": "1-2ac09aaf-bf366c1a-e8b163a9"}\n'
-    OUT.write_text(kept)
-    assert run() == 0 and OUT.read_text().startswith(kept) and len(rows()) == 3
+def test_added_lines_run_and_a_finished_file_loads_nothing(capsys):
+    assert run() == 0
+    kept = OUT.read_text()
     IN.write_text(TEXT + '{"prompt": "added"}\n', "utf-8")
     assert run() == 0 and [row["id"] for row in rows()] == ["first", 7, "last", 4]
+    assert OUT.read_text().startswith(kept)
     capsys.readouterr()
     assert run() == 0 and "loading" not in capsys.readouterr().err
+
+
+def test_a_line_with_its_own_seed_draws_alike_at_any_place():
+    IN.write_text('{"prompt": "a", "seed": 7}\n' * 2 + '{"prompt": "a"}\n' * 2)
+    assert run() == 0
+    first, second, third, fourth = tokens(rows())
+    assert first == second and third != fourth
+
+
+def test_a_failed_line_runs_again_after_the_remedy_that_its_error_names():
+    lines = [
+        {"prompt": "a" * 100},
+        {"prompt": "b", "json_schema": {"const": "abcdef"}},
+        {"prompt": "c", "top_p": 2},
+        {"prompt": "d"},
+    ]
+    IN.write_text("\n".join(map(json.dumps, lines)))
+    assert run("--cache-tokens", "32") == 2
+    cache, cut, invalid, good = rows()
+    assert "raise --cache-tokens" in cache["error"] and "top_p" in invalid["error"]
+    assert "raise max_new_tokens on this line" in cut["error"] and cut["partial_text"] == '"abc'
+    lines[1]["max_new_tokens"], lines[2]["top_p"] = 9, 1
+    IN.write_text("\n".join(map(json.dumps, lines)))
+    assert run("--cache-tokens", "256") == 0
+    assert [row["id"] for row in rows()] == [1, 2, 3, 4]
+    assert rows()[1]["text"] == '"abcdef"' and rows()[3] == good
+
+
+@pytest.fixture
+def after_the_first_row(monkeypatch):
+    """Makes lines run one at a time, and does something once the first has its row."""
+    monkeypatch.setattr("graphfence.inference.engine.running._MOST_GENERATIONS", 1)
+
+    def arrange(action):
+        add, waiting = Rows.add, [action]
+
+        def add_and_act(*arguments):
+            add(*arguments)
+            if waiting:
+                waiting.pop()()
+
+        monkeypatch.setattr(Rows, "add", add_and_act)
+
+    return arrange
+
+
+def save(path, text, by_renaming):
+    """Editors either rename a new file over the old one, or write the old one anew."""
+    Path("saved" if by_renaming else path).write_text(text, "utf-8")
+    if by_renaming:
+        os.replace("saved", path)
+
+
+def test_rows_are_rescued_from_an_output_that_was_replaced(after_the_first_row, capsys):
+    after_the_first_row(lambda: save(OUT, OUT.read_text(), by_renaming=True))
+    assert run() == 3
+    [rescued] = Path().glob("out.jsonl.rescued-*")
+    assert f"All 2 finished rows are in {rescued}" in capsys.readouterr().err
+    assert [row["id"] for row in rows(rescued.read_text())] == ["first", 7]
+    assert run() == 0 and outputs(rows()) == from_python(LINES)
+
+
+def test_an_output_that_was_emptied_stops_the_run(after_the_first_row, capsys):
+    after_the_first_row(lambda: save(OUT, "", by_renaming=False))
+    assert run() == 3 and "another program wrote" in capsys.readouterr().err
+    assert run() == 0 and outputs(rows()) == from_python(LINES)
+
+
+@pytest.mark.parametrize("by_renaming", [False, True])
+def test_an_edit_of_the_input_stops_the_run(by_renaming, after_the_first_row, capsys):
+    edited = TEXT.replace('"id": 7', '"id": 8')
+    after_the_first_row(lambda: save(IN, edited, by_renaming))
+    assert run() == 3 and "in.jsonl changed during the run" in capsys.readouterr().err
+    assert [row["id"] for row in rows()] == ["first"]
+    assert run() == 0 and [row["id"] for row in rows()] == ["first", 8, "last"]
+
+
+def test_saving_the_input_unchanged_does_not(after_the_first_row):
+    after_the_first_row(lambda: save(IN, TEXT, by_renaming=True))
+    assert run() == 0 and len(rows()) == 3
+
+
+def test_a_hyphen_means_the_standard_streams(monkeypatch, capfd):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
+    assert run("--input", "-", "--output", "-") == 0
+    assert outputs(rows(capfd.readouterr().out)) == from_python(LINES)
+    assert os.listdir() == ["in.jsonl"]
+
+
+def test_openai_batch_lines_are_read():
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 12}}}
+    bodies = [
+        {"prompt": "a", "max_tokens": 2, "n": 1, "stop": None, "user": "me", "logprobs": 1},
+        {"prompt": "b", "max_completion_tokens": 3.0, "response_format": schema},
+        {"prompt": "c", "n": 2},
+    ]
+    envelope = {"method": "POST", "url": "/v1/completions"}
+    lines = [
+        {"custom_id": f"request-{number}", **envelope, "body": {"model": "any", **body}}
+        for number, body in enumerate(bodies)
+    ]
+    IN.write_text("\n".join(map(json.dumps, lines)))
+    assert run() == 2 and [row["id"] for row in rows()] == [each["custom_id"] for each in lines]
+    ours = [
+        {"prompt": "a", "max_new_tokens": 2, "logprobs": 1},
+        {"prompt": "b", "max_new_tokens": 3, "json_schema": {"const": 12}},
+    ]
+    assert outputs(rows()[:2]) == from_python(ours)
+    assert "n is not supported" in rows()[2]["error"]
+
+
+def test_an_openai_chat_request_becomes_our_settings():
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    body = {"messages": messages, "logprobs": True, "top_logprobs": 2, "seed": -1}
+    [line] = read_lines(io.StringIO(json.dumps({"custom_id": "a", "body": body})), "file")
+    prompt, settings = line.prompt_and_settings()
+    assert [message["role"] for message in prompt] == ["system", "user"]
+    assert settings == {"logprobs": 2, "seed": 2**63 - 1}
 
 
 def test_what_is_not_this_runs_is_refused_and_left_as_it_was(capsys):
@@ -153,7 +274,7 @@ def test_what_is_not_this_runs_is_refused_and_left_as_it_was(capsys):
         (TEXT, ours, ["--dtype", "bfloat16"], "another model, adapter, dtype"),
         (TEXT, ours, ["--weights", "int8"], "--weights or --exact"),
         (TEXT, ours, ["--exact"], "--weights or --exact"),
-        (TEXT, ours.replace('"stamp": "1', '"stamp": "2'), [], "another version"),
+        (TEXT, ours.replace('"stamp": "2', '"stamp": "3'), [], "another version"),
         (TEXT, "my notes", [], "not a row that graphfence wrote"),
         (TEXT, '{"id": 1, "text": "a"}', [], "not a row that graphfence wrote"),
         (TEXT, ours[:20] + "\n" + ours, [], "line 1 of out.jsonl is not a row"),
@@ -177,7 +298,7 @@ def test_a_folder_counts_by_its_weights_and_not_by_its_name(capsys):
     assert run(model="model") == 0
     shutil.move("model", "moved")
     assert run(model="moved") == 0 and len(rows()) == 1
-    peer.model.layers[1].mlp.up_proj.weight.data *= 2
+    peer.model.layers[1].mlp.up_proj.weight.data[50, 30] *= 2
     peer.save_pretrained("moved")
     assert run(model="moved") == 2 and "another model" in capsys.readouterr().err
 

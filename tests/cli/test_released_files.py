@@ -14,8 +14,9 @@ FLAGS = ["--device=cpu", "--max-new-tokens=3", "--input=prompts.jsonl"]
 
 @pytest.fixture(autouse=True)
 def _among_copies(tmp_path, monkeypatch):
-    shutil.copytree(TESTS / "cli/released", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
+    # A baseline names a file by its path from the root of its repository.
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(shutil.copytree(TESTS / "cli/released", tmp_path / "tests/cli/released"))
 
 
 @pytest.mark.parametrize("kind", MODELS)

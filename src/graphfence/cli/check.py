@@ -22,8 +22,8 @@ from graphfence.checker.report.text import render_text
 from graphfence.checker.runs.ending import Ending, Interrupted, stopped_by
 from graphfence.checker.runs.settings import Settings
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, deliver, json_text, writable
-from graphfence.distributed.launch.program import runnable
+from graphfence.cli.output import JsonOption, deliver, json_text, refuse_overwrites, writable
+from graphfence.distributed.launch.program import files_named_by, runnable
 from graphfence.distributed.launch.rank import is_rank, lasting_imports
 from graphfence.errors import InputError, one_line
 
@@ -109,6 +109,14 @@ def check(
         surveys=write_baseline is not None,
     )
     arguments = runnable(program, module) if program and not any_command else program or []
+    refuse_overwrites(
+        {"--html": html, "--json": json, "--sarif": sarif, "--write-baseline": write_baseline},
+        {
+            "the program or one of its arguments": files_named_by(arguments),
+            "--baseline": [baseline],
+            "a file of the model": _model_files(model) if model else [],
+        },
+    )
     ranks = ranks or (int(os.environ["WORLD_SIZE"]) if is_rank() else 2)
 
     def run() -> Report:
@@ -154,6 +162,12 @@ def check(
             (html, partial(_page, report)),
         )
     raise typer.Exit(128 + signalled if signalled else code)
+
+
+def _model_files(model: str) -> list[Path]:
+    from graphfence.inference.checkpoints.files import local_paths
+
+    return local_paths(model)
 
 
 def _outcome(run: Callable[[], Report], ranks: int) -> tuple[Report, int]:

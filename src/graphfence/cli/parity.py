@@ -11,8 +11,8 @@ import typer
 from typer.core import TyperCommand
 
 from graphfence.cli import options as shared
-from graphfence.cli.output import JsonOption, deliver, json_text
-from graphfence.distributed.launch.program import runnable
+from graphfence.cli.output import JsonOption, deliver, json_text, refuse_overwrites
+from graphfence.distributed.launch.program import files_named_by, runnable
 from graphfence.distributed.launch.progress import progress
 from graphfence.distributed.launch.rank import is_rank, lasting_imports
 from graphfence.errors import GraphfenceError, InputError, RankError
@@ -109,6 +109,7 @@ def parity(
 
     with progress():
         checkpoint = open_checkpoint(model, adapter=adapter, revision=revision, weights=weights)
+        refuse_overwrites({"--json": json}, {"a file of the model": checkpoint.paths()})
         options = resolve_options(
             "eager", device, dtype, collectives, checkpoint.dtype, exact=exact
         )
@@ -172,6 +173,8 @@ def _compare_script(
     if timeout is not None and not 0 < timeout < math.inf:
         raise InputError(f"--timeout {timeout:g}: give a number of seconds above 0")
     program = runnable(program, module=False)
+    named = {"the script or one of its arguments": files_named_by(program)}
+    refuse_overwrites({"--json": json}, named)
     with lasting_imports():
         from graphfence.parity.scripts.comparison import DEFAULT_STEPS, compare_script
 

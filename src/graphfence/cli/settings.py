@@ -62,7 +62,7 @@ class SettingFlags:
         return {_flag(name): [v] for name, v in values.items() if v and not _is_inline(v)}
 
     def settings(self) -> dict[str, Any]:
-        """The settings that were given. A system message is part of the prompt, and implies `chat`."""
+        """The settings that were given. A system message is no setting, but implies `chat`."""
         given = {
             name: _json(name, value) if name in _JSON else value
             for name, value in asdict(self).items()

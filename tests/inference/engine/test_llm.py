@@ -27,6 +27,18 @@ def test_a_prompt_with_its_own_seed_draws_as_it_does_alone(micro):
     assert [output.token_ids == alone for output in batch] == [True, False, True]
 
 
+def test_the_default_limit_fails_cut_json_and_notes_cut_text(micro, monkeypatch, caplog):
+    monkeypatch.setattr("graphfence.inference.engine.settings.DEFAULT_NEW_TOKENS", 2)
+    schema = {"const": "a long value"}
+    with pytest.raises(InputError, match="prompt 2 of 2: the JSON was cut short") as raised:
+        micro.generate(["a", "b"], settings=[{}, {"json_schema": schema}])
+    assert raised.value.outputs[0].finish_reason == "length"
+    assert "1 of the answers were cut short" in caplog.text
+    with pytest.raises(InputError, match="the JSON was cut short"):
+        list(micro.stream("a", json_schema=schema))
+    assert micro.generate("a", json_schema=schema, max_new_tokens=2).finish_reason == "length"
+
+
 def test_a_model_object_is_called_one():
     with pytest.raises(InputError, match=r"Linear object in memory.*save_pretrained"):
         LLM(torch.nn.Linear(1, 1))

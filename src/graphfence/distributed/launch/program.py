@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 from graphfence.errors import InputError
@@ -27,6 +28,18 @@ def runnable(program: list[str], module: bool) -> list[str]:
         reason = str(error) or "it is nested too deeply"
         raise InputError(f"{name} is not a Python program: {reason}") from None
     return program
+
+
+def files_named_by(command: Sequence[str]) -> list[str]:
+    """The existing files that a command line names: its script, its module and its arguments."""
+    names = [*command, *(argument.partition("=")[2] for argument in command)]
+    for flag, module in pairwise(command):
+        if flag == "-m":
+            # The paths are derived from the name, because finding a module imports its packages.
+            stems = [os.path.join(root, *module.split(".")) for root in (os.getcwd(), *sys.path)]
+            endings = (".py", "/__main__.py", "/__init__.py")
+            names += [stem + ending for stem in stems for ending in endings]
+    return list(filter(os.path.isfile, names))
 
 
 def run_program(program: Sequence[str]) -> dict[str, object]:

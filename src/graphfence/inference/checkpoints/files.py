@@ -100,6 +100,11 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles:
     return ModelFiles(folder, model, folder.name)
 
 
+def local_paths(model: str) -> list[Path]:
+    """The model's own files if `model` names a folder, and otherwise none."""
+    return find_files(model).paths() if os.path.isdir(os.path.expanduser(model)) else []
+
+
 def _gguf_error(name: str) -> InputError:
     return InputError(
         f"{one_line(name)} is in GGUF, llama.cpp's format, which graphfence does not read: give "

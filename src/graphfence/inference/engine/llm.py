@@ -1,5 +1,6 @@
 """`graphfence.LLM`."""
 
+import logging
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,17 @@ from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation, Output
 from graphfence.inference.engine.model import RequestBuilder, open_model
 from graphfence.inference.engine.progress_bar import progress_bar
-from graphfence.inference.engine.running import as_they_end, first_failure, pieces
+from graphfence.inference.engine.running import (
+    as_they_end,
+    fail_incomplete_json,
+    first_failure,
+    pieces,
+)
 from graphfence.inference.engine.settings import Settings
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.text.prompts import Prompt, encode_prompt, is_conversation
+
+log = logging.getLogger(__name__)
 
 
 class LLM:
@@ -87,6 +95,15 @@ class LLM:
         """
         batch, single = _as_batch(prompts)
         generations = self._run(RequestBuilder(self._model, common).requests(batch, settings))
+        own = settings or [{}] * len(batch)
+        _report_default_limit(
+            [
+                generation
+                for generation, each in zip(generations, own, strict=True)
+                if not _sets_limit(common) and not _sets_limit(each or {})
+            ]
+        )
+        _raise_first_failure(generations)
         outputs = [each.output() for each in generations]
         return outputs[0] if single else outputs
 
@@ -97,9 +114,8 @@ class LLM:
             raise InputError("stream takes one prompt: use generate for a batch")
         if self._model.tokenizer is None:
             raise InputError("this checkpoint has no tokenizer, so there is no text to stream")
-        return self._pieces(
-            self._model.begin(RequestBuilder(self._model, settings).request(batch[0]))
-        )
+        generation = self._model.begin(RequestBuilder(self._model, settings).request(batch[0]))
+        return self._pieces(generation, has_own_limit=_sets_limit(settings))
 
     @overload
     def logits(self, prompts: Prompt, *, chat: bool = False) -> Tensor: ...  # type: ignore[overload-overlap]
@@ -112,8 +128,10 @@ class LLM:
         batch, single = _as_batch(prompts)
         checkpoint, tokenizer = self._model.checkpoint, self._model.tokenizer
         encoded = [encode_prompt(checkpoint, tokenizer, prompt, chat=chat) for prompt in batch]
+        generations = self._run([Request(tokens, 0, keeps_logits=True) for tokens in encoded])
+        _raise_first_failure(generations)
         results = []
-        for generation in self._run([Request(tokens, 0, keeps_logits=True) for tokens in encoded]):
+        for generation in generations:
             results.append(torch.cat(generation.logits))
             generation.logits.clear()
         return results[0] if single else results
@@ -144,14 +162,35 @@ class LLM:
                 if not isinstance(generation.error, InputError | None):
                     raise generation.error
                 advance(1)
-        if (error := first_failure(generations)) is not None:
-            raise error
         return generations
 
-    def _pieces(self, generation: Generation) -> Iterator[str]:
-        # A method, so that the stream keeps its LLM open. One that is never read runs nothing.
+    def _pieces(self, generation: Generation, has_own_limit: bool) -> Iterator[str]:
+        # This is a method so that the stream keeps its LLM alive. An unread stream runs nothing.
         self._engine.submit(generation)
         yield from pieces(self._engine, generation)
+        if not has_own_limit:
+            _report_default_limit([generation])
+            _raise_first_failure([generation])
+
+
+def _sets_limit(settings: Mapping[str, Any]) -> bool:
+    return settings.get("max_new_tokens") is not None
+
+
+def _report_default_limit(generations: Sequence[Generation]) -> None:
+    """A caller who set no limit does not expect one, so cut JSON fails, and cut text is noted."""
+    for generation in generations:
+        fail_incomplete_json(generation, limit_name="max_new_tokens")
+    if cut := [each for each in generations if each.finish_reason == "length" and not each.error]:
+        log.warning(
+            "%d of the answers were cut short by the default token limit: set max_new_tokens",
+            len(cut),
+        )
+
+
+def _raise_first_failure(generations: Sequence[Generation]) -> None:
+    if (error := first_failure(generations)) is not None:
+        raise error
 
 
 def _as_batch(prompts: Any) -> tuple[Sequence[Any], bool]:

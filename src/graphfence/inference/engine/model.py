@@ -11,7 +11,7 @@ import torch
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from graphfence.inference.checkpoints.files import find_files
+from graphfence.inference.checkpoints.files import local_paths
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.generation_config import note_unapplied
@@ -42,8 +42,7 @@ class Model:
     def paths(self) -> list[Path]:
         """The files that loading reads: the model's, its adapter's and a local draft's."""
         draft = self.options.draft
-        is_local = draft is not None and os.path.isdir(os.path.expanduser(draft))
-        return self.checkpoint.paths() + (find_files(draft).paths() if draft and is_local else [])
+        return self.checkpoint.paths() + (local_paths(draft) if draft else [])
 
     def start(self, leads: bool = False) -> Engine:
         """In a job, rank 0 `leads` when it alone knows the prompts, and the others `follow`."""
