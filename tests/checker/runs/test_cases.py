@@ -29,6 +29,7 @@ RULES = {
     "graph_pool_output_clobbered": ("stale-graph",),
     "graph_weight_rebound": ("stale-graph",),
     "graph_workspace_grown": ("stale-graph",),
+    "kernel_escapes_capture": ("escapes-capture",),
     "gather_list_aliased": ("overlapping-buffers",),
     "reduce_into_temporary": ("lost-result",),
     "custom_op_hidden_write": ("hidden-write",),

@@ -18,8 +18,12 @@ NAMES = sorted(path.stem for path in RECORDED.glob("*.jsonl"))
 
 
 def analysed(events):
-    detector = Detector(0)
+    detector, events = Detector(0), list(events)
+    main = next(event.thread for event in events if isinstance(event, ev.Op | ev.Launch))
     for event in events:
+        if isinstance(event, ev.BeginCapture) and not event.thread:
+            # Some recordings do not name the capturing thread, which was the main one.
+            event = event._replace(thread=main)
         detector.feed(event)
     detector.finish()
     return Report(1, tuple(detector.ledger.findings.values()))

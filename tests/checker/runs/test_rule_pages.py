@@ -11,7 +11,7 @@ from graphfence.checker.analysis.findings import RULES
 from graphfence.checker.runs.job import check_program
 
 PAGES = Path(__file__).parents[3] / "docs" / "checker" / "rules"
-ON_GPU = ("stream-race", "crosses-capture", "stale-graph")
+ON_GPU = ("stream-race", "crosses-capture", "escapes-capture", "stale-graph")
 FATAL = ("free-in-flight", "crosses-capture", "deadlock")
 START = """\
 import torch, torch.distributed as dist

@@ -11,6 +11,7 @@ from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis import verdicts
 from graphfence.checker.analysis.accesses import Access, Flight, share_bytes
 from graphfence.checker.analysis.calls import Record
+from graphfence.checker.analysis.escapes import Escapes
 from graphfence.checker.analysis.findings import Finding, Location, Site, Span
 from graphfence.checker.analysis.ledger import Ledger
 from graphfence.checker.analysis.leftovers import Leftovers
@@ -24,10 +25,13 @@ from graphfence.checker.analysis.turns import Turns
 
 @dataclass(slots=True, eq=False)
 class Scope:
-    """The running program, or one capture: work there is only ordered among itself."""
+    """The running program, or one capture. Work is only ordered against work in its own scope."""
 
     graph: int | None = None
+    # The stream and the thread that began the capture.
     origin: str = ""
+    thread: str = ""
+    escapes: Escapes = field(default_factory=Escapes)
     order: Order = field(default_factory=Order)
     memory: Memory = field(default_factory=Memory)
     accesses: list[Access] = field(default_factory=list)
@@ -158,8 +162,18 @@ class Detector:
         scope, lane = self._enter(event.thread, event.stream)
         lane.advance()
         tick, at = lane.now, time.time()
-        for use in event.uses:
-            self._touch(scope, Access(use, event.name, lane, tick, at, None, event.guarded))
+        accesses = [
+            Access(use, event.name, lane, tick, at, guarded=event.guarded) for use in event.uses
+        ]
+        self._run_kernel(scope, event.thread, lane, accesses)
+
+    def _run_kernel(self, scope: Scope, thread: str, lane: Lane, accesses: list[Access]) -> None:
+        for access in accesses:
+            self._touch(scope, access)
+        if self._captures and scope is self._live and lane.is_stream:
+            for capture in self._captures.values():
+                if capture.thread == thread:
+                    capture.escapes.add(accesses)
 
     def _touch(self, scope: Scope, access: Access) -> None:
         races = scope.memory.touch(access)
@@ -207,10 +221,11 @@ class Detector:
             scope.order.enqueue(event.queue, lane, event.drains)
         if event.owed == "nothing":
             flight.wait, flight.waited_on_stream = site, True
-        for use in event.uses:
-            self._touch(
-                scope, Access(use, event.name, lane, lane.now, site.at, flight, event.guarded)
-            )
+        accesses = [
+            Access(use, event.name, lane, lane.now, site.at, flight=flight, guarded=event.guarded)
+            for use in event.uses
+        ]
+        self._run_kernel(scope, event.thread, lane, accesses)
         if self.ledger.findings and lane.is_stream:
             # It follows a blamed collective onto the same buffer, with no race between the two.
             flight.blamed |= any(
@@ -296,6 +311,8 @@ class Detector:
     def _deallocate(self, event: ev.Deallocate) -> None:
         for scope in (self._live, *self._captures.values()):
             scope.memory.deallocate(event.space, event.base)
+        for capture in self._captures.values():
+            capture.escapes.deallocate((event.space, event.base), len(capture.accesses))
         self._lent.discard(event.space)
         self.graphs.deallocate(event, self.rank)
         self.results.deallocate((event.space, event.base))
@@ -322,7 +339,7 @@ class Detector:
                 self.ledger.add(verdicts.freed(flight, access.use, free), flight)
 
     def _begin_capture(self, event: ev.BeginCapture) -> None:
-        scope = Scope(event.graph, event.stream)
+        scope = Scope(graph=event.graph, origin=event.stream, thread=event.thread)
         self._captures[event.graph] = self._capturing[event.stream] = scope
         if event.by_hand:
             self.graphs.begin(event.graph)
@@ -338,9 +355,12 @@ class Detector:
                 sites = [self._site("capture", event.location, origin), *([wait] if wait else [])]
                 flight.blamed = False
                 self.ledger.add(verdicts.crosses_capture(flight, *sites), flight)
+        for finding in scope.escapes.findings(scope.accesses, self.rank):
+            self.ledger.add(finding)
         self._replays.footprints[event.graph] = Footprint(scope.accesses)
         self.graphs.end(event.graph, self._replays.footprints[event.graph])
         scope.accesses, scope.flights, scope.memory = [], [], Memory()
+        scope.escapes = Escapes()
 
     def _drop_graph(self, event: ev.DropGraph) -> None:
         self._replays.drop(event.graph)

@@ -175,11 +175,15 @@ class Rebind(NamedTuple):
 
 
 class BeginCapture(NamedTuple):
-    """`by_hand`: not by graph trees, which keep track of their graphs' addresses."""
+    """`thread` begins to capture a CUDA graph on `stream`.
+
+    `by_hand` is false for CUDA graph trees, which keep track of their graphs' addresses themselves.
+    """
 
     graph: int
     stream: str
     by_hand: bool = False
+    thread: str = ""
 
 
 class Frozen(NamedTuple):

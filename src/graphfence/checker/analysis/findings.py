@@ -13,6 +13,7 @@ RULES = (
     "stream-race",
     "never-waited",
     "crosses-capture",
+    "escapes-capture",
     "rank-mismatch",
     "deadlock",
     "strided-buffer",

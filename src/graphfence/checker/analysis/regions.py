@@ -17,6 +17,11 @@ class Region(NamedTuple):
     def moved(self, offset: int) -> "Region":
         return Region(self.start + offset, self.end + offset, self.run, self.steps)
 
+    def covers(self, other: "Region") -> bool:
+        """Whether every byte of `other` is certain to be in this region."""
+        is_around = self.start <= other.start and other.end <= self.end
+        return self == other or (is_around and not self.steps)
+
     def overlaps(self, other: "Region") -> bool:
         if max(self.start, other.start) >= min(self.end, other.end):
             return False

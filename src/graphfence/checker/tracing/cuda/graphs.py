@@ -61,7 +61,8 @@ class GraphTap:
         # Its replays may come in steps that are checked.
         known.capture.enter_context(self._ops.awake())
         by_hand = not in_graph_trees(sys._getframe())
-        tracer.emit(ev.BeginCapture(known.number, tracer.streams.current(known.device), by_hand))
+        stream = tracer.streams.current(known.device)
+        tracer.emit(ev.BeginCapture(known.number, stream, by_hand, thread=tracer.thread()))
         if by_hand:
             self._follow_host(known)
 
