@@ -48,6 +48,8 @@ def _cell(outcome: Outcome, mode: str, ranks: int, reference: tuple[str, int] | 
         return "reference" if (mode, ranks) == reference else "-"
     if wrong := [run for run in runs if not run.agrees]:
         return f"DIFFERS {max(run.relative_error for run in wrong):.1e}"
+    if (mode, ranks) == reference:
+        return "reference"
     if any(map(missed_capture, runs)):
         return "NOT CAPTURED"
     return f"agrees {max(run.relative_error for run in runs):.1e}"

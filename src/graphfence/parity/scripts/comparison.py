@@ -215,7 +215,8 @@ class _Experiment:
         key = first.key
         plan = replace(plan, steps=key.step + 1, first_late_rank=1)
         layers_of = None
-        if key.kind == "output":
+        has_layers = any(key.owner in each.with_layers for each in self._reference.summaries)
+        if key.kind == "output" and has_layers:
             sides = (*run.holders(key), *baseline.holders(key))
             same_calls = len({len(holder.samples) for holder in sides}) == 1
             layers_of = key.step, key.owner, first.record.call if same_calls else -1
@@ -228,8 +229,6 @@ class _Experiment:
         purpose = "with its inner modules"
         base = replace(self._plan, ranks=baseline.size, steps=plan.steps, layers_of=layers_of)
         expected = self._run(base, purpose)
-        if not expected.series("layer"):
-            return cell
         actual = again if both else self._run(replace(plan, layers_of=layers_of), purpose)
         layers = compare_runs(actual, expected, self._tolerances, kinds=["layer"]).differences
         if not layers:

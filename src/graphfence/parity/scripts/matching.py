@@ -333,12 +333,11 @@ def drifting_replicas(
 ) -> Comparison:
     """Ranks whose copies of a parameter stay identical in `controlled` must agree in `run` too."""
     keys = controlled.series("initial", "gradient", "parameter")
-    apart = {
-        (key.owner, one.ranks, other.ranks)
-        for key in keys
-        for one, other in _pairs(controlled.holders(key))
-        if not one.equals(other)
-    }
+    apart = _apart(controlled, keys)
+    # Ranks that hold shards of one model also have to agree on the outputs that they all hold.
+    if apart:
+        keys += (outputs := controlled.series("output"))
+        apart |= _apart(controlled, outputs)
     comparison = Comparison()
     for key in keys:
         tolerance = tolerances.of(key)
@@ -348,6 +347,16 @@ def drifting_replicas(
                 if fit and not one.equals(other):
                     comparison.results.append(_result(key, [other], fit, tolerance))
     return comparison
+
+
+def _apart(run: RecordedRun, keys: Sequence[Key]) -> set[tuple[object, ...]]:
+    """Each owner, with each two holders whose values of it are not identical throughout."""
+    return {
+        (key.owner, one.ranks, other.ranks)
+        for key in keys
+        for one, other in _pairs(run.holders(key))
+        if not one.equals(other)
+    }
 
 
 def _pairs(holders: Sequence[Holder]) -> Iterator[tuple[Holder, Holder]]:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,7 @@ class Recorder:
         self._steps = WeakIdKeyDictionary()
         self._stepping: list[Optimizer] = []
         self._dtypes: set[torch.dtype] = set()
+        self._functions: set[str] = set()
         self._draws: list[Draw] = []
         self._layers: list[tuple[nn.Module, Any]] = []
         # For a script with no optimizer, whose gradients are read at its end.
@@ -170,8 +171,8 @@ class Recorder:
             if isinstance(compiled, nn.Module):
                 compiled.forward = self._tapped_function(compiled.forward, compiled)
                 return compiled
-            name = getattr(model, "__name__", type(model).__name__)
-            return self._tapped_function(compiled, self._names.unique(name))
+            self._functions.add(name := self._names.unique(getattr(model, "__name__", "function")))
+            return self._tapped_function(compiled, name)
 
         torch.compile = compile  # type: ignore[assignment]
 
@@ -274,7 +275,9 @@ class Recorder:
     def _recording_layers(self, record: Record | None) -> Iterator[None]:
         calls = ((record.step, record.owner, call) for call in (record.call, -1)) if record else ()
         if record is None or self._plan.layers_of not in calls:
-            yield
+            is_first = record is not None and record.call == 0 and self._plan.serialized
+            with self._noting_layers(record.owner) if record and is_first else nullcontext():
+                yield
             return
         layers = self._layers
 
@@ -291,6 +294,16 @@ class Recorder:
         for module, output in layers:
             self._record_layer(record, module, output)
         layers.clear()
+
+    @contextmanager
+    def _noting_layers(self, owner: str) -> Iterator[None]:
+        called: set[int] = set()
+        register = nn.modules.module.register_module_forward_hook
+        with register(lambda module, *_: called.add(id(unwrapped(module)))):
+            yield
+        # A module's own call is among them, and a function's is not.
+        if len(called) > (owner not in self._functions):
+            self._summary.with_layers += (owner,)
 
     def _record_layer(self, call: Record, module: nn.Module, output: Tensor) -> None:
         if unwrapped(module) is module and (name := self._names.of_module(module)) != call.owner:

@@ -75,6 +75,8 @@ class Summary:
     communicated: tuple[int, ...] = ()
     # The step and owner of calls past the limit, which went unrecorded.
     truncated: tuple[tuple[int, str], ...] = ()
+    # The modules and functions that call inner modules. Only the reference looks for them.
+    with_layers: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
 
 
