@@ -63,8 +63,8 @@ def main(family: str) -> None:
     _, spec = read_config({"model_type": family, **sizes, **OTHER_FIELDS.get(family, {})})
     options, shard = resolve_options("graph", "cuda", "bfloat16"), spec.shards(1)[0]
     local = Local.load(Weights(spec, SeededWeights()), options, 1)
-    elements = spec.weights_per_step(shard) + spec.cache_per_step(shard, 192)
-    limit = 2 * elements / read_bandwidth(local.place.device)
+    read = 2 * spec.weights_per_step(shard) + spec.cache_bytes(shard, torch.bfloat16, 192)
+    limit = read / read_bandwidth(local.place.device)
     engine = Engine(local, options)
     step = statistics.median(step_seconds(engine) for _ in range(3))
     print(f"{family}: {step * 1e3:.3f} ms a step, {limit / step:.0%} of the limit")

@@ -27,7 +27,8 @@ def main(model: str, long_prompt: int = 0) -> None:
         print(f"the first two tokens: {time.perf_counter() - began:.2f} s")
         for tokens in filter(None, (128, long_prompt)):
             llm.generate([1] * tokens, max_new_tokens=128, ignore_eos=True)
-            held = 2 * (spec.weights_held(shard) + spec.cache_per_step(shard, tokens + 128))
+            held = 2 * spec.weights_held(shard)
+            held += spec.cache_bytes(shard, torch.bfloat16, tokens + 128)
             print(
                 f"a prompt of {tokens} tokens: "
                 f"the allocator's peak is {(torch.cuda.max_memory_reserved() - held) / 1e9:.2f} GB "

@@ -41,8 +41,9 @@ def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()
     lengths = [*contexts, *(position + count - 1 for position, count in chunks)]
     held = [(length + ROOM) // PAGE_TOKENS + 1 for length in lengths]
     runner.grow(max(sum(held), runner.cache.pages))
-    for tensor in (*runner.cache.layers.keys, *runner.cache.layers.values):
-        tensor.normal_()
+    for state in runner.cache.states:
+        state["keys"].normal_()
+        state["values"].normal_()
     free = (torch.randperm(sum(held)) + 1).tolist()
     return Plan(
         tuple(Admission(slot, length, Sampling()) for slot, length in enumerate(lengths, 1)),

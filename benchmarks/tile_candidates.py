@@ -156,7 +156,7 @@ def candidates(decoder, kind, batch):
     """By what `tune_tiles.follow_chosen` looks up."""
     layer = decoder.layers[0]
     if kind == "experts":
-        matrices = {True: layer.experts_gate_up, False: layer.experts_down}
+        matrices = {True: layer.experts.gate_up, False: layer.experts.down}
         return {("gated", key): experts(m, key, batch) for key, m in matrices.items()}
     if kind == "prefill":
         return {kind: named(("QUERIES", "TOKENS", "num_warps", "num_stages"), PREFILLS)}
@@ -170,9 +170,10 @@ def candidates(decoder, kind, batch):
         counts = (64,) if batch > SMALL_BATCH else (16, 32) if batch == 1 else (32,)
         found = [(*tile, splits) for tile in shapes for splits in counts]
         return {kind: named(("TOKENS", "num_warps", "num_stages", "HOLDS", "SPLITS"), found)}
-    mlp = (layer.gate_up, layer.down) if layer.dense else (layer.router,)
-    matrices = (decoder.embedding,) if kind == "head" else (*mlp, layer.qkv, layer.out)
-    if layer.out.chunk:
+    mlp = (layer.mlp.gate_up, layer.mlp.down) if "mlp" in layer else (layer.experts.router,)
+    attention = layer.attention
+    matrices = (decoder.embedding,) if kind == "head" else (*mlp, attention.qkv, attention.out)
+    if attention.out.chunk:
         return {m.shape: exact(m, batch) for m in matrices}
     if kind == "early":
         return {m.shape: current(m, batch) for m in matrices}

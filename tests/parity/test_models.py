@@ -30,7 +30,7 @@ def wrong_weight_in_layer_1():
     def load(*args):
         decoder = stock(*args)
         if dist.get_rank() == 1:
-            decoder.layers[1].down.weight.mul_(2)
+            decoder.layers[1].mlp.down.weight.mul_(2)
         return decoder
 
     return mock.patch.object(models, "load_decoder", load)
@@ -148,6 +148,8 @@ def test_transformers_confirms_the_reference_and_can_refute_it(tmp_path):
     weights, cpu = find_weights(open_checkpoint(str(tmp_path))), torch.device("cpu")
     origin = Origin(str(tmp_path))
     assert run_one_rank(weights, cpu, torch.bfloat16, origin).outcome.verdict == "agree"
-    layers = tuple(replace(layer, window=0) for layer in weights.spec.layers)
+    layers = tuple(
+        replace(layer, mixer=replace(layer.mixer, window=0)) for layer in weights.spec.layers
+    )
     no_window = replace(weights, spec=replace(weights.spec, layers=layers))
     assert run_one_rank(no_window, cpu, torch.bfloat16, origin).outcome.verdict == "disagree"

@@ -14,7 +14,6 @@ from graphfence.bench.hugging_face import generate_continuously, transformers_mo
 from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.quantized.selection import share_read
 from graphfence.inference.checkpoints.weights import Weights, find_weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
@@ -137,9 +136,10 @@ def weight_bytes(setup: Setup, weights: Weights, batch: int) -> int:
         return weights.bytes_per_step(weights.spec.shards(group.size)[0], dtype, batch)
     # Only the values tell which matrices stay wide, and how much room the outliers take.
     decoder = load_decoder(weights, setup.options, replace(alone(setup.options), group=group))
+    matrices = weights.spec.matrices(decoder.shard)
     return round(
         sum(
-            tensor.nbytes * share_read(weights.spec, f"{name}.weight", batch)
+            tensor.nbytes * matrices[name].share_read(batch)
             for name, matrix in decoder.named_modules()
             if isinstance(matrix, Linear)
             for tensor in matrix.operands[0]

@@ -62,8 +62,8 @@ def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Compariso
     contenders = in_turn(replace(setup, rectangle=rectangle), peers)
     shard = spec.shards(setup.ranks * setup.shard_of)[0]
 
-    cached = spec.cache_per_step(shard, workload.context + workload.new_tokens // 2)
-    cached *= workload.batch * setup.options.torch_dtype.itemsize
+    midway = workload.context + workload.new_tokens // 2
+    cached = workload.batch * spec.cache_bytes(shard, setup.options.torch_dtype, midway)
     weights = find_weights(setup.checkpoint)
     ours = weight_bytes(setup, weights, workload.batch) + cached
     bandwidth = read_bandwidth(alone(setup.options).device)

@@ -82,14 +82,14 @@ def _least_seconds(
 
     Decoding multiplies each new token, and reads the weights for each step of the longest output.
     """
-    spec, itemsize = setup.checkpoint.spec, setup.options.torch_dtype.itemsize
+    spec, dtype = setup.checkpoint.spec, setup.options.torch_dtype
     shard = spec.shards(setup.ranks * setup.shard_of)[0]
-    weights, head = spec.weights_per_step(shard), len(shard.vocabulary) * spec.width
+    weights, head = spec.weights_per_step(shard), len(shard.vocabulary) * spec.hidden_size
     cache = sum(
-        (count - 1) * spec.cache_per_step(shard, prompt + count // 2)
+        (count - 1) * spec.cache_bytes(shard, dtype, prompt + count // 2)
         for prompt, count in zip(prompts, counts, strict=True)
     )
     prefill = 2 * (weights - head) * sum(prompts) / operations
     read = weight_bytes(setup, find_weights(setup.checkpoint), 1)
     decode = max(2 * sum(counts) * weights / operations, max(counts) * read / bandwidth)
-    return cache * itemsize / bandwidth + prefill + decode
+    return cache / bandwidth + prefill + decode

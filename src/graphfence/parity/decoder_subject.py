@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphfence.distributed.plan import Shard
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
@@ -37,15 +36,15 @@ def sequences(spec: Spec) -> list[list[int]]:
     return prompts + [texts[-1, : length + step + 1].tolist() for step in range(len(_DECODES))]
 
 
-def part_of(whole: Observation, shard: Shard) -> Observation:
-    """What the rank with `shard` should see of what one rank saw."""
-
-    def part(name: str, value: Tensor) -> Tensor:
-        if name == "logits":
-            return value[:, shard.vocabulary.start : shard.vocabulary.stop]
-        return value[:, shard.kv.start : shard.kv.stop] if name.startswith("cache") else value
-
-    return {name: part(name, value) for name, value in whole.items()}
+def part_of(whole: Observation, decoder: Decoder) -> Observation:
+    """What the rank with this `decoder` should see of what a single rank saw."""
+    held = {"logits": decoder.shard.vocabulary}
+    for layer, state in enumerate(decoder.spec.states(decoder.shard, decoder.dtype)):
+        held |= {f"cache.{name}.{layer}": each.heads for name, each in state.items()}
+    return {
+        name: value[:, held[name].start : held[name].stop] if name in held else value
+        for name, value in whole.items()
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,13 +99,17 @@ class DecoderSubject:
         step = scheduler.plan()
         assert step is not None
         runner.launch(step.plan)
-        [seat], cache, logits = step.choosing, runner.cache.layers, runner.logits
+        [seat], decoder, logits = step.choosing, self.decoder, runner.logits
         assert logits is not None
         seen = {"positions": slots.last_positions[seat.slot, None].long()}
-        for layer, pair in enumerate(zip(cache.keys, cache.values, strict=True)):
-            for name, pages in zip(("keys", "values"), pair, strict=True):
-                rows = torch.cat([pages[page] for page in seat.pages], dim=1)
-                seen[f"cache.{name}.{layer}"] = rows[None, :, : len(text)]
+        for layer, state in enumerate(decoder.spec.states(decoder.shard, decoder.dtype)):
+            for name, spec in state.items():
+                tensor = runner.cache.states[layer][name]
+                if spec.paged:
+                    value = torch.cat([tensor[page] for page in seat.pages], dim=1)[:, : len(text)]
+                else:
+                    value = tensor[seat.slot].clone()
+                seen[f"cache.{name}.{layer}"] = value[None]
         whole = self.expected_logits[call] if self.expected_logits else logits
         token = slots.last_tokens[seat.slot, None, None].long()
         chosen = whole.gather(1, token.clamp(0, whole.shape[1] - 1))

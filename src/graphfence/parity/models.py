@@ -28,7 +28,7 @@ def compare_modes(experiment: Experiment) -> Outcome:
         if place.device.type == "cuda" and experiment.modes[0] != "eager":
             # Loading a kernel or a communicator synchronizes the device, and could hide a race.
             observe_safely(subject, with_layers=False)
-        parts = [part_of(seen, decoder.shard) for seen in whole.results.values]
+        parts = [part_of(seen, decoder) for seen in whole.results.values]
         trial = Trial(subject, replace(whole.results, values=parts), lambda: whole.layers, peers)
         return sum((_judge(trial, mode, place) for mode in experiment.modes), whole.outcome)
 

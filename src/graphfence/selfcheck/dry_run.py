@@ -91,16 +91,16 @@ def _plan(checkpoint: Checkpoint, ranks: int, dtype: torch.dtype) -> str:
     spec, layout = checkpoint.spec, checkpoint.quantization and checkpoint.quantization.layout
     # Of any other layout, only the tensors say which matrices are narrow.
     held = Weights(spec, SeededWeights(), repack=layout if layout == "mxfp4" else None)
-    parts = {"query heads": "query", "KV heads": "kv"}
-    parts |= {"MLP columns": "mlp"} if any(layer.dense for layer in spec.layers) else {}
-    parts |= {"each expert's columns": "experts"} if spec.experts else {}
-    parts |= {"vocabulary": "vocabulary"}
-    rows = [["rank", *parts, "weights", "cache"]]
-    for rank, shard in enumerate(spec.shards(ranks)):
-        spans = (_span(getattr(shard, name)) for name in parts.values())
+    rows = []
+    for shard in spec.shards(ranks):
+        parts = {
+            name: part for each in spec.sublayers for name, part in each.sharding(shard).items()
+        }
+        parts["vocabulary"] = shard.vocabulary
         weights = _size(held.bytes_held(shard, dtype))
-        cache = _size(spec.cache_per_step(shard, 1) * dtype.itemsize)
-        rows.append([str(rank), *spans, weights, f"{cache} a token"])
+        cache = _size(spec.cache_bytes(shard, dtype, context=1))
+        rows.append([str(shard.rank), *map(_span, parts.values()), weights, f"{cache} a token"])
+    rows.insert(0, ["rank", *parts, "weights", "cache"])
     if layout and not held.repack:
         return f"{table(rows)}\nweights are counted as if unquantized: in {layout} they take less"
     return table(rows)

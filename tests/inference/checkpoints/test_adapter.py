@@ -21,7 +21,6 @@ from transformers import AutoModelForCausalLM
 
 from graphfence import LLM, InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.checkpoints.layout import pieces
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.parity.text import render
 
@@ -125,7 +124,8 @@ def test_each_rank_s_slices_are_those_of_peft_s_merge(tmp_path):
     merged = PeftModel.from_pretrained(base, tmp_path / "lora").merge_and_unload().state_dict()
     weights = find_weights(open_checkpoint(str(tmp_path / "lora")))
     for shard in weights.spec.shards(4):
-        for piece in pieces(weights.spec, shard):
+        parameters = weights.spec.parameters(shard).values()
+        for piece in (piece for each in parameters for piece in each.slices()):
             out = torch.empty([len(part) for part in piece.block])
             weights.source.read_into(out, piece.name, piece.shape, piece.block)
             slices = tuple(slice(part.start, part.stop) for part in piece.block)

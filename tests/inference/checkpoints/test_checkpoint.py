@@ -47,9 +47,10 @@ def test_the_older_spelling_of_rope_and_dtype(family, key, tmp_path):
 
 def test_mistral_s_window_is_4096_unless_it_is_null(tmp_path):
     write_checkpoint(tmp_path, "mistral", sliding_window=None)
-    assert [layer.window for layer in open_checkpoint(str(tmp_path)).spec.layers] == [0, 0]
+    assert [layer.mixer.window for layer in open_checkpoint(str(tmp_path)).spec.layers] == [0, 0]
     edit(tmp_path / "config.json", ["sliding_window"])
-    assert [layer.window for layer in open_checkpoint(str(tmp_path)).spec.layers] == [4096, 4096]
+    layers = open_checkpoint(str(tmp_path)).spec.layers
+    assert [layer.mixer.window for layer in layers] == [4096, 4096]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -23,7 +23,7 @@ from checkpoints import (
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from graphfence import LLM, InputError
-from graphfence.inference.checkpoints import families as ours
+from graphfence.inference.models.family import families
 
 PROMPT = prompt_of(20)
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -134,7 +134,7 @@ def fault(folder, name, may_refuse):
 
 
 def test_every_family_is_tried():
-    assert {*ALL_FAMILIES, "gemma3"} == set(ours.FAMILIES)
+    assert {*ALL_FAMILIES, "gemma3"} == set(families())
 
 
 @pytest.mark.parametrize(

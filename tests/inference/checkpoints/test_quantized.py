@@ -1,5 +1,7 @@
 """Each format, as its own library writes it, gives that library's logits at 1 and 3 ranks."""
 
+import re
+
 import pytest
 import torch
 from checkpoints import against_transformers, logits_of, prompt_of, relative_error
@@ -52,7 +54,8 @@ def codes_of(folder, **options):
     run = resolve_options("eager", "cpu")
     decoder = load_decoder(find_weights(open_checkpoint(str(folder), **options)), run, alone(run))
     matrices = [(name, each) for name, each in decoder.named_modules() if isinstance(each, Linear)]
-    return {name: each.format.code for name, each in matrices if each.format}
+    found = {name: each.format.code for name, each in matrices if each.format}
+    return {re.sub(r"\.(attention|mlp)\.", ".", name): code for name, code in found.items()}
 
 
 def in_each_layer(layers=2, **codes):
@@ -105,7 +108,7 @@ def test_block_fp8(block, scales, tmp_path):
 
 
 ATTENTION = {"qkv": "int4", "out": "int4"}
-EXPERTS = {"experts_gate_up": "int4", "experts_down": "int4"}
+EXPERTS = {"experts.gate_up": "int4", "experts.down": "int4"}
 RECORDED_CODES = {
     **dict.fromkeys(["gptq4-desc-act", "awq", "compressed-g-idx"], projections("int4", 1)),
     **dict.fromkeys(["auto-round-gptq", "auto-round-awq"], projections("int4", 1)),

@@ -43,7 +43,7 @@ def test_every_shard_has_the_whole_matrix_s_values_which_are_near_the_stored_one
         assert relative_error(matrix.dense(), plain[name].weight) <= ERRORS[code]
     for ranks in (3, 7):
         shards = [load("random:micro", weights, Group(r, ranks), "float32") for r in range(ranks)]
-        for name, axis in (("layers.1.down", 1), ("layers.0.out", 1), ("head", 0)):
+        for name, axis in (("layers.1.mlp.down", 1), ("layers.0.attention.out", 1), ("head", 0)):
             joined = torch.cat([matrices(shard)[name].dense() for shard in shards], axis)
             assert torch.equal(joined, whole[name].dense())
 
@@ -79,10 +79,10 @@ def test_what_lossless_cannot_hold_stays_as_it_was(dtype, tmp_path, caplog):
     model.save_pretrained(tmp_path)
     plain, narrow = (matrices(load(tmp_path, each, dtype=dtype)) for each in (None, "lossless"))
     assert all(torch.equal(matrix.dense(), plain[name].weight) for name, matrix in narrow.items())
-    stayed = ["layers.0.down"] + ["layers.1.gate_up"] * (dtype == "float32")
+    stayed = ["layers.0.mlp.down"] + ["layers.1.mlp.gate_up"] * (dtype == "float32")
     assert [name for name, matrix in narrow.items() if matrix.format is None] == stayed
     assert f"leaves {len(stayed)} of the matrices as they were" in caplog.text
-    assert narrow["layers.1.down"].format.outliers == 32
+    assert narrow["layers.1.mlp.down"].format.outliers == 32
 
 
 @pytest.mark.parametrize("weights", ERRORS)
@@ -96,9 +96,10 @@ def test_no_matrix_is_ever_whole_in_16_bits(weights):
                 self.bytes = max(self.bytes, result.nbytes)
             return result
 
-    one = open_checkpoint("random:micro").spec.layers[:1]
+    layer = open_checkpoint("random:micro").spec.layers[0]
+    layer = replace(layer, feed_forwards=(replace(layer.feed_forwards[0], intermediate_size=8192),))
     with Largest() as largest:
-        load("random:micro", weights, mlp=8192, layers=one)
+        load("random:micro", weights, layers=(layer,))
     assert 0 < largest.bytes < 2 * 8192 * 256
 
 
@@ -107,9 +108,9 @@ def test_experts_are_narrow_and_their_router_is_not(weights, tmp_path):
     write_checkpoint(tmp_path, "gpt_oss", intermediate_size=150)
     plain, whole = (matrices(load(tmp_path, each, dtype="float32")) for each in (None, weights))
     assert [name for name in whole if not whole[name].format] == [
-        f"layers.{i}.router" for i in "01"
+        f"layers.{i}.experts.router" for i in "01"
     ]
-    name = "layers.1.experts_down"
+    name = "layers.1.experts.down"
     # Normal values reach twice as far as uniform ones of their size.
     assert relative_error(whole[name].dense(), plain[name].weight) <= 2 * ERRORS[weights]
     shards = [matrices(load(tmp_path, weights, Group(rank, 3), "float32")) for rank in range(3)]

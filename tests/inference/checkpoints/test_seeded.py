@@ -55,6 +55,6 @@ def test_eight_tokens_use_nearly_as_many_experts_as_chance_would(name, monkeypat
     with LLM(model, device="cpu") as llm:
         llm.logits(prompt_of(128, vocabulary=500))
     spec = open_checkpoint(model).spec
-    print(used, spec.experts.used_by(8))
+    count, chosen = spec.experts.count, spec.experts.chosen
     assert len(used) == len(spec.layers)
-    assert min(used) > 0.9 * spec.experts.used_by(8)
+    assert min(used) > 0.9 * count * (1 - (1 - chosen / count) ** 8)

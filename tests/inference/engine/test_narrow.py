@@ -12,9 +12,11 @@ from safetensors.torch import load_file
 
 from graphfence import LLM, InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.quantized.config import REPACKINGS
+from graphfence.inference.checkpoints.seeded.configs import seeded_config
 from graphfence.inference.checkpoints.weights import find_weights
-from graphfence.inference.runtime.exact import require_whole_words
+from graphfence.inference.runtime.exact import exact_spec, require_whole_words
 from graphfence.inference.scheduling.request import Request, Sampling
 
 REQUESTS = [
@@ -38,9 +40,10 @@ def test_exact_bits_at_3_ranks_with_a_draft_are_those_of_1_without(case, tmp_pat
 
 def test_exact_kernels_refuse_heads_that_begin_inside_a_word():
     weights = find_weights(open_checkpoint("random:micro", weights="int4"))
-    require_whole_words(weights, tuned=True)
+    require_whole_words(replace(weights, spec=exact_spec(weights.spec, tuned=True)))
+    _, spec = read_config(seeded_config("random:micro") | {"head_dim": 12})
     with pytest.raises(InputError, match="this model's is 12"):
-        require_whole_words(replace(weights, spec=replace(weights.spec, head_width=12)), True)
+        require_whole_words(replace(weights, spec=exact_spec(spec, tuned=True)))
 
 
 @pytest.mark.slow

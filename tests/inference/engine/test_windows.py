@@ -13,6 +13,7 @@ from on_rank import engine_of, run
 from graphfence import LLM
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.seeded.weights import seeded_spec
+from graphfence.inference.models import read
 from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.scheduling.request import Request
 
@@ -27,13 +28,14 @@ MIXED = {
 
 def spec_of(windows):
     spec = seeded_spec("random:micro")
-    return replace(spec, layers=tuple(replace(spec.layers[0], window=each) for each in windows))
+    attention, [mlp] = spec.layers[0].mixer, spec.layers[0].feed_forwards
+    return replace(spec, layers=tuple(read.layers(attention, mlp, windows=windows)))
 
 
 @given(st.lists(st.sampled_from([0, 8, 8, 8, 100, 10**6]), min_size=1, max_size=70))
 def test_no_two_layers_share_a_place_and_none_loses_what_it_sees(windows):
     layout = by_window(spec_of(windows))
-    assert len(set(zip(layout.tables, layout.tensors, strict=True))) == len(windows)
+    assert len(set(zip(layout.tables, layout.places, strict=True))) == len(windows)
     assert set(layout.tables) == set(range(len(layout.windows)))
     for table, window in zip(layout.tables, windows, strict=True):
         assert layout.windows[table] in (0, window)
@@ -92,6 +94,7 @@ def test_the_cache_takes_the_memory_that_its_size_says(tmp_path):
     write_checkpoint(tmp_path, "ministral")
     with engine_of(open_checkpoint(str(tmp_path)), cache_tokens=320) as engine:
         run(engine, [Request((1,), 1)])
-        tensors = {each.data_ptr(): each for each in engine._workers._runner.cache.layers.keys}
+        states = engine._workers._runner.cache.states
+        tensors = {state["keys"].data_ptr(): state["keys"] for state in states}
     # Two layers of three KV heads, and the null page.
     assert sum(each.numel() for each in tensors.values()) == (2 * 320 + 16) * 3 * 8

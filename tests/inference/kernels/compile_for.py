@@ -83,7 +83,7 @@ def main():
     from graphfence.inference.kernels.tuned_exact import TunedExact
     from graphfence.inference.models.decoder import Decoder
     from graphfence.inference.runtime.build import make_runner
-    from graphfence.inference.runtime.exact import cut_sums, exact_spec
+    from graphfence.inference.runtime.exact import exact_spec
     from graphfence.inference.scheduling.plan import Admission, Plan
     from graphfence.inference.scheduling.request import Sampling
 
@@ -102,14 +102,12 @@ def main():
     for model, shards, size, dtype, *narrow in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
         ops = Reference(tuned.attend, tuned.expert_linear) if dtype == "float32" else tuned
-        if exact := dtype == "exact":
+        if dtype == "exact":
             spec, ops, dtype = exact_spec(spec, True), TunedExact(shards == "1"), "bfloat16"
         like = torch.device("cpu"), getattr(torch, dtype)
         decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
         for kind in narrow:
             make_narrow(decoder, kind)
-        if exact:
-            cut_sums(decoder, True)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)
         runner.grow(2)
         runner._buffers.reach = lambda *_: 1024

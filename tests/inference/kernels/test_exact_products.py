@@ -21,8 +21,9 @@ from tensor_cores import ordered_dot
 from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.load import load_shard
-from graphfence.inference.checkpoints.seeded.weights import seeded_spec
+from graphfence.inference.checkpoints.seeded.configs import seeded_config
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.experts.route import best_experts
 from graphfence.inference.kernels.linear import exact_tiles
@@ -32,7 +33,7 @@ from graphfence.inference.kernels.reference import reference
 from graphfence.inference.kernels.tuned_exact import TunedExact
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.cache import PagedCache
-from graphfence.inference.runtime.exact import cut_sums, exact_spec, require_fixed_order
+from graphfence.inference.runtime.exact import exact_spec, require_fixed_order
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 ALONE, SHARED = TunedExact(alone=True), TunedExact(alone=False)
@@ -132,14 +133,13 @@ def test_a_traced_decoder_gives_transformers_logits_and_a_lone_token_s_bits(fami
     weights = find_weights(open_checkpoint(str(tmp_path)))
     weights = replace(weights, spec=exact_spec(weights.spec, True))
     decoder = Decoder(weights.spec, Group(), ALONE, torch.device(DEVICE), torch.float16)
-    cut_sums(decoder, True)
     load_shard(decoder, weights)
     cache = PagedCache(decoder)
     cache.grow(4)
 
     def logits(step, tokens):
         batch = replace(batch_of([0] * len(tokens))[0], tokens=integers(tokens))
-        return decoder.logits(step(batch, cache.layers)).cpu()
+        return decoder.logits(step(batch.tokens, [batch] * 2, cache.states)).cpu()
 
     found = logits(torch.compile(decoder, backend="aot_eager", fullgraph=True), [5, 77])
     assert relative_error(found, torch.cat([logits_of(peer, [5]), logits_of(peer, [77])])) < 3e-3
@@ -147,10 +147,9 @@ def test_a_traced_decoder_gives_transformers_logits_and_a_lone_token_s_bits(fami
 
 
 def test_a_card_whose_order_follows_the_tile_is_refused():
-    spec = exact_spec(replace(seeded_spec("random:micro"), width=16), True)
+    spec = exact_spec(read_config(seeded_config("random:micro") | {"hidden_size": 16})[1], True)
     decoder = Decoder(spec, Group(0, 8), SHARED, torch.device(DEVICE), HALF)
-    cut_sums(decoder, True)
-    decoder.layers[0].out.weight.normal_()
+    decoder.layers[0].attention.out.weight.normal_()
     require_fixed_order(decoder)
     decoder.ops = Mock(project=lambda x, *rest: SHARED.project(x, *rest) * (1 + len(x) * 1e-15))
     with pytest.raises(InputError, match="cannot be exact"):

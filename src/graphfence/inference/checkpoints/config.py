@@ -1,11 +1,11 @@
-"""A Hugging Face `config.json`, in any of its spellings, as a `Spec`."""
+"""Turns a Hugging Face `config.json` into a `Spec`, through the family of its `model_type`."""
 
 import json
 from typing import TYPE_CHECKING, Any
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.checkpoints.families import FAMILIES
-from graphfence.inference.checkpoints.fields import require_among, require_count, unsupported
+from graphfence.inference.models.family import families
+from graphfence.inference.models.fields import require_among, require_count, unsupported
 from graphfence.inference.models.spec import Spec
 
 if TYPE_CHECKING:
@@ -18,21 +18,20 @@ _SIZES = (
     "num_hidden_layers",
     "num_attention_heads",
 )
-# Past any real model, and short of a table of layers or of frequencies that fills the memory.
+# These limits exceed any real model. They keep a bad config from filling the host's memory.
 _MOST = {
     "num_hidden_layers": 1 << 12,
     "head_dim": 1 << 16,
     "num_experts": 1 << 10,
     "num_local_experts": 1 << 10,
 }
-# transformers heeds these in any family. With another value it runs another model than we would.
+# transformers applies these fields in every family, and we support only the values listed here.
 _ONLY: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
     "per_layer_config": (None, {}),
     "configuration_files": (None, [], ["config.json"]),
     "transformers_weights": (None, "model.safetensors", "model.safetensors.index.json"),
 }
-_TEXT = "gemma3_text"
 _OTHER_FAMILIES = ", or load it with transformers and call graphfence.parallelize(model)"
 
 
@@ -42,11 +41,11 @@ def read_config(fields: dict[str, Any]) -> tuple["PreTrainedConfig", Spec]:
     from transformers import AutoConfig
 
     if fields["model_type"] == "mistral" and "layer_types" in fields:
-        # So does transformers when it reads a file. Mistral's own class slides in every layer.
+        # transformers makes the same switch, because its Mistral has a window in every layer.
         fields = {**fields, "model_type": "ministral"}
     try:
         config = AutoConfig.for_model(**json.loads(json.dumps(fields), object_hook=_number))
-        return config, FAMILIES[config.model_type](config)
+        return config, families()[config.model_type].read(config)
     except InputError:
         raise
     except Exception as error:  # transformers validates with errors of many classes
@@ -59,8 +58,8 @@ def _number(value: dict[str, Any]) -> object:
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    require_among("model_type", fields.get("model_type"), FAMILIES, _OTHER_FAMILIES)
-    nested = fields["model_type"] == "gemma3"
+    require_among("model_type", fields.get("model_type"), families(), _OTHER_FAMILIES)
+    nested = families()[fields["model_type"]].text_model
     classes = fields.get("architectures") or []
     for name in classes if isinstance(classes, list) else [classes]:
         if not str(name).endswith("ForConditionalGeneration" if nested else "ForCausalLM"):
@@ -72,8 +71,8 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
     if nested:
         if not isinstance(text := fields.get("text_config"), dict):
             raise unsupported("text_config", text)
-        require_among("in text_config, model_type", text.get("model_type", _TEXT), [_TEXT])
-        # Gemma's own checkpoints leave out the sizes that have their defaults.
+        require_among("in text_config, model_type", text.get("model_type", nested), [nested])
+        # Published configs of this kind leave out the sizes that have their default values.
         _refuse_values(text, tuple(name for name in _SIZES if name in text))
 
 

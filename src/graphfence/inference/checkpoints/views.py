@@ -1,4 +1,7 @@
-"""Stored tensors under the names of `names`, with a plain matrix for each expert's projection."""
+"""Presents a checkpoint's tensors under the names that the layers ask for.
+
+Other spellings are renamed, and a tensor that fuses all experts becomes a view for each of them.
+"""
 
 import math
 import re
@@ -8,13 +11,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.names import Names, names_of
 from graphfence.inference.checkpoints.stored import Entry
+from graphfence.inference.layers.experts import Experts
 from graphfence.inference.models.spec import Spec
 
-# What Gemma 3 has beside its text model.
+# The parts of a multimodal checkpoint that lie outside its text model.
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-# By the ending of a tensor of all experts: that of one expert's, and the tensor's dimensions.
+# For each ending of a fused tensor's name: the ending for one expert, and the number of dimensions.
 _ENDINGS = {
     "": ("weight", 3),
     "_bias": ("bias", 2),
@@ -27,7 +30,7 @@ _OF_ALL_EXPERTS = re.compile(rf"(.*\.experts)\.(gate_up|down)_proj({'|'.join(_EN
 
 @dataclass(frozen=True, slots=True)
 class ExpertEntry(Entry):
-    """One `expert`'s `rows` in the tensor `name`. Dimensions after the rows count as one."""
+    """Some `rows` of one `expert` in the fused tensor `name`. Later dimensions are flattened."""
 
     expert: int
     rows: range
@@ -43,41 +46,42 @@ class ExpertEntry(Entry):
 
 
 def plain_entries(entries: Mapping[str, Entry], spec: Spec) -> dict[str, Entry]:
-    names = names_of(spec.family)
+    experts = spec.experts
     plain: dict[str, Entry] = {}
     for name, entry in entries.items():
         if _VISION.match(name):
             continue
-        for alias, ours in names.aliases:
+        for alias, ours in spec.aliases:
             name = name.replace(alias, ours)
-        if spec.experts is not None and (match := _OF_ALL_EXPERTS.fullmatch(name)):
-            plain |= dict(_by_expert(entry, spec.experts.count, names, *match.groups()))
+        if experts is not None and (match := _OF_ALL_EXPERTS.fullmatch(name)):
+            plain |= dict(_by_expert(entry, experts, *match.groups()))
         else:
             plain[name] = entry
     return plain
 
 
 def _by_expert(
-    entry: Entry, count: int, names: Names, experts: str, projection: str, ending: str
+    entry: Entry, experts: Experts, prefix: str, projection: str, ending: str
 ) -> Iterator[tuple[str, Entry]]:
-    kind, dimensions = _ENDINGS[ending]
+    (kind, dimensions), count = _ENDINGS[ending], experts.count
     if len(entry.shape) != dimensions or entry.shape[0] != count:
         raise InputError(
             f"{entry.name} is {list(entry.shape)} in {entry.file.name}, but config.json calls for "
             f"{dimensions} dimensions and {count} experts: see num_local_experts or num_experts"
         )
-    transposed = names.interleaved and kind == "weight"
+    transposed = experts.interleaved and kind == "weight"
     outputs, *inputs = reversed(entry.shape[1:]) if transposed else entry.shape[1:]
     inputs = [math.prod(inputs)] if inputs else []
-    rows, (gate, up, down) = range(outputs), names.expert
+    modules = (*experts.gate_up_modules, experts.down_module)
+    rows, (gate, up, down) = range(outputs), (name.rpartition(".")[2] for name in modules)
     if projection == "down":
         parts = {down: rows}
-    elif names.interleaved:
+    elif experts.interleaved:
         parts = {gate: rows[::2], up: rows[1::2]}
     else:
         parts = {gate: rows[: outputs // 2], up: rows[outputs // 2 :]}
     for expert in range(count):
         for module, part in parts.items():
-            stored = entry.file, entry.name, (len(part), *inputs), entry.dtype
-            view = ExpertEntry(*stored, expert, part, transposed)
-            yield f"{experts}.{expert}.{module}.{kind}", view
+            shape = (len(part), *inputs)
+            view = ExpertEntry(entry.file, entry.name, shape, entry.dtype, expert, part, transposed)
+            yield f"{prefix}.{expert}.{module}.{kind}", view

@@ -1,28 +1,27 @@
 """Finds a checkpoint's weights, and checks them against its config."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import torch
 
-from graphfence.distributed.plan import Shard
 from graphfence.inference.checkpoints.adapters.merged import MergedWeights, merge
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.checkpoints.layout import EMBEDDING, HEAD, pieces
 from graphfence.inference.checkpoints.quantized.config import Quantization
 from graphfence.inference.checkpoints.quantized.entry import QuantizedEntry
 from graphfence.inference.checkpoints.quantized.layouts import quantized_entries
-from graphfence.inference.checkpoints.quantized.selection import (
-    format_of,
-    parameters,
-    rows_of,
-    share_read,
-)
+from graphfence.inference.checkpoints.quantized.repack import repack_scheme
 from graphfence.inference.checkpoints.seeded.weights import SeededWeights
 from graphfence.inference.checkpoints.stored import StoredWeights, open_weights
 from graphfence.inference.checkpoints.views import plain_entries
-from graphfence.inference.models.spec import Spec
+from graphfence.inference.kernels.linear.formats import Format
+from graphfence.inference.kernels.linear.lossless import room_for
+from graphfence.inference.layers.parameters import ParameterSpec
+from graphfence.inference.layers.shard import Shard
+from graphfence.inference.models.spec import EMBEDDING, HEAD, Spec
 
 log = logging.getLogger(__name__)
 
@@ -33,27 +32,49 @@ class Weights:
 
     spec: Spec
     source: StoredWeights | MergedWeights | SeededWeights
-    # The tensors that stay in the checkpoint's own narrow format, or the one that all are put in.
+    # The tensors that stay in the checkpoint's own quantized format.
     quantized: Mapping[str, QuantizedEntry] = field(default_factory=dict)
+    # The format to which `--weights` converts every matrix.
     repack: str | None = None
 
+    def format_of(self, parameter: ParameterSpec, dtype: torch.dtype) -> Format | None:
+        """The quantized format in which a rank holds a parameter, or None if it is in `dtype`.
+
+        A lossless matrix may turn out to need more room for outliers, or to stay in `dtype`.
+        """
+        # A router is small, and rounding it would change which experts run.
+        if parameter.role in ("vector", "router") or not (self.repack or self.quantized):
+            return None
+        columns, width = parameter.sources[0].block[1], parameter.sources[0].shape[1]
+        if self.repack is not None:
+            if (scheme := repack_scheme(self.repack, parameter.role)) is None:
+                return None
+            outliers = room_for(len(columns)) if self.repack == "lossless" else 0
+            return replace(scheme.format(columns, width, dtype), outliers=outliers)
+        parts = list(parameter.slices())
+        entries = [self.quantized[part.name] for part in parts if part.name in self.quantized]
+        if len(entries) < len(parts) or len({entry.scheme for entry in entries}) > 1:
+            return None
+        orders = 0
+        if any(entry.order for entry in entries):
+            # Each tensor has its own order of columns, which is stored once for each run of rows.
+            tensors = groupby(parts, key=lambda part: part.name)
+            rows = [sum(len(part.block[0]) for part in same) for _, same in tensors]
+            orders = sum(rows) // math.gcd(*rows)
+        return entries[0].scheme.format(columns, width, dtype, orders)
+
     def bytes_held(self, shard: Shard, dtype: torch.dtype) -> int:
-        """Of a shard's matrices. Lossless ones are counted as if they had few outliers."""
-        saved = sum(saved for _, saved in self._savings(shard, dtype))
-        return self.spec.weights_held(shard) * dtype.itemsize - saved
+        """The size of a rank's matrices. Lossless ones are counted as if they had few outliers."""
+        return sum(self._nbytes(each, dtype) for each in self.spec.matrices(shard).values())
 
     def bytes_per_step(self, shard: Shard, dtype: torch.dtype, batch: int = 1) -> int:
-        """What a decode step reads of them."""
-        savings = self._savings(shard, dtype)
-        saved = sum(saved * share_read(self.spec, name, batch) for name, saved in savings)
-        return self.spec.weights_per_step(shard, batch) * dtype.itemsize - round(saved)
+        """How many of those bytes a decode step of `batch` sequences reads."""
+        matrices = self.spec.matrices(shard).values()
+        return round(sum(self._nbytes(each, dtype) * each.share_read(batch) for each in matrices))
 
-    def _savings(self, shard: Shard, dtype: torch.dtype) -> Iterator[tuple[str, int]]:
-        if self.repack or self.quantized:
-            for name, parts in parameters(self.spec, shard).items():
-                if format := format_of(parts, self.quantized, self.repack, dtype):
-                    rows = rows_of(parts)
-                    yield name, rows * format.columns * dtype.itemsize - format.nbytes(rows)
+    def _nbytes(self, matrix: ParameterSpec, dtype: torch.dtype) -> int:
+        (rows, columns), format = matrix.shape, self.format_of(matrix, dtype)
+        return format.nbytes(rows) if format else rows * columns * dtype.itemsize
 
 
 def find_weights(checkpoint: Checkpoint) -> Weights:
@@ -84,29 +105,32 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     unused = sorted(stored.entries.keys() - shapes.keys())
     if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
         log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
-    quantized = _staying_narrow(spec, stored, merged) if stated.layout else {}
+    quantized = _staying_quantized(spec, stored, merged) if stated.layout else {}
     return Weights(spec, merged or stored, quantized, stated.repack)
 
 
-def _staying_narrow(
+def _staying_quantized(
     spec: Spec, stored: StoredWeights, merged: MergedWeights | None
 ) -> dict[str, QuantizedEntry]:
     found = {name: e for name, e in stored.entries.items() if isinstance(e, QuantizedEntry)}
     if adapted := [found.pop(name) for name in (merged.updates if merged else ()) if name in found]:
         log.warning("the adapter changes %d quantized matrices, which are widened", len(adapted))
-    mixed = [
-        parts[0].name
-        for parts in parameters(spec, spec.shards(1)[0]).values()
-        if len({found[part.name].scheme if part.name in found else None for part in parts}) > 1
-    ]
+    mixed = []
+    for parameter in spec.parameters(spec.shards(1)[0]).values():
+        names = [part.name for part in parameter.slices()]
+        if len({found[name].scheme if name in found else None for name in names}) > 1:
+            mixed.append(names[0])
     if mixed:
         log.warning(
             "projections that run as one matrix differ in format, and are widened: "
             "in %d places, such as at %s",
-            *(len(mixed), mixed[0]),
+            len(mixed),
+            mixed[0],
         )
     return found
 
 
 def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    return {piece.name: piece.shape for piece in pieces(spec, spec.shards(1)[0])}
+    """The name and shape of every tensor that the model needs from a checkpoint."""
+    parameters = spec.parameters(spec.shards(1)[0]).values()
+    return {part.name: part.shape for each in parameters for part in each.slices()}

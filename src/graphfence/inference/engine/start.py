@@ -88,6 +88,6 @@ def _fixed_cache(workers: Workers, tokens: int) -> int:
 def _server_pages(spec: Spec, options: Options) -> int:
     tokens = SLOTS * spec.context
     if options.device == "cpu":
-        token_bytes = spec.cache_per_step(spec.shards(1)[0], 1) * options.torch_dtype.itemsize
+        token_bytes = spec.cache_bytes(spec.shards(1)[0], options.torch_dtype, context=1)
         tokens = min(tokens, _CPU_SERVER_BYTES // token_bytes)
     return -(-tokens // PAGE_TOKENS)

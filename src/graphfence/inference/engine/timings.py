@@ -32,9 +32,10 @@ class Stopwatch:
         assert weights is not None
         for shard in spec.shards(model.ranks):
             read += weights.bytes_per_step(shard, dtype, len(decoded)) * max(decoded.values())
+            states = [each for state in spec.states(shard, dtype) for each in state.values()]
             for each, count in decoded.items():
                 midway = len(each.request.prompt) + len(each.token_ids) - count // 2
-                read += spec.cache_per_step(shard, midway) * count * dtype.itemsize
+                read += sum(state.bytes_read(midway) for state in states) * count
         tokens = sum(decoded.values())
         counts = self._engine.statistics()
         # A step reads the target once, however many tokens it keeps.

@@ -1,134 +1,122 @@
-"""Everything in which the supported decoders differ."""
+"""A whole model as plain data: its layers, and what surrounds them."""
 
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from graphfence.distributed.plan import Shard, columns, plan_shards
+import torch
+
 from graphfence.errors import InputError
-from graphfence.inference.kernels.ops import SILU, Activation
+from graphfence.inference.layers.base import FeedForward, Mixer, StateSpec, Sublayer
+from graphfence.inference.layers.experts import Experts
+from graphfence.inference.layers.norm import Norms
+from graphfence.inference.layers.parameters import Parameters, ParameterSpec, TensorSlice
+from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard, aligned_split
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
-class Rope:
-    """The angle by which each pair of a head turns per token, and a factor on the result.
+class Layer:
+    """A mixer and then a feed-forward. Several feed-forwards all take the same input."""
 
-    Pairs past the `frequencies` stay as they are, so with none there is no RoPE.
-    """
+    mixer: Mixer
+    feed_forwards: tuple[FeedForward, ...]
 
-    frequencies: tuple[float, ...] = field(repr=False)
-    scale: float = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class Experts:
-    """`count` MLPs of `mlp` columns each, of which a token takes the `chosen` best."""
-
-    count: int
-    chosen: int
-    mlp: int
-    # Whether the chosen experts' weights add up to 1, or those of all experts.
-    renormalizes: bool = True
-    # In the router too.
-    bias: bool = False
-
-    def used_by(self, tokens: int) -> float:
-        """How many of them so many tokens choose, if they choose at random."""
-        return self.count * (1 - (1 - self.chosen / self.count) ** tokens)
+    def __iter__(self) -> Iterator[Sublayer]:
+        return iter((self.mixer, *self.feed_forwards))
 
 
-@dataclass(frozen=True, slots=True)
-class LayerSpec:
-    rope: Rope
-    # How many tokens its attention sees, or 0 for all.
-    window: int = 0
-    # Queries and keys are normalized head by head, or across all heads.
-    head_norms: bool = False
-    norms_across_heads: bool = False
-    # Whether attention and the MLP each have a norm on their input, and on their output.
-    norms_before: bool = True
-    norms_after: bool = False
-    sinks: bool = False
-    activation: Activation = SILU
-    # A layer has a dense MLP, experts, or both side by side.
-    dense: bool = True
-    experts: Experts | None = None
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Spec:
-    """Where no layer has a dense MLP, `mlp` is an expert's."""
+    """What a family makes of a config. It can be pickled, and needs no transformers."""
 
+    model_type: str
     vocabulary: int
-    width: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_width: int
+    hidden_size: int
+    # The most tokens that a sequence can have.
     context: int
-    layers: tuple[LayerSpec, ...]
-    attention_scale: float
-    eps: float = 1e-5
+    layers: tuple[Layer, ...]
+    final_norm: Norms
+    # Whether the embedding also serves as the output head.
     tied: bool = False
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
-    # If not 0, the shards' edges in the columns of every MLP and expert are multiples of it.
-    mlp_chunk: int = 0
-    # What a norm adds to its stored weight.
-    norm_offset: float = 0.0
-    # The `model_type` whose tensor names the checkpoint has.
-    family: str = "llama"
+    # Pairs of (another spelling of a part of a tensor's name, the spelling that the layers use).
+    aliases: tuple[tuple[str, str], ...] = ()
+    # Set for a model that is to run with `--exact`.
+    exact: ExactChunks | None = None
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        return [sublayer for layer in self.layers for sublayer in layer]
 
     @property
     def experts(self) -> Experts | None:
-        """All layers that have experts have the same."""
-        return next((layer.experts for layer in self.layers if layer.experts), None)
+        """The first mixture of experts, if the model has any."""
+        return next((each for each in self.sublayers if isinstance(each, Experts)), None)
 
     def shards(self, ranks: int) -> list[Shard]:
-        sizes = self.heads, self.kv_heads, self.mlp, self.vocabulary
-        shards = plan_shards(*sizes, ranks, self.mlp_chunk)
-        if (experts := self.experts) is None:
-            return shards
-        if ranks > experts.mlp:
-            raise InputError(
-                f"{ranks} ranks, but this model's experts have {experts.mlp} columns: "
-                f"use --ranks {experts.mlp} or fewer"
-            )
-        parts = columns(experts.mlp, ranks, self.mlp_chunk)
-        return [replace(shard, experts=part) for shard, part in zip(shards, parts, strict=True)]
+        """Each rank's shard. Raises an `InputError` if the model cannot be split so many ways."""
+        if ranks < 1:
+            raise InputError(f"{ranks} ranks: use --ranks 1 or more")
+        tokens = RankLimit(self.vocabulary, f"this model has {self.vocabulary} tokens")
+        limits = [each.rank_limit(self.exact) for each in self.sublayers]
+        most, reason = min([*limits, tokens], key=lambda limit: limit.ranks)
+        if ranks > most:
+            raise InputError(f"{ranks} ranks, but {reason}: use --ranks {most} or fewer")
+        parts = enumerate(aligned_split(self.vocabulary, ranks))
+        return [Shard(rank, ranks, vocabulary, self.exact) for rank, vocabulary in parts]
 
-    def weights_per_step(self, shard: Shard, batch: int = 1) -> int:
-        """The elements of a shard's matrices that a decode step reads."""
-        experts = self.experts
-        return self._weights(shard, experts.used_by(batch) if experts else 0)
+    def outer_parameters(self, shard: Shard) -> Parameters:
+        """The parameters outside the layers: the embedding, the final norm and the output head."""
+        shape = self.vocabulary, self.hidden_size
+        block = shard.vocabulary, range(self.hidden_size)
+        head = ParameterSpec((TensorSlice(HEAD, shape, block),), role="vocabulary")
+        # A step looks up only a few rows of the embedding, unless it is the head too.
+        embedding = replace(
+            head, sources=(TensorSlice(EMBEDDING, shape, block),), read_probability=float(self.tied)
+        )
+        return {
+            "embedding.weight": embedding,
+            "norm": self.final_norm.weight("model.norm", self.hidden_size),
+            "head.weight": None if self.tied else head,
+        }
+
+    def parameters(self, shard: Shard) -> dict[str, ParameterSpec]:
+        """All of a rank's parameters, under the names that they have in the `Decoder`."""
+        found = {name: each for name, each in self.outer_parameters(shard).items() if each}
+        for index, layer in enumerate(self.layers):
+            for sublayer in layer:
+                found |= {
+                    f"layers.{index}.{sublayer.name}.{name}": replace(
+                        each, prefix=f"model.layers.{index}."
+                    )
+                    for name, each in sublayer.all_parameters(shard).items()
+                    if each is not None
+                }
+        return found
+
+    def matrices(self, shard: Shard) -> dict[str, ParameterSpec]:
+        """The weight of each of a rank's `Linear`s, under the name of that module."""
+        found = self.parameters(shard).items()
+        return {name.removesuffix(".weight"): each for name, each in found if each.role != "vector"}
+
+    def states(self, shard: Shard, dtype: torch.dtype) -> list[dict[str, StateSpec]]:
+        """What each layer keeps between steps on a rank."""
+        return [layer.mixer.state(shard, dtype) for layer in self.layers]
 
     def weights_held(self, shard: Shard) -> int:
-        experts, embedding = self.experts, (not self.tied) * len(shard.vocabulary) * self.width
-        return self._weights(shard, experts.count if experts else 0) + embedding
+        """The number of elements in a rank's matrices."""
+        return sum(math.prod(matrix.shape) for matrix in self.matrices(shard).values())
 
-    def cache_per_step(self, shard: Shard, context: int) -> int:
-        """The elements of one sequence's cache that a decode step reads."""
-        tokens = sum(min(context, layer.window or context) for layer in self.layers)
-        return 2 * len(shard.kv) * self.head_width * tokens
+    def weights_per_step(self, shard: Shard, batch: int = 1) -> int:
+        """How many of those elements a decode step of `batch` sequences reads."""
+        matrices = self.matrices(shard).values()
+        return round(sum(math.prod(each.shape) * each.share_read(batch) for each in matrices))
 
-    def inner_bytes(self, shard: Shard, itemsize: int) -> int:
-        """A bound on one token's activations inside an MLP."""
-        dense, experts = 4 * itemsize * len(shard.mlp), self.experts
-        if experts is None:
-            return dense
-        return dense + experts.chosen * (4 * itemsize * len(shard.experts) + 12 * self.width)
-
-    def _weights(self, shard: Shard, experts: float) -> int:
-        rows = float(len(shard.vocabulary))
-        for layer in self.layers:
-            rows += 2 * (len(shard.query) + len(shard.kv)) * self.head_width
-            rows += layer.dense * 3 * len(shard.mlp)
-            if layer.experts is not None:
-                rows += layer.experts.count + experts * 3 * len(shard.experts)
-        return round(rows * self.width)
-
-
-def features(heads: range, spec: Spec) -> range:
-    return range(heads.start * spec.head_width, heads.stop * spec.head_width)
+    def cache_bytes(self, shard: Shard, dtype: torch.dtype, context: int) -> int:
+        """The bytes of a rank's cache that a decode step reads for a sequence of this length."""
+        states = self.states(shard, dtype)
+        return sum(each.bytes_read(context) for state in states for each in state.values())

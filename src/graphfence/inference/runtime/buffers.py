@@ -57,12 +57,13 @@ class Buffers:
         integers = torch.zeros(0, dtype=torch.int32, device=decoder.device)
         self._inputs = integers.new_zeros((6, STEP_TOKENS))
         self._layout = self._inputs[_LAYOUT].detach()
-        self._arrivals = integers.new_zeros(MAX_SPLITS * len(decoder.shard.query))
+        heads = max(len(decoder.shard.heads(layer.mixer.heads)) for layer in decoder.spec.layers)
+        self._arrivals = integers.new_zeros(MAX_SPLITS * heads)
         self._first_pages = [integers.new_zeros(REACHES[-1] // PAGE_TOKENS) for _ in range(tables)]
         self._chosen = integers.new_zeros(SLOTS)
         self._scores = integers.new_zeros((SLOTS, 1 + 2 * MAX_LOGPROBS), dtype=torch.float32)
         # Carries the residual stream from a step's first graph to its second.
-        self.hidden = self._scores.new_empty((STEP_TOKENS, decoder.spec.width))
+        self.hidden = self._scores.new_empty((STEP_TOKENS, decoder.spec.hidden_size))
         self._given: dict[tuple[int, int], StepInputs] = {}
         self._choosing: dict[int, Choosing] = {}
         adopt(self._layout)

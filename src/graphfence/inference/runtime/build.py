@@ -15,12 +15,7 @@ from graphfence.inference.kernels.exact import Exact
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.exact import (
-    cut_sums,
-    exact_spec,
-    require_fixed_order,
-    require_whole_words,
-)
+from graphfence.inference.runtime.exact import exact_spec, require_fixed_order, require_whole_words
 from graphfence.inference.runtime.job import Place
 from graphfence.inference.runtime.memory import require_memory
 from graphfence.inference.runtime.modes import MODE_CLASSES
@@ -34,14 +29,13 @@ log = logging.getLogger(__name__)
 def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
     if options.exact:
         weights = replace(weights, spec=exact_spec(weights.spec, options.tuned))
-        require_whole_words(weights, options.tuned)
+        if options.tuned:
+            require_whole_words(weights)
     spec, dtype = weights.spec, options.torch_dtype
     require_memory(weights, place.group.size, place.device, dtype)
-    buffer = _symmetric_buffer(spec.width, options, place)
+    buffer = _symmetric_buffer(spec.hidden_size, options, place)
     ops = _ops(options, place.group)
     decoder = Decoder(spec, place.group, ops, place.device, dtype, buffer, deferred=True)
-    if options.exact:
-        cut_sums(decoder, options.tuned)
     load_shard(decoder, weights)
     if options.exact and options.tuned:
         require_fixed_order(decoder)

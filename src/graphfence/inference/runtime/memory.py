@@ -1,4 +1,4 @@
-"""Refuses a model that cannot fit, sizes the cache, and explains it when memory runs out anyway."""
+"""Refuses a model that cannot fit, sizes the cache, and explains an out-of-memory error."""
 
 import math
 import os
@@ -9,19 +9,18 @@ import torch
 
 from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec
+from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS
 
 
 def require_memory(
     model: Weights | Spec, ranks: int, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Judges the largest shard against the whole device, so that all ranks come to one answer.
+    """Compares the largest shard with the device's total memory, so that all ranks agree.
 
-    A bare `Spec` is taken to have all its weights in `dtype`.
+    A bare `Spec` is counted as if all its weights were in `dtype`.
     """
     total = _total_bytes(device)
     if isinstance(model, Spec):
@@ -35,38 +34,37 @@ def require_memory(
         )
 
 
-def affordable_pages(decoder: Decoder, pages: int, sharers: int) -> int:
-    """How far a cache of `pages` can grow now, on a device that so many ranks use."""
-    spec, device, itemsize = decoder.spec, decoder.device, decoder.dtype.itemsize
-    page_bytes = spec.cache_per_step(decoder.shard, 1) * PAGE_TOKENS * itemsize
+def affordable_pages(decoder: Decoder, cache: PagedCache, sharers: int) -> int:
+    """The most pages to which `cache` can grow now, on a device that `sharers` ranks use."""
+    device, page_bytes = decoder.device, sum(cache.page_bytes)
     if device.type != "cuda":
-        # The other half of a host's memory is for everything else that runs there.
+        # Half of the host's memory is left for everything else that runs there.
         spare = _total_bytes(device) // sharers - sum(each.nbytes for each in decoder.parameters())
         return spare // 2 // page_bytes
     torch.cuda.empty_cache()
-    free, held = torch.cuda.mem_get_info(device)[0] // sharers, pages * page_bytes
-    # While it grows, one layer's keys or values are there twice.
-    spare = free + held - held // (2 * len(spec.layers))
+    free = torch.cuda.mem_get_info(device)[0] // sharers
+    # The cache's own memory is reused, except that a tensor exists twice while it grows.
+    spare = free + cache.pages * (page_bytes - max(cache.page_bytes))
     return (spare - min(_working_bytes(decoder), spare // 2)) // page_bytes
 
 
 def _working_bytes(decoder: Decoder) -> int:
-    """For the largest step: its activations and logits, in a warm-up and again in the graphs."""
-    spec, shard = decoder.spec, decoder.shard
-    activations = STEP_TOKENS * (32 * spec.width + spec.inner_bytes(shard, decoder.dtype.itemsize))
-    # The reference ops sort the logits, and keep many more copies of them.
-    copies = 6 if decoder.dtype.itemsize == 2 else 16
-    return 2 * (activations + copies * 4 * SLOTS * spec.vocabulary + _widened(decoder)) + (1 << 30)
-
-
-def _widened(decoder: Decoder) -> int:
-    """A large batch multiplies by a passing copy of a narrow matrix, but for the experts'."""
-    sizes = (
-        math.prod(each.shape) * decoder.dtype.itemsize
-        for name, each in decoder.named_modules()
-        if isinstance(each, Linear) and each.format and ".experts_" not in name
+    """The largest step's activations and logits, once for its warm-up and once for its graph."""
+    spec, shard, itemsize = decoder.spec, decoder.shard, decoder.dtype.itemsize
+    inner = max(
+        sum(each.activation_bytes(shard, itemsize) for each in layer.feed_forwards)
+        for layer in spec.layers
     )
-    return max(sizes, default=0)
+    activations = STEP_TOKENS * (32 * spec.hidden_size + inner)
+    # The reference ops sort the logits, and so keep many more copies of them.
+    logits = (6 if itemsize == 2 else 16) * 4 * SLOTS * spec.vocabulary
+    # A large batch multiplies by a temporary 16-bit copy of a quantized matrix, except for experts.
+    dequantized = [
+        math.prod(each.shape) * itemsize
+        for name, each in spec.matrices(shard).items()
+        if each.role != "experts" and decoder.get_submodule(name).format
+    ]
+    return 2 * (activations + logits + max(dequantized, default=0)) + (1 << 30)
 
 
 def _total_bytes(device: torch.device) -> int:

@@ -1,50 +1,70 @@
-"""Which page table each layer goes by, and in which tensor its pages lie."""
+"""Which page table each layer uses, and which layers keep their pages in the same tensors.
+
+Layers with a sliding window get page tables of their own, so that their old pages can be freed.
+All tables draw on one pool of pages, so a freed page can serve any of them.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 
+import torch
+
 from graphfence.inference.models.spec import Spec
 
-# Each costs a step one small kernel.
+# Each table costs a step one small kernel.
 _MOST_TABLES = 8
-# A layout is chosen for sequences that are so many windows long.
-_WINDOWS = 4
+# The layout is chosen for sequences that are this many windows long.
+_TYPICAL_WINDOWS = 4
 
 
 @dataclass(frozen=True, slots=True)
 class PageLayout:
-    """A page holds one table's layers, each in a tensor of its own. All tables share the tensors.
-
-    A table whose window is not 0 gives back the pages that it has passed. Those with 0 come first.
-    """
-
+    # For each page table: its window, or 0 if it keeps every page. Those with 0 come first.
     windows: tuple[int, ...]
-    # For each layer.
+    # For each layer: its page table, and its place among that table's layers. Layers that have the
+    # same place and the same shape of state share tensors, in which they use different pages.
     tables: tuple[int, ...]
-    tensors: tuple[int, ...]
+    places: tuple[int, ...]
 
 
-def whole_pages(spec: Spec) -> PageLayout:
-    """One table, which keeps all."""
+def single_table(spec: Spec) -> PageLayout:
+    """One page table for all layers, which keeps every page."""
     return PageLayout((0,), (0,) * len(spec.layers), tuple(range(len(spec.layers))))
 
 
 def by_window(spec: Spec) -> PageLayout:
-    """The layout that takes the least memory, though a window's last table may not be full."""
-    own = [layer.window if layer.window < spec.context else 0 for layer in spec.layers]
-    counts, length = Counter(own), _WINDOWS * max(own)
+    """The layout that takes the least memory. It follows the whole model, so all ranks agree."""
+    states = spec.states(spec.shards(1)[0], torch.bfloat16)
+    paged = [{name: each for name, each in state.items() if each.paged} for state in states]
+    windows = {
+        layer: each.window if each.window < spec.context else 0
+        for layer, state in enumerate(paged)
+        for each in state.values()
+    }
+    if not (length := _TYPICAL_WINDOWS * max(windows.values(), default=0)):
+        return single_table(spec)
 
-    def windows(depth: int) -> list[int]:
-        return [window for window in sorted(counts) for _ in range(0, counts[window], depth)]
+    def memory(layout: PageLayout) -> int:
+        tensors = {
+            (place, name, each.heads, each.shape, each.dtype): each.entry_bytes
+            for place, state in zip(layout.places, paged, strict=True)
+            for name, each in state.items()
+        }
+        return sum(tensors.values()) * sum(window or length for window in layout.windows)
 
-    def tokens(depth: int) -> int:
-        return depth * sum(window or length for window in windows(depth))
+    depths = range(max(Counter(windows.values()).values()), 0, -1)
+    layouts = (_layout(windows, depth, len(spec.layers)) for depth in depths)
+    allowed = (layout for layout in layouts if len(layout.windows) <= _MOST_TABLES)
+    return min([single_table(spec), *allowed], key=memory)
 
-    depths = [depth for depth in range(len(own), 0, -1) if len(windows(depth)) <= _MOST_TABLES]
-    depth = min(depths, key=tokens, default=0)
-    if not depth or tokens(depth) >= len(own) * length:
-        return whole_pages(spec)
-    places = [divmod(own[:layer].count(window), depth) for layer, window in enumerate(own)]
-    firsts = map(windows(depth).index, own)
-    tables = (first + table for first, (table, _) in zip(firsts, places, strict=True))
-    return PageLayout(tuple(windows(depth)), tuple(tables), tuple(tensor for _, tensor in places))
+
+def _layout(windows: dict[int, int], depth: int, layers: int) -> PageLayout:
+    """Puts up to `depth` layers with the same window into each table."""
+    table_windows: list[int] = []
+    tables, places = [0] * layers, [0] * layers
+    for window in sorted(set(windows.values())):
+        for index, layer in enumerate(each for each in windows if windows[each] == window):
+            if index % depth == 0:
+                table_windows.append(window)
+            tables[layer], places[layer] = len(table_windows) - 1, index % depth
+    return PageLayout(tuple(table_windows), tuple(tables), tuple(places))

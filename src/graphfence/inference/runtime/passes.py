@@ -22,8 +22,8 @@ class Passes:
 
     def forward(self, size: int, reach: int) -> Tensor:
         given, cache = self.buffers.given(size, reach), self.cache
-        pages = cache.tables, cache.layout.tables, cache.history
-        return self._forward(self.decoder, given, self._slots, cache.layers, *pages)
+        pages = cache.tables, cache.table_of_layer, cache.history
+        return self._forward(self.decoder, given, self._slots, cache.states, *pages)
 
     def choose(
         self, hidden: Tensor, needs: SamplingFlags, adjustments: Adjustments | None

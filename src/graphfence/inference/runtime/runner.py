@@ -78,7 +78,7 @@ class Runner:
         with self._working():
             self.mode.forget()
             self.cache.grow(pages)
-        self.cache.show(self.mode.adopt)
+        self.cache.register(self.mode.adopt)
 
     def launch(self, plan: Plan) -> Callable[[], Result]:
         """Returns a function that waits for the result."""

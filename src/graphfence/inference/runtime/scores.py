@@ -15,7 +15,7 @@ def score(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
     A small vocabulary leaves some of the best at minus infinity.
     """
     first, width = decoder.first_token, logits.shape[1]
-    if decoder.spec.mlp_chunk:
+    if decoder.spec.exact:
         peaks = decoder.group.stack(logits.amax(1)).amax(0)
         tallies = decoder.group.stack(tally(logits, peaks, tokens, first, MAX_LOGPROBS))
         return join_tallies(tallies, peaks)

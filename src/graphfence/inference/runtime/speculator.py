@@ -52,7 +52,7 @@ class Speculator(Runner):
         with self._working():
             self.cache.keep_history()
             if draft is not None:
-                self._draft = Passes(draft, mode, self.slots, self.cache.beside(draft))
+                self._draft = Passes(draft, mode, self.slots, self.cache.for_draft(draft))
 
     def _fill(self, plan: Plan) -> None:
         if not plan.drafts:

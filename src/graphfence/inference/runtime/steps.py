@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graphfence.inference.kernels.ops import Batch
-from graphfence.inference.models.decoder import Cache, Decoder
+from graphfence.inference.layers.base import State
+from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.buffers import Choosing, StepInputs
 from graphfence.inference.runtime.scores import column_of, score
 from graphfence.inference.runtime.slots import Adjustments, Slots
@@ -32,22 +33,22 @@ def forward(
     decoder: Decoder,
     given: StepInputs,
     slots: Slots,
-    cache: Cache,
+    states: list[State],
     tables: list[Tensor],
     table_of_layer: tuple[int, ...],
     history: Tensor | None,
 ) -> Tensor:
-    last, tokens, batches = (slots.last_tokens, slots.last_positions), given.tokens, []
+    last, tokens, located = (slots.last_tokens, slots.last_positions), given.tokens, []
     # The tokens pass through each, so that no compiler moves one after the embedding.
     for table, first_pages in zip(tables, given.first_pages, strict=True):
         tokens, positions, rows = decoder.ops.locate(
             tokens, given.positions, given.slots, *last, table, first_pages
         )
         rest = given.layout, table, given.arrivals, first_pages
-        batches.append(Batch(tokens, positions, given.slots, rows, *rest))
+        located.append(Batch(tokens, positions, given.slots, rows, *rest))
     if history is not None:
-        history[batches[0].rows] = tokens
-    return decoder(batches[-1], cache, by_layer=[batches[table] for table in table_of_layer])
+        history[located[0].rows] = tokens
+    return decoder(tokens, [located[table] for table in table_of_layer], states)
 
 
 def choose(

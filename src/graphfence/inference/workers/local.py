@@ -75,8 +75,7 @@ class Local:
     def grow(self, pages: int, least: int = 0) -> int:
         runner, group, device = self._runner, self.place.group, self.place.device
         sharers = group.size if device.type == "cpu" or self.place.shares_gpu else 1
-        plain = affordable_pages(runner.decoder, runner.cache.pages, sharers)
-        pages = min(pages, runner.cache.fitting(plain))
+        pages = min(pages, affordable_pages(runner.decoder, runner.cache, sharers))
         if group.name is not None:
             # The runner's stream may still be running collectives of this group.
             runner.synchronize()

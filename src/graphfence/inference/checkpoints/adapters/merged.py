@@ -11,8 +11,8 @@ from torch import Tensor
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.adapters.adapter import REMEDY, Adapter
 from graphfence.inference.checkpoints.files import ADAPTER_CONFIG
-from graphfence.inference.checkpoints.layout import EMBEDDING, HEAD
 from graphfence.inference.checkpoints.stored import FLOATS, Entry, StoredWeights
+from graphfence.inference.models.spec import EMBEDDING, HEAD
 
 _PREFIX = "base_model.model."
 

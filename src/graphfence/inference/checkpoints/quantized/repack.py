@@ -1,4 +1,7 @@
-"""`--weights`: rounds to nearest, with scales that are those of the whole matrix on every rank."""
+"""Quantizes weights while they load, for `--weights`, by rounding to the nearest value.
+
+Scales come from the whole matrix, so every rank count gives the same quantized model.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -13,21 +16,21 @@ _SCHEMES = {
     "int4": Scheme("int4", 128, "bfloat16", zeros=True),
     "lossless": Scheme("lossless"),
 }
-# The least scale, which keeps a row of zeros from a division by 0.
+# The smallest scale. It keeps a row of zeros from being divided by 0.
 _TINY = 2.0**-100
 
 
-def repack_scheme(weights: str, parameter: str) -> Scheme | None:
+def repack_scheme(weights: str, role: str) -> Scheme | None:
+    """The scheme for a matrix with this `ParameterSpec.role`, or None if it stays as it is."""
     if weights == "mxfp4":
-        # For a seeded model that stands in for a checkpoint with such experts.
-        return Scheme("fp4", 32, "uint8") if ".experts_" in parameter else None
+        # Only a seeded model asks for this, to stand in for a checkpoint with MXFP4 experts.
+        return Scheme("fp4", 32, "uint8") if role == "experts" else None
     # An error in the embedding or the head goes straight to the logits.
-    is_vocabulary = parameter in ("embedding.weight", "head.weight")
-    return _SCHEMES["int8" if is_vocabulary and weights != "lossless" else weights]
+    return _SCHEMES["int8" if role == "vocabulary" and weights != "lossless" else weights]
 
 
 def columns_to_read(columns: range, width: int, format: Format) -> range:
-    """All that share a scale with one of `columns`."""
+    """Every column that shares a scale with one of `columns`."""
     if not format.group:
         return range(width)
     first = columns.start - format.skew
@@ -35,7 +38,7 @@ def columns_to_read(columns: range, width: int, format: Format) -> range:
 
 
 def quantize(weights: Tensor, kept: slice, format: Format) -> Codes:
-    """The `kept` columns of float32 `weights`, which has `columns_to_read` and is overwritten.
+    """Quantizes the `kept` columns. `weights` is float32, has `columns_to_read`, and is destroyed.
 
     Only maxima and elementwise steps are used, so neither a block's shape nor the device matters.
     """

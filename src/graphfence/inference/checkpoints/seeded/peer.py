@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 2048
 
 
 def seeded_peer(fields: dict[str, Any], spec: Spec, device: str, dtype: torch.dtype) -> Any:
-    """MXFP4 experts have the same values there, in `dtype`."""
+    """The transformers model with the same weights. MXFP4 experts are held in `dtype` there."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     plain = {name: value for name, value in fields.items() if name != "quantization_config"}

@@ -3,38 +3,27 @@
 import math
 import zlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from graphfence.inference.checkpoints.config import read_config
-from graphfence.inference.checkpoints.layout import EMBEDDING
-from graphfence.inference.checkpoints.rope import default_frequencies
 from graphfence.inference.checkpoints.seeded.configs import seeded_config
 from graphfence.inference.kernels.sampling import noise
-from graphfence.inference.models.spec import LayerSpec, Rope, Spec
+from graphfence.inference.models.llama import llama
+from graphfence.inference.models.spec import EMBEDDING, Spec
 
 
 def seeded_spec(model: str) -> Spec:
     fields = seeded_config(model)
     if fields["model_type"] != "llama":
         return read_config(fields)[1]
-    # Without transformers, which takes longer to import than a small model takes to run.
-    rope = Rope(default_frequencies(fields["rope_theta"], fields["head_dim"]))
-    return Spec(
-        vocabulary=fields["vocab_size"],
-        width=fields["hidden_size"],
-        mlp=fields["intermediate_size"],
-        heads=fields["num_attention_heads"],
-        kv_heads=fields["num_key_value_heads"],
-        head_width=fields["head_dim"],
-        context=fields["max_position_embeddings"],
-        layers=(LayerSpec(rope),) * fields["num_hidden_layers"],
-        attention_scale=fields["head_dim"] ** -0.5,
-        eps=fields["rms_norm_eps"],
-        tied=fields["tie_word_embeddings"],
-    )
+    # This avoids transformers, which takes longer to import than a small model takes to run.
+    rope = {"rope_type": "default", "rope_theta": fields["rope_theta"]}
+    defaults = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+    return llama(SimpleNamespace(**fields, **defaults, rope_parameters=rope))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,16 +31,16 @@ class SeededWeights:
     """A matrix has a variance of 1 / fan-in, which keeps activations and logits near 1."""
 
     embedding_gain: float = 1.0
-    # Whether the experts have only values that MXFP4 holds.
+    # Whether the experts' weights are limited to values that MXFP4 holds exactly.
     coarse_experts: bool = False
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
         if spec.experts is None:
             return cls()
-        # Random attention adds much the same to every token, and all would take the same experts.
-        # So a token's own embedding is made to outweigh what the layers add.
-        return cls(spec.width**0.5 * len(spec.layers) / 3, spec.family == "gpt_oss")
+        # Random attention adds nearly the same vector to every token, so all tokens would choose
+        # the same experts. A large embedding outweighs that, and keeps the routing varied.
+        return cls(spec.hidden_size**0.5 * len(spec.layers) / 3, spec.model_type == "gpt_oss")
 
     def read_into(
         self, out: Tensor, name: str, shape: tuple[int, ...], block: tuple[range, ...]

@@ -1,4 +1,4 @@
-"""Refusals of a config's fields, by name."""
+"""Checks of the fields in `config.json`. Each error names the field and its value."""
 
 from collections.abc import Collection
 

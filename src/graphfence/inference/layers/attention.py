@@ -1,0 +1,144 @@
+"""Grouped-query attention over a paged KV cache. The ranks divide its query heads."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.ops import Batch, HeadTable
+from graphfence.inference.layers.base import Mixer, State, StateSpec, SublayerModule
+from graphfence.inference.layers.linear import RankContext
+from graphfence.inference.layers.parameters import Features, Parameters, linear, replicated, vector
+from graphfence.inference.layers.rope import Rope
+from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Mixer):
+    name: ClassVar[str] = "attention"
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    # The factor on a query's dot product with a key.
+    scale: float
+    # How many of the latest tokens a query sees, or 0 for all.
+    window: int = 0
+    # Whether queries and keys get an RMS norm, and over which of their elements.
+    qk_norm: Literal["per_head", "across_heads"] | None = None
+    # Whether each head has a learned score that takes part in its softmax.
+    sinks: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    # The checkpoint's modules for queries, keys and values, or one module that holds all three.
+    qkv_modules: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+
+    def heads_of(self, shard: Shard) -> tuple[range, range]:
+        """A rank's query heads, and the KV heads that they use. Two ranks may share a KV head."""
+        query, group = shard.heads(self.heads), self.heads // self.kv_heads
+        return query, range(query[0] // group, query[-1] // group + 1)
+
+    def rank_limit(self, exact: ExactChunks | None) -> RankLimit:
+        return RankLimit(self.heads, f"this model has {self.heads} attention heads")
+
+    def sharding(self, shard: Shard) -> dict[str, range]:
+        return dict(zip(("query heads", "KV heads"), self.heads_of(shard), strict=True))
+
+    def parameters(self, shard: Shard) -> Parameters:
+        query_heads, kv_heads = self.heads_of(shard)
+        queries = self._features(self.heads, query_heads)
+        kvs, hidden = self._features(self.kv_heads, kv_heads), replicated(self.hidden_size)
+        rotated = [Features(total, self.rope.row_order(rows)) for total, [rows] in (queries, kvs)]
+        query_norm = key_norm = None
+        if self.qk_norm == "per_head":
+            query_norm = self.norms.weight("self_attn.q_norm", self.head_dim)
+            key_norm = self.norms.weight("self_attn.k_norm", self.head_dim)
+        elif self.qk_norm == "across_heads":
+            query_norm = vector("self_attn.q_norm.weight", queries, self.norms.offset)
+            key_norm = vector("self_attn.k_norm.weight", kvs, self.norms.offset)
+        sinks = vector("self_attn.sinks", Features(self.heads, [query_heads]))
+        return {
+            "query_norm": query_norm,
+            "key_norm": key_norm,
+            "sinks": sinks if self.sinks else None,
+            **linear(
+                "qkv",
+                modules=self.qkv_modules,
+                outputs=[*rotated, kvs],
+                inputs=hidden,
+                bias=self.qkv_bias,
+            ),
+            **linear(
+                "out",
+                modules=["self_attn.o_proj"],
+                outputs=[hidden],
+                inputs=queries,
+                bias=self.out_bias,
+                chunk=shard.exact.of_head(self.head_dim) if shard.exact else 0,
+            ),
+        }
+
+    def state(self, shard: Shard, dtype: torch.dtype) -> dict[str, StateSpec]:
+        _, kv_heads = self.heads_of(shard)
+        pages = StateSpec(heads=kv_heads, shape=(self.head_dim,), dtype=dtype, window=self.window)
+        return {"keys": pages, "values": pages}
+
+    def exact_terms(self, exact: ExactChunks) -> int:
+        return self.heads * self.head_dim // exact.of_head(self.head_dim)
+
+    def build(self, shard: Shard, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        return AttentionModule(self, shard, device, dtype)
+
+    def _features(self, count: int, held: range) -> Features:
+        size = self.head_dim
+        return Features(count * size, [range(held.start * size, held.stop * size)])
+
+
+class AttentionModule(SublayerModule[Attention]):
+    qkv: Linear
+    out: Linear
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    sinks: Tensor | None
+
+    def __init__(
+        self, spec: Attention, shard: Shard, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(spec, shard, device, dtype)
+        query, kv = spec.heads_of(shard)
+        self.group_size = spec.heads // spec.kv_heads
+        # A shard may begin within a group. This many of the group's heads are on earlier ranks.
+        self.skipped_heads = query.start % self.group_size
+        self.head_table = HeadTable(
+            width=spec.head_dim,
+            all_queries=spec.heads,
+            all_keys=spec.kv_heads,
+            first_query=query.start,
+            queries=len(query),
+            first_key=kv.start,
+            keys=len(kv),
+            shared=min(1, self.skipped_heads),
+        )
+
+    def forward(self, rank: RankContext, hidden: Tensor, batch: Batch, state: State) -> Tensor:
+        ops, spec, eps = rank.ops, self.spec, self.eps
+        keys, values, rotation = state["keys"], state["values"], state["rotation"]
+        norms: Any = (self.query_norm, self.key_norm) if spec.qk_norm else None
+        if spec.qk_norm == "across_heads":
+            # This norm needs the sum of squares over all heads, and other ranks hold some of them.
+            table = self.head_table
+            projected, squares = ops.qkv_squares(hidden, self.norm, self.qkv, eps, table)
+            squares = rank.group.sum_(squares)
+            queries = ops.qkv_normed(
+                projected, squares, table, norms, eps, rotation, batch, keys, values
+            )
+        else:
+            queries = ops.qkv(
+                hidden, self.norm, self.qkv, norms, eps, rotation, batch, keys, values
+            )
+        group, skipped = self.group_size, self.skipped_heads
+        mixed = ops.attend(
+            queries, keys, values, batch, spec.scale, spec.window, group, skipped, self.sinks
+        )
+        return self.add_output(rank, mixed, self.out, residual=hidden)

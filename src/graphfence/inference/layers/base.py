@@ -1,0 +1,145 @@
+"""What a kind of layer provides to the decoder, the loader and the cache.
+
+A `Mixer` carries information between tokens, as attention does. A `FeedForward` works on each token
+alone. Both are frozen descriptions of the whole model's layer, which can be pickled and hold no
+tensors. `build` turns one into the module that runs one rank's shard of it.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.ops import Routing
+from graphfence.inference.layers.linear import RankContext, row_parallel
+from graphfence.inference.layers.norm import Norms
+from graphfence.inference.layers.parameters import Parameters, allocate
+from graphfence.inference.layers.rope import Rope
+from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
+
+# A mixer's state on one rank: a tensor for each of its `StateSpec`s, and its RoPE's "rotation".
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StateSpec:
+    """One tensor that a mixer keeps between steps on one rank.
+
+    Paged state has an entry for each token, and is allocated as [pages, heads, PAGE_TOKENS,
+    *shape]. Other state has one entry for each running sequence: [slots, heads, *shape].
+    """
+
+    # Which of the whole model's heads this rank keeps.
+    heads: range
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    paged: bool = True
+    # How many of the latest tokens are read, or 0 for all. A mixer's tensors share one window.
+    window: int = 0
+
+    @property
+    def entry_bytes(self) -> int:
+        return len(self.heads) * math.prod(self.shape) * self.dtype.itemsize
+
+    def bytes_read(self, context: int) -> int:
+        """What a decode step reads for one sequence that is `context` tokens long."""
+        return self.entry_bytes * (min(context, self.window or context) if self.paged else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer(ABC):
+    """What mixers and feed-forwards have in common. Each adds its output to the residual stream."""
+
+    # The module's name within its layer, as in `layers.0.attention`.
+    name: ClassVar[str]
+    hidden_size: int
+    norms: Norms
+    # A factor on the output, before it is added.
+    residual_scale: float = 1.0
+
+    @abstractmethod
+    def rank_limit(self, exact: ExactChunks | None) -> RankLimit:
+        """The most ranks that can share it."""
+
+    @abstractmethod
+    def sharding(self, shard: Shard) -> dict[str, range]:
+        """What a rank holds of it, under the headings that a dry run prints."""
+
+    @abstractmethod
+    def parameters(self, shard: Shard) -> Parameters:
+        """A rank's parameters apart from the `norms`. Checkpoint names start within the layer."""
+
+    @abstractmethod
+    def exact_terms(self, exact: ExactChunks) -> int:
+        """How many chunks `--exact` adds up, over all ranks, for one element of the output."""
+
+    @abstractmethod
+    def build(self, shard: Shard, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        """The module that runs a rank's shard, with uninitialized parameters."""
+
+    def all_parameters(self, shard: Shard) -> Parameters:
+        return self.norms.parameters(self.hidden_size) | self.parameters(shard)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Sublayer):
+    """Its module is called as `module(rank, hidden, batch, state)`, and returns the new stream."""
+
+    heads: int
+    rope: Rope | None = None
+    # An earlier layer whose state this one reads. It then declares no state of its own.
+    state_of_layer: int | None = None
+
+    @abstractmethod
+    def state(self, shard: Shard, dtype: torch.dtype) -> dict[str, StateSpec]:
+        """What the cache allocates for it on a rank whose activations have this `dtype`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Sublayer):
+    """Its module is called as `module(rank, hidden, residual)`, and adds its output to `residual`.
+
+    The two differ only where a layer has several feed-forwards side by side.
+    """
+
+    intermediate_size: int
+
+    @abstractmethod
+    def activation_bytes(self, shard: Shard, itemsize: int) -> int:
+        """An upper bound on the memory that one token needs inside it."""
+
+
+Kind = TypeVar("Kind", bound=Sublayer)
+
+
+class SublayerModule(nn.Module, Generic[Kind]):
+    """One rank's shard of a mixer or a feed-forward. Each declared parameter is an attribute."""
+
+    norm: Tensor | None
+    output_norm: Tensor | None
+
+    def __init__(self, spec: Kind, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.spec, self.eps = spec, spec.norms.eps
+        allocate(self, spec.all_parameters(shard), device, dtype)
+
+    def add_output(
+        self,
+        rank: RankContext,
+        x: Tensor,
+        linear: Linear,
+        residual: Tensor,
+        routing: Routing | None = None,
+    ) -> Tensor:
+        """Projects `x` back to the residual stream, applies any output norm, and adds it."""
+        scale = self.spec.residual_scale
+        if self.output_norm is None:
+            return row_parallel(rank, x, linear, residual=residual, scale=scale, routing=routing)
+        # The bias is added only along with a residual, so a matrix with one is given zeros.
+        zeros = None if linear.bias is None else torch.zeros_like(residual)
+        output = row_parallel(rank, x, linear, residual=zeros, scale=scale, routing=routing)
+        return rank.ops.add_norm(residual, output, self.output_norm, self.eps)
