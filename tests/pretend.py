@@ -5,7 +5,7 @@ from itertools import chain
 
 from graphfence.inference.scheduling.plan import TABLE_ROWS
 from graphfence.inference.scheduling.scheduler import Scheduler
-from graphfence.inference.scheduling.speculating import Speculating
+from graphfence.inference.scheduling.speculating import SpeculativeScheduler
 
 PAGE, END = 4, 0
 
@@ -114,7 +114,7 @@ class Run:
         self.most, self.depth, self.step_tokens = pages, depth, step_tokens
         grow = (lambda wanted: min(wanted, pages)) if grows else None
         limits = PAGE, 0 if grows else pages, grow, slots, step_tokens, windows
-        self.scheduler = Speculating(drafting, *limits) if drafting else Scheduler(*limits)
+        self.scheduler = SpeculativeScheduler(drafting, *limits) if drafting else Scheduler(*limits)
         self.device, self.in_flight = Device(drafting, windows), deque()
         self.requests, self.tokens, self.open, self.plans = [], [], [], []
 
@@ -153,33 +153,34 @@ class Run:
             step, chosen = self.in_flight.popleft()
             kept = [self.take(*each) for each in zip(step.choosing, chosen, strict=True)]
             if step.plan.drafts:
-                scheduler.settle(step, list(map(len, chosen)), kept)
+                scheduler.finish_drafts(step, list(map(len, chosen)), kept)
 
-    def take(self, seat, given):
-        request, tokens = seat.sequence.request, self.tokens[seat.sequence.owner]
+    def take(self, running, given):
+        request, tokens = running.sequence.request, self.tokens[running.sequence.owner]
         for count, token in enumerate(given):
-            if not seat.live or (request.grammar and token % 2):
+            if not running.live or (request.grammar and token % 2):
                 return count
-            self.scheduler.confirm(seat, token)
+            self.scheduler.confirm(running, token)
             tokens.append(token)
             if token in request.end_tokens or len(tokens) == request.limit:
-                self.end(seat.sequence.owner)
+                self.end(running.sequence.owner)
         return len(given)
 
     def check(self, step, written):
-        plan, seats, pages = step.plan, self.scheduler.running.values(), self.scheduler.pages
+        plan, batch, pages = step.plan, self.scheduler.running.values(), self.scheduler.pages
         tokens = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
         assert 0 < tokens <= self.step_tokens
         assert sum(len(chunk.tokens) for chunk in plan.catch_up) <= self.step_tokens
-        held = {page for seat in seats for page in chain(*seat.tables)} - {0}
+        held = {page for running in batch for page in chain(*running.tables)} - {0}
         assert len(held) + pages.free == pages.total and 0 not in set().union(*written.values())
         self.most_held = max(self.most_held, len(held))
-        for seat in seats:
+        for running in batch:
             # Only a newcomer may share a page in the step that fills it.
-            others = (own for slot, own in written.items() if slot != seat.slot)
-            assert seat in step.admitted or not set(chain(*seat.tables)) & set().union(*others)
-            steps = sum(seat in each.choosing for each, _ in self.in_flight)
-            assert seat.sequence.request.grammar is None or steps <= 1
+            others = (own for slot, own in written.items() if slot != running.slot)
+            shared = set(chain(*running.tables)) & set().union(*others)
+            assert running in step.admitted or not shared
+            steps = sum(running in each.choosing for each, _ in self.in_flight)
+            assert running.sequence.request.grammar is None or steps <= 1
 
     def drain(self):
         """The oldest is never overtaken for long, however many follow it."""

@@ -99,19 +99,20 @@ class DecoderSubject:
         step = scheduler.plan()
         assert step is not None
         runner.launch(step.plan)
-        [seat], decoder, logits = step.choosing, self.decoder, runner.logits
+        [running], decoder, logits = step.choosing, self.decoder, runner.logits
         assert logits is not None
-        seen = {"positions": slots.last_positions[seat.slot, None].long()}
+        seen = {"positions": slots.last_positions[running.slot, None].long()}
         for layer, state in enumerate(decoder.spec.states(decoder.shard, decoder.dtype)):
             for name, spec in state.items():
                 tensor = runner.cache.states[layer][name]
                 if spec.paged:
-                    value = torch.cat([tensor[page] for page in seat.pages], dim=1)[:, : len(text)]
+                    rows = torch.cat([tensor[page] for page in running.pages], dim=1)
+                    value = rows[:, : len(text)]
                 else:
-                    value = tensor[seat.slot].clone()
+                    value = tensor[running.slot].clone()
                 seen[f"cache.{name}.{layer}"] = value[None]
         whole = self.expected_logits[call] if self.expected_logits else logits
-        token = slots.last_tokens[seat.slot, None, None].long()
+        token = slots.last_tokens[running.slot, None, None].long()
         chosen = whole.gather(1, token.clamp(0, whole.shape[1] - 1))
         # Above the row's mean, so that the figure is never near zero.
         return {**seen, "logits": logits, _CHOICE: chosen - whole.mean(1, keepdim=True)}

@@ -56,10 +56,10 @@ class Driven:
             scheduler.add(row, Request(tuple(prompt), 1, sampling))
             while step := scheduler.plan():
                 self.runner.launch(step.plan)
-            seat = scheduler.running[row]
-            more = [(seat.slot, len(seat.pages) + n, scheduler.pages.take()) for n in spare]
+            running = scheduler.running[row]
+            more = [(running.slot, len(running.pages) + n, scheduler.pages.take()) for n in spare]
             self.runner.cache.assign(more)
-            self.slots.append(seat.slot)
+            self.slots.append(running.slot)
             found.append(self.runner.logits[:1].clone())
         return torch.cat(found)
 

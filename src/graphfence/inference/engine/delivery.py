@@ -10,7 +10,7 @@ from graphfence.inference.runtime.runner import Result
 from graphfence.inference.scheduling.drafting import DROPPED
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
-from graphfence.inference.scheduling.speculating import Speculating
+from graphfence.inference.scheduling.speculating import SpeculativeScheduler
 
 
 def deliver(
@@ -25,10 +25,10 @@ def deliver(
     counts.compile_seconds += result.compile_seconds
     drafts, decodes = step.plan.drafts, len(step.plan.decodes)
     given, kept = [0] * len(step.choosing), [0] * len(step.choosing)
-    for index, seat in enumerate(step.choosing):
-        if not seat.live:
+    for index, running in enumerate(step.choosing):
+        if not running.live:
             continue
-        changed[generation := seat.sequence.owner] = None
+        changed[generation := running.sequence.owner] = None
         first = index * (1 + drafts)
         tokens = result.tokens[first : first + 1 + drafts]
         given[index] = len(tokens) - tokens.count(DROPPED)
@@ -38,7 +38,7 @@ def deliver(
             if token < 0:
                 generation.fail(_not_finite(f"new token {len(generation.token_ids)}", options))
                 break
-            scheduler.confirm(seat, token)
+            scheduler.confirm(running, token)
             kept[index] += 1
             if generation.request.logprobs is None:
                 generation.add(token)
@@ -49,8 +49,8 @@ def deliver(
         counts.drafted_tokens += drafts
     counts.new_tokens += sum(kept)
     if drafts:
-        assert isinstance(scheduler, Speculating)
-        counts.kept_drafts += scheduler.settle(step, given, kept)
+        assert isinstance(scheduler, SpeculativeScheduler)
+        counts.kept_drafts += scheduler.finish_drafts(step, given, kept)
     return changed
 
 
@@ -59,10 +59,10 @@ def _deliver_prompts(
 ) -> dict[Generation, None]:
     changed: dict[Generation, None] = {}
     for place in result.prompt_scores.keys() | result.prompt_logits.keys():
-        seat, position = step.chunked[place], step.plan.chunks[place].position
-        if not seat.live:
+        running, position = step.chunked[place], step.plan.chunks[place].position
+        if not running.live:
             continue
-        changed[generation := seat.sequence.owner] = None
+        changed[generation := running.sequence.owner] = None
         # After a preemption, the first of them have been delivered before.
         if place in result.prompt_logits:
             if options.exact and not result.prompt_logits[place].isfinite().all():

@@ -19,7 +19,7 @@ from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
-from graphfence.inference.scheduling.speculating import Speculating
+from graphfence.inference.scheduling.speculating import SpeculativeScheduler
 from graphfence.inference.workers.commands import Collect, Forget, Grow, Launch, WarmUp, Workers
 
 log = logging.getLogger(__name__)
@@ -193,15 +193,15 @@ class Engine:
             if not self._counts.steps:
                 log.info("generating")
             self._counts.steps += 1
-            for seat in step.admitted:
-                if not self._open[generation := seat.sequence.owner]:
-                    self._open[generation], generation.cached_tokens = True, seat.reused
+            for running in step.admitted:
+                if not self._open[generation := running.sequence.owner]:
+                    self._open[generation], generation.cached_tokens = True, running.reused
                     self._counts.prompt_tokens += len(generation.request.prompt)
-                    self._counts.cached_tokens += seat.reused
+                    self._counts.cached_tokens += running.reused
             masks = [
-                (seat.slot, seat.sequence.owner.allowed().hex())
-                for seat in step.choosing
-                if seat.sequence.request.grammar is not None
+                (running.slot, running.sequence.owner.allowed().hex())
+                for running in step.choosing
+                if running.sequence.request.grammar is not None
             ]
             self._in_flight.append(step)
             plan = step.plan._replace(masks=tuple(masks)) if masks else step.plan
@@ -264,7 +264,7 @@ class Engine:
         cache = PAGE_TOKENS, pages, grow if self._grows else None
         if self._drafting is None:
             return Scheduler(*cache, windows=workers.windows)
-        return Speculating(self._drafting, *cache, windows=workers.windows)
+        return SpeculativeScheduler(self._drafting, *cache, windows=workers.windows)
 
     def _require_usable(self) -> None:
         self._require_own_process()

@@ -1,43 +1,43 @@
-"""When a step drafts, and how far. It follows from counts alone, so all ranks decide alike."""
+"""When a step drafts, and how many tokens. No clock is involved, so all ranks decide alike."""
 
 from dataclasses import dataclass
 
-# The most rows of a step that verifies: beyond them a row is no longer nearly free.
+# The most tokens that one step verifies. Beyond this, a further token is no longer nearly free.
 VERIFIED_ROWS = 64
-# A drafted step gives this in place of each token after the first wrong draft.
+# A step with drafts returns this in place of each token after the first rejected draft.
 DROPPED = -2
 # While drafting does not pay, this share of the time goes to trying it again.
 _TRYING = 0.02
-# In drafted steps: what is staked before any has paid, and the most that past gains can stake.
+# Credit is counted in steps with drafts. This is the credit at the start, and the most there is.
 _FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0
-# A draft of which this share is kept goes on, whatever it is thought to cost.
+# If this share of the drafts is accepted, drafting goes on whatever its estimated cost.
 _GOOD_SHARE = 0.5
-# About so many tokens of a prompt take as long as a decode.
+# Prefilling about this many tokens takes as long as one decode step.
 _PROMPT_TOKENS_A_STEP = 128
 
 
 @dataclass(frozen=True, slots=True)
 class Drafting:
-    """Costs are estimates, in plain steps of one sequence."""
+    """The scheduler's settings for drafts. Costs are estimates, in units of a batch-1 step."""
 
-    # The most that are drafted for a sequence in a step.
+    # The most tokens to draft for a sequence in one step.
     tokens: int
-    # No row may lie beyond it.
+    # The shorter of the two models' contexts. No draft may lie beyond it.
     context: int
-    # Of each row of a step after the first.
+    # The cost of each further token in a step of the target model.
     row_cost: float
-    # Of a step of the draft model. 0: there is none, and so no cache to keep up.
+    # The cost of a step of the draft model, or 0 if there is no such model.
     model_cost: float = 0.0
 
 
-def seats_for(sequences: int) -> int:
-    """A batch that drafts counts as a power of 2, which bounds the graphs."""
+def padded_batch(sequences: int) -> int:
+    """A batch that drafts is padded to a power of 2, which limits the number of CUDA graphs."""
     return 1 << (sequences - 1).bit_length()
 
 
 def drafts_for(sequences: int, most: int) -> int:
-    """For each sequence of a batch. 0 if that is too large."""
-    return max(0, min(most, VERIFIED_ROWS // seats_for(sequences) - 1))
+    """How many tokens each sequence of a batch may draft, or 0 if the batch is too large."""
+    return max(0, min(most, VERIFIED_ROWS // padded_batch(sequences) - 1))
 
 
 class Backoff:
@@ -51,12 +51,12 @@ class Backoff:
         self._drafting = drafting
         self._credit, self._saved = _FIRST_CREDIT, 0.0
 
-    def allows(self, sequences: int, drafts: int, lacking: int) -> bool:
-        """Is asked once for each step that could draft. The draft model is `lacking` tokens."""
+    def allows(self, sequences: int, drafts: int, lag: int) -> bool:
+        """Called once for each step that could draft. The draft model is `lag` tokens behind."""
         if self._credit > 0:
             return True
         self._saved += _TRYING
-        catching_up = self._drafting.model_cost * -(-lacking // _PROMPT_TOKENS_A_STEP)
+        catching_up = self._drafting.model_cost * -(-lag // _PROMPT_TOKENS_A_STEP)
         if self._saved < self._cost(sequences, drafts) + catching_up:
             return False
         self._credit, self._saved = 1.0, 0.0
@@ -69,7 +69,7 @@ class Backoff:
         self._credit += 1
 
     def earn(self, sequences: int, drafts: int, kept: int) -> None:
-        """A step drafted so many for each of its sequences, and `kept` some of them in all."""
+        """Credits a step that had `drafts` for each sequence, and `kept` this many in total."""
         price = min(self._cost(sequences, drafts), _GOOD_SHARE * drafts)
         self._credit = min(self._credit + kept / sequences / price, _MOST_CREDIT)
 

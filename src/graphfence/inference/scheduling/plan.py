@@ -1,19 +1,23 @@
-"""One step as plain data. Every rank gets the same plan, and decides nothing."""
+"""One step as plain data. Every rank gets the same plan, so no rank decides anything itself."""
 
 from typing import NamedTuple
 
 from graphfence.inference.scheduling.request import Sampling
 
-# The most sequences that run at once, in slots 1 and up. Slot 0 and page 0 are for padding.
+# The most sequences that run at once. Each has a slot from 1 up; slot 0 and page 0 are for padding.
 SLOTS = 512
-# The most tokens in a step. It bounds the activations' memory, and how long a decode waits.
+# The most tokens in a step. It bounds the activations' memory, and how long a decode can wait.
 STEP_TOKENS = 2048
 # A slot's row in page table `n` is `slot + n * TABLE_ROWS`.
 TABLE_ROWS = SLOTS + 1
 
 
 class Admission(NamedTuple):
-    """A sequence takes a slot. `prompt` and `new_tokens` are given only if it `adjusts` logits."""
+    """Starts a sequence in a slot.
+
+    `adjusts` means that penalties, a bias or a grammar change its logits. Only then are its
+    `prompt` and `new_tokens` given.
+    """
 
     slot: int
     last_position: int
@@ -25,13 +29,13 @@ class Admission(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Known tokens to take in. The chunk that ends them `chooses` the next."""
+    """A part of a prompt to prefill. The prompt's last chunk `chooses` the first new token."""
 
     slot: int
     position: int
     tokens: tuple[int, ...]
     chooses: bool
-    # The tokens that follow its first ones, if their log-probabilities are wanted.
+    # If the prompt's log-probabilities are wanted: the token that follows each of `tokens`.
     scored: tuple[int, ...] = ()
     keeps_logits: bool = False
 
@@ -47,12 +51,12 @@ class Plan(NamedTuple):
     pages: tuple[tuple[int, int, int], ...] = ()
     decodes: tuple[int, ...] = ()
     chunks: tuple[Chunk, ...] = ()
-    # The context of the longest that decodes, with its new token. After drafts, a bound on it.
+    # The length of the longest decoding sequence, with its new token. After drafts, an upper bound.
     longest: int = 0
     # (slot, the bits of the tokens that its grammar allows, in hexadecimal)
     masks: tuple[tuple[int, str], ...] = ()
     drafts: int = 0
-    # What the draft model takes in first, having sat out the steps that brought it.
+    # Tokens that the draft model must prefill first, because they came in steps without it.
     catch_up: tuple[Chunk, ...] = ()
-    # (slot, its last token), where the host kept fewer than the device. Each is admitted again.
+    # (slot, its last token) where the host kept fewer drafts than the device. Each is readmitted.
     rewinds: tuple[tuple[int, int], ...] = ()

@@ -1,4 +1,4 @@
-"""One sequence to continue, as plain data that has been checked in full."""
+"""A request for one completion, as plain data that has already been validated."""
 
 from dataclasses import dataclass
 
@@ -29,14 +29,17 @@ class Sampling:
 
     @property
     def draws(self) -> bool:
+        """Whether the token is sampled at random, as opposed to greedily."""
         return self.temperature > 0 and self.top_k != 1
 
     @property
     def cuts(self) -> bool:
+        """Whether top-k, top-p or min-p truncates the distribution."""
         return self.draws and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
     def adjusts(self) -> bool:
+        """Whether penalties or a bias change the logits."""
         penalties = (self.repetition_penalty, self.presence_penalty, self.frequency_penalty)
         return penalties != (1, 0, 0) or bool(self.logit_bias)
 
@@ -57,7 +60,7 @@ class Request:
     keeps_logits: bool = False
     # Whether the user chose the seed.
     seeded: bool = False
-    # In llguidance's form.
+    # The grammar that constrains the output, in llguidance's form.
     grammar: str | None = None
     # Whether the text keeps special tokens, which mark some models' tool calls and reasoning.
     keeps_special_tokens: bool = False
@@ -66,8 +69,9 @@ class Request:
 
     @property
     def keeps_drafts(self) -> bool:
-        """A token after a draft is chosen with no mask, and kept if the grammar allows it.
+        """Whether drafted tokens can be accepted for this request.
 
-        That is the masked choice too, unless a cut was made, which the mask would have moved.
+        A token after a draft is chosen without the grammar's mask, and kept if the grammar allows
+        it. That equals the masked choice, unless the mask would have moved a top-k or top-p cut.
         """
         return self.grammar is None or not self.sampling.cuts

@@ -1,4 +1,4 @@
-"""A sequence as the scheduler knows it."""
+"""The scheduler's record of a request, while it waits and while it runs."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,16 +11,18 @@ Owner = TypeVar("Owner", bound=Hashable)
 
 @dataclass(slots=True, eq=False)
 class Sequence(Generic[Owner]):
+    """The part that survives preemption. `owner` is the caller's own handle for the request."""
+
     owner: Owner
     request: Request
-    # The prompt, and the new tokens that are confirmed.
+    # The prompt, and then the new tokens that have reached the host.
     tokens: list[int]
     # The length at which it ends.
     end: int
-    # While its prompt's logits are wanted, no page of it comes from the cache.
-    unscored: bool
-    # Of its full pages, as far as they have been needed.
-    names: list[bytes] = field(default_factory=list)
+    # While this is true the whole prompt must be computed, so the prefix cache is not used.
+    needs_prompt_logits: bool
+    # The hashes of its full pages, computed on demand.
+    hashes: list[bytes] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -29,18 +31,23 @@ class RunningSequence(Generic[Owner]):
 
     sequence: Sequence[Owner]
     slot: int
-    # Its pages in each table, and 0 for those that a window has passed.
+    # Its pages in each page table, with 0 for those that have left the sliding window.
     tables: list[list[int]]
-    # The tokens that it found in the cache, and those that are there once all planned steps ran.
+    # How many of its tokens it found in the prefix cache.
     reused: int
+    # How many of its tokens will be in the KV cache once every planned step has run.
     planned: int
-    published: int
+    # How many of its pages have been offered to the prefix cache.
+    hashed_pages: int
+    # Whether its prefill is fully planned.
     decodes: bool = False
-    # While drafted steps are in flight, this and `planned` count every draft as kept.
+    # Tokens that are planned and have not reached the host. This and `planned` count every draft
+    # in flight as accepted.
     unconfirmed: int = 0
     live: bool = True
-    # The tokens that the draft model is known to have, and whether the seat's last step drafted.
+    # How many of its tokens are known to be in the draft model's cache.
     drafted: int = 0
+    # Whether its last step drafted.
     drafts: bool = False
 
     @property

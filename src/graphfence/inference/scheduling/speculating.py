@@ -1,8 +1,8 @@
-"""The scheduler of an engine with a draft: it widens the plain scheduler's steps.
+"""The scheduler for speculative decoding. It adds drafted tokens to the plain scheduler's steps.
 
-How many drafts a step keeps is known only when it is confirmed, and others are in flight by then.
-So pages are reserved as if all were kept. Rows that were not kept lie past the sequence's end,
-where nothing reads them, and a later step writes them again.
+How many drafts a step accepts is known only when it is confirmed, and later steps are in flight by
+then. So pages are reserved as if all were accepted. The cache rows of rejected drafts lie past the
+sequence's end, where nothing reads them, and a later step overwrites them.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from graphfence.inference.scheduling.scheduler import Scheduler, Step, admission
 from graphfence.inference.scheduling.sequences import Owner, RunningSequence
 
 
-class Speculating(Scheduler[Owner]):
-    """After a drafted step's tokens are confirmed, `settle` it."""
+class SpeculativeScheduler(Scheduler[Owner]):
+    """Once the tokens of a step with drafts are confirmed, call `finish_drafts` with it."""
 
     def __init__(
         self,
@@ -34,106 +34,108 @@ class Speculating(Scheduler[Owner]):
     def plan(self) -> Step[Owner] | None:
         if (step := super().plan()) is None:
             return None
-        plan, seats = step.plan, step.choosing
-        if overshot := [seat for seat in self._overshot if seat.live]:
+        plan, batch = step.plan, step.choosing
+        if overshot := [running for running in self._overshot if running.live]:
             plan = plan._replace(
                 admissions=(*plan.admissions, *map(admission_of, overshot)),
-                rewinds=tuple((seat.slot, seat.sequence.tokens[-1]) for seat in overshot),
+                rewinds=tuple((running.slot, running.sequence.tokens[-1]) for running in overshot),
             )
         self._overshot = []
-        drafts = 0 if plan.chunks else self._drafts(seats)
+        drafts = 0 if plan.chunks else self._drafts(batch)
         if drafts and self._drafting.model_cost:
-            plan = plan._replace(catch_up=self._catch_up(seats))
-            drafts *= not any(map(self._lacking, seats))
+            plan = plan._replace(catch_up=self._catch_up(batch))
+            drafts *= not any(map(self._draft_lag, batch))
         if drafts:
             self._backoff.spend()
-            for seat in seats:
-                self._widen(seat, drafts)
+            for running in batch:
+                self._reserve(running, drafts)
             plan = plan._replace(pages=tuple(self._tables.entries), drafts=drafts)
-        for seat in seats:
-            seat.drafts = drafts > 0
+        for running in batch:
+            running.drafts = drafts > 0
         return step if plan is step.plan else replace(step, plan=plan)
 
-    def settle(self, step: Step[Owner], given: list[int], confirmed: list[int]) -> int:
-        """For each of its seats: how many tokens the device kept, and how many the host did.
+    def finish_drafts(self, step: Step[Owner], given: list[int], confirmed: list[int]) -> int:
+        """Takes back the rejected drafts, and returns how many tokens drafting gained.
 
-        Only a seat with no other step in flight may go on after keeping fewer. Returns the
-        tokens that drafting gained.
+        For each sequence, `given` is how many tokens the device accepted, and `confirmed` how many
+        of those the host kept. A sequence that kept fewer can go on only if it has no other step
+        in flight.
         """
         width = 1 + step.plan.drafts
-        for seat, offered, kept in zip(step.choosing, given, confirmed, strict=True):
-            if not seat.live:
+        for running, offered, kept in zip(step.choosing, given, confirmed, strict=True):
+            if not running.live:
                 continue
-            seat.planned -= width - kept
-            seat.unconfirmed -= width - kept
-            # The last draft is never taken in by the draft model.
-            self._note_drafted(seat, len(seat.sequence.tokens) - 2)
+            running.planned -= width - kept
+            running.unconfirmed -= width - kept
+            # The draft model never computes its own last draft.
+            self._note_drafted(running, len(running.sequence.tokens) - 2)
             if kept < offered:
-                self._overshot.append(seat)
+                self._overshot.append(running)
         gained = sum(max(kept - 1, 0) for kept in confirmed)
-        # Steps that were in flight when all of them ended say nothing about the draft.
+        # A step whose sequences had all ended says nothing about the quality of the drafts.
         if sequences := sum(kept > 0 for kept in confirmed):
             self._backoff.earn(sequences, step.plan.drafts, gained)
         else:
             self._backoff.refund()
         return gained
 
-    def _drafts(self, seats: list[RunningSequence[Owner]]) -> int:
-        """How many a step of these decodes drafts for each. It preempts nobody for them."""
-        drafts = drafts_for(len(seats), self._drafting.tokens)
-        if not drafts or not any(map(_may_gain, seats)):
+    def _drafts(self, batch: list[RunningSequence[Owner]]) -> int:
+        """How many tokens to draft for each of these decodes. Drafts never cause a preemption."""
+        drafts = drafts_for(len(batch), self._drafting.tokens)
+        if not drafts or not any(map(_may_gain, batch)):
             return 0
-        if seats[0].planned + drafts > self._drafting.context:
+        if batch[0].planned + drafts > self._drafting.context:
             return 0
-        lacking = sum(map(self._lacking, seats)) if self._drafting.model_cost else 0
-        # The draft model catches up from the host's tokens, all but the last two.
-        if lacking and any(
-            self._lacking(seat) and seat.planned - 2 > len(seat.sequence.tokens) for seat in seats
+        lag = sum(map(self._draft_lag, batch)) if self._drafting.model_cost else 0
+        # To catch up, the draft model needs all but the last two tokens to be on the host.
+        if lag and any(
+            self._draft_lag(running) and running.planned - 2 > len(running.sequence.tokens)
+            for running in batch
         ):
             return 0
-        if not self._backoff.allows(len(seats), drafts, lacking):
+        if not self._backoff.allows(len(batch), drafts, lag):
             return 0
         pages = 0
-        for seat in seats:
-            if short := self._tables.short(seat, seat.planned + drafts):
-                self._tables.give_back(seat)
-                pages += short
+        for running in batch:
+            if missing := self._tables.missing(running, running.planned + drafts):
+                self._tables.free_passed(running)
+                pages += missing
         if pages:
             self._make_room(pages)
         return drafts if pages <= self.pages.free else 0
 
-    def _widen(self, seat: RunningSequence[Owner], drafts: int) -> None:
-        seat.planned += drafts
-        seat.unconfirmed += drafts
-        self._tables.cover(seat, seat.planned)
+    def _reserve(self, running: RunningSequence[Owner], drafts: int) -> None:
+        running.planned += drafts
+        running.unconfirmed += drafts
+        self._tables.allocate(running, running.planned)
 
-    def _lacking(self, seat: RunningSequence[Owner]) -> int:
-        """The tokens that the draft model must take in before this step could draft."""
-        if seat.drafts:
+    def _draft_lag(self, running: RunningSequence[Owner]) -> int:
+        """How many of its tokens the draft model must prefill before this step can draft."""
+        if running.drafts:
             return 0
         size = self._page_tokens
-        while seat.drafted // size < seat.published and (
-            seat.pages[seat.drafted // size] in self.pages.drafted
+        while running.drafted // size < running.hashed_pages and (
+            running.pages[running.drafted // size] in self.pages.drafted
         ):
-            seat.drafted += size - seat.drafted % size
-        return max(0, seat.planned - 2 - seat.drafted)
+            running.drafted += size - running.drafted % size
+        return max(0, running.planned - 2 - running.drafted)
 
-    def _catch_up(self, seats: list[RunningSequence[Owner]]) -> tuple[Chunk, ...]:
+    def _catch_up(self, batch: list[RunningSequence[Owner]]) -> tuple[Chunk, ...]:
         chunks, budget = [], self._step_tokens
-        for seat in seats:
-            if count := min(self._lacking(seat), budget):
-                tokens = seat.sequence.tokens[seat.drafted : seat.drafted + count]
-                chunks.append(Chunk(seat.slot, seat.drafted, tuple(tokens), False))
-                self._note_drafted(seat, seat.drafted + count)
+        for running in batch:
+            if count := min(self._draft_lag(running), budget):
+                tokens = running.sequence.tokens[running.drafted : running.drafted + count]
+                chunks.append(Chunk(running.slot, running.drafted, tuple(tokens), False))
+                self._note_drafted(running, running.drafted + count)
                 budget -= count
         return tuple(chunks)
 
-    def _note_drafted(self, seat: RunningSequence[Owner], tokens: int) -> None:
+    def _note_drafted(self, running: RunningSequence[Owner], tokens: int) -> None:
         size = self._page_tokens
-        self.pages.drafted.update(seat.pages[seat.drafted // size : tokens // size])
-        seat.drafted = max(seat.drafted, tokens)
+        self.pages.drafted.update(running.pages[running.drafted // size : tokens // size])
+        running.drafted = max(running.drafted, tokens)
 
 
-def _may_gain(seat: RunningSequence[Owner]) -> bool:
-    sequence = seat.sequence
-    return seat.planned + 1 < sequence.end and sequence.request.keeps_drafts
+def _may_gain(running: RunningSequence[Owner]) -> bool:
+    sequence = running.sequence
+    return running.planned + 1 < sequence.end and sequence.request.keeps_drafts

@@ -1,27 +1,26 @@
-"""Which pages each seat holds.
+"""The page tables of the running sequences.
 
-Layers with the same window share a page table, and all tables draw on one pool. A table with a
-window gives back the pages that its seat has passed, so a page moves to where it is needed.
+Layers with the same sliding window share a page table, and all tables draw on one pool. A table
+with a window frees the pages that have left it, so that other tables and sequences can use them.
 """
 
-from collections.abc import Sequence as Each
 from typing import Any
 
-from graphfence.inference.scheduling.pages import Pages, page_name, scope_name
+from graphfence.inference.scheduling.pages import PagePool, page_hash, scope_hash
 from graphfence.inference.scheduling.plan import TABLE_ROWS
 from graphfence.inference.scheduling.sequences import RunningSequence, Sequence
 
 
-class Tables:
-    """A window of 0 keeps all. `entries` collects what the device has to be told."""
+class PageTables:
+    """A window of 0 keeps every page. `entries` collects the changes to send to the device."""
 
-    def __init__(self, pages: Pages, page_tokens: int, windows: Each[int]) -> None:
+    def __init__(self, pages: PagePool, page_tokens: int, windows: tuple[int, ...]) -> None:
         self.count, self.windowed = len(windows), any(windows)
         self.entries: list[tuple[int, int, int]] = []
         self._pages, self._size, self._windows = pages, page_tokens, windows
 
     def needed(self, tokens: int, at_once: int = 1) -> int:
-        """The most pages that a sequence holds, if it takes in so many tokens `at_once`."""
+        """The most pages that a sequence holds, if a step computes `at_once` of its tokens."""
         whole, ahead = -(-tokens // self._size), -(-at_once // self._size)
         return sum(
             min(whole, ahead - (1 - window) // self._size) if window else whole
@@ -29,78 +28,79 @@ class Tables:
         )
 
     def find(self, sequence: Sequence[Any], most: int) -> list[list[int]]:
-        """For the longest prefix of up to `most` pages, each table's pages that are needed."""
-        names = self._names(sequence, most)
+        """Finds the longest cached prefix of up to `most` pages. Returns each table's pages."""
+        hashes = self._hashes(sequence, most)
         found: list[list[int]] = []
         while len(found) < self.count:
             table = len(found)
             first = self._passed(table, most * self._size)
-            # From its end, because a window needs no start.
+            # A table with a window needs only the prefix's last pages, so it is searched backwards.
             indices = range(most - 1, first - 1, -1) if self._windows[table] else range(most)
-            pages = self._pages.find(_in_table(names[index], table) for index in indices)
+            pages = self._pages.find(_in_table(hashes[index], table) for index in indices)
             if len(pages) < len(indices):
                 found, most = [], indices[len(pages)]
             else:
                 found.append([0] * first + pages[:: indices.step])
         return found
 
-    def share(self, seat: RunningSequence[Any]) -> None:
-        """It starts with the pages that were found."""
-        for table, pages in enumerate(seat.tables):
-            row = seat.slot + table * TABLE_ROWS
+    def share(self, running: RunningSequence[Any]) -> None:
+        """Takes references to the cached pages with which a sequence starts."""
+        for table, pages in enumerate(running.tables):
+            row = running.slot + table * TABLE_ROWS
             self.entries += [(row, index, page) for index, page in enumerate(pages) if page]
             self._pages.share(filter(None, pages))
 
-    def short(self, seat: RunningSequence[Any], tokens: int) -> int:
-        """The pages that it lacks for so many tokens."""
-        return max(0, -(-tokens // self._size) - len(seat.pages)) * self.count
+    def missing(self, running: RunningSequence[Any], tokens: int) -> int:
+        """How many more pages a sequence needs to hold this many tokens."""
+        return max(0, -(-tokens // self._size) - len(running.pages)) * self.count
 
-    def cover(self, seat: RunningSequence[Any], tokens: int) -> int:
-        """Takes those, as far as they are free, and returns how many of the tokens have room."""
-        for _ in range(min(self.short(seat, tokens), self._pages.free) // self.count):
-            for table, pages in enumerate(seat.tables):
+    def allocate(self, running: RunningSequence[Any], tokens: int) -> int:
+        """Takes the missing pages while any are free, and returns how many tokens now have room."""
+        for _ in range(min(self.missing(running, tokens), self._pages.free) // self.count):
+            for table, pages in enumerate(running.tables):
                 pages.append(self._pages.take())
-                self.entries.append((seat.slot + table * TABLE_ROWS, len(pages) - 1, pages[-1]))
-        return min(tokens, len(seat.pages) * self._size)
+                self.entries.append((running.slot + table * TABLE_ROWS, len(pages) - 1, pages[-1]))
+        return min(tokens, len(running.pages) * self._size)
 
-    def give_back(self, seat: RunningSequence[Any]) -> None:
-        """What no step reads that is not yet launched. A prefix can still be found there."""
-        position = min(seat.planned, len(seat.sequence.tokens) - 1)
-        for table, pages in enumerate(seat.tables):
+    def free_passed(self, running: RunningSequence[Any]) -> None:
+        """Frees the pages that have left the sliding window. They stay in the prefix cache."""
+        position = min(running.planned, len(running.sequence.tokens) - 1)
+        for table, pages in enumerate(running.tables):
             first = stop = self._passed(table, position)
             while first and pages[first - 1]:
                 first -= 1
             self._pages.release(pages[first:stop])
             pages[first:stop] = [0] * (stop - first)
 
-    def publish(self, seat: RunningSequence[Any], tokens: int) -> None:
+    def publish(self, running: RunningSequence[Any], tokens: int) -> None:
+        """Offers the prefix cache the pages that the sequence's first `tokens` fill."""
         full = tokens // self._size
-        names = self._names(seat.sequence, full)
-        for table, pages in enumerate(seat.tables):
-            for index in range(seat.published, full):
-                self._pages.publish(pages[index], _in_table(names[index], table))
-        seat.published = full
+        hashes = self._hashes(running.sequence, full)
+        for table, pages in enumerate(running.tables):
+            for index in range(running.hashed_pages, full):
+                self._pages.publish(pages[index], _in_table(hashes[index], table))
+        running.hashed_pages = full
 
-    def release(self, seat: RunningSequence[Any]) -> None:
-        self._pages.release(held(seat.tables))
+    def release(self, running: RunningSequence[Any]) -> None:
+        self._pages.release(held(running.tables))
 
     def _passed(self, table: int, position: int) -> int:
-        """How many first pages a token there does not see."""
+        """How many of the first pages lie wholly outside the window of a token at `position`."""
         window = self._windows[table]
         return max(0, position - window + 1) // self._size if window else 0
 
-    def _names(self, sequence: Sequence[Any], pages: int) -> list[bytes]:
-        names, size = sequence.names, self._size
-        for start in range(len(names) * size, pages * size, size):
-            before = names[-1] if names else scope_name(sequence.request.cache_scope)
-            names.append(page_name(before, sequence.tokens[start : start + size]))
-        return names
+    def _hashes(self, sequence: Sequence[Any], pages: int) -> list[bytes]:
+        hashes, size = sequence.hashes, self._size
+        for start in range(len(hashes) * size, pages * size, size):
+            before = hashes[-1] if hashes else scope_hash(sequence.request.cache_scope)
+            hashes.append(page_hash(before, sequence.tokens[start : start + size]))
+        return hashes
 
 
 def held(tables: list[list[int]]) -> list[int]:
-    """In the order of their positions."""
+    """All of a sequence's pages, in the order of their positions."""
     return [page for pages in zip(*tables, strict=True) for page in pages if page]
 
 
-def _in_table(name: bytes, table: int) -> bytes:
-    return name + bytes([table]) if table else name
+def _in_table(digest: bytes, table: int) -> bytes:
+    return digest + bytes([table]) if table else digest
