@@ -2,8 +2,10 @@ import gc
 import os
 import shutil
 import signal
+from importlib.util import find_spec
 
 import pytest
+import triton_interpreter
 from hypothesis import settings
 
 from graphfence.distributed.launch.rank import lasting_imports
@@ -23,6 +25,9 @@ os.environ["TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING"] = "0"
 if not torch.cuda.is_available():
     # Read when Triton is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        with lasting_imports():
+            triton_interpreter.speed_up()
     # The tests fill the cores, where OpenMP's threads spin for each other in every tiny kernel.
     torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
 # Importing and compiling make millions of objects that live on.
