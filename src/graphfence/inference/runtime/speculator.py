@@ -24,7 +24,12 @@ from graphfence.inference.runtime.page_layout import by_window
 from graphfence.inference.runtime.passes import Passes
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.runtime.steps import ALL_NEEDS, SamplingFlags
-from graphfence.inference.scheduling.drafting import DROPPED, VERIFIED_ROWS, drafts_for, seats_for
+from graphfence.inference.scheduling.drafting import (
+    DROPPED,
+    VERIFIED_ROWS,
+    drafts_for,
+    padded_batch,
+)
 from graphfence.inference.scheduling.plan import Plan
 
 
@@ -73,7 +78,7 @@ class Speculator(Runner):
             return super()._step(plan)
         self._prepare(plan)
         seats = len(plan.decodes)
-        seats = seats_for(seats) if self._buffers.pads else seats
+        seats = padded_batch(seats) if self._buffers.pads else seats
         reach = self._buffers.reach(seats, plan.longest + plan.drafts)
         for shape, call in self._drafted(seats, plan.drafts, reach, self._needs):
             self._run(shape, call)
