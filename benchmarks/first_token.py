@@ -25,8 +25,9 @@ def main(model: str, long_prompt: int = 0) -> None:
         # Two tokens, so that the decode step is compiled and captured as well.
         llm.generate([1] * 128, max_new_tokens=2)
         print(f"the first two tokens: {time.perf_counter() - began:.2f} s")
-        for tokens in filter(None, (128, long_prompt)):
-            llm.generate([1] * tokens, max_new_tokens=128, ignore_eos=True)
+        # Each prompt repeats another token, so that none shares a cached prefix.
+        for token, tokens in enumerate(filter(None, (128, long_prompt)), start=2):
+            llm.generate([token] * tokens, max_new_tokens=128, ignore_eos=True)
             held = 2 * spec.weights_held(shard)
             held += spec.cache_bytes(shard, torch.bfloat16, tokens + 128)
             print(

@@ -54,6 +54,15 @@ def test_a_training_step_that_needs_no_repair_gets_stock_code():
     assert generated(program, grad=True) == stock
 
 
+def test_a_scaled_sum_with_a_product_keeps_its_scale():
+    def program(a, x, w):
+        return torch.add(a, x @ w, alpha=3), (w @ x).add(other=a, alpha=-2), a.add(1, alpha=2)
+
+    inputs = torch.arange(48.0).view(3, 4, 4).clone().unbind()
+    found = torch.compile(program, backend="graphfence")(*inputs)
+    torch.testing.assert_close(found, program(*inputs))
+
+
 def test_independent_work_still_overlaps_a_repaired_collective():
     [code] = generated(programs.wait_on_view)
     calls = re.findall(r"\.(mm|all_gather_into_tensor|wait_tensor)(?:.default)?\(", code)

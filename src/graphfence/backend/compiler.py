@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphfence.backend import fence, in_place, nodes
+from graphfence.backend import fence, in_place, nodes, scaled_add
 from graphfence.compat.passes import (
     functional_op_name,
     inductor_with_pass,
@@ -43,8 +43,10 @@ def compile_fenced(
             _source_line(node),
         )
     for each in module.modules():
-        if isinstance(each, fx.GraphModule) and in_place.make_functional(each.graph):
-            each.recompile()
+        if isinstance(each, fx.GraphModule):
+            rewritten = scaled_add.multiply_out_alpha(each.graph)
+            if in_place.make_functional(each.graph) or rewritten:
+                each.recompile()
     if repairs := fence.fence_traced(module.graph):
         module.recompile()
         _log(repairs)

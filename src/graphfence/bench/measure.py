@@ -24,7 +24,7 @@ class Workload:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """Medians. A step is a whole call less a call for one token, over the steps between them."""
+    """Median times. A step is a whole call minus a one-token call, divided by the extra steps."""
 
     name: str
     prefill_ms: float
@@ -70,7 +70,7 @@ def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Compariso
     draw = random.Random(0)
 
     def prompts() -> list[list[int]]:
-        """Fresh ones, or the cache would have them."""
+        """New prompts for every call, so that none is served from the prefix cache."""
         tokens = range(spec.vocabulary)
         return [draw.choices(tokens, k=workload.context) for _ in range(workload.batch)]
 
@@ -92,7 +92,7 @@ def compare(setup: Setup, peers: Sequence[str], workload: Workload) -> Compariso
 def _median_seconds(
     generate: Generate, prompts: Callable[[], list[list[int]]], count: int, repeats: int
 ) -> float:
-    """After one call that compiles."""
+    """The median time of a call, after one untimed call that compiles."""
     seconds = []
     for _ in range(1 + repeats):
         batch = prompts()

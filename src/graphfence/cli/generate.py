@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -69,6 +70,7 @@ def generate(
         settings = setting_flags.settings() | ({"chat": True} if chat else {})
         settings |= {} if logprobs is None else {"logprobs": logprobs}
         builder = RequestBuilder(model_flags.open(), settings, setting_flags.system)
+        inputs: dict[str, Sequence[Path | str]]
         inputs = {"a file of the model": builder.model.paths(), **setting_flags.paths()}
         if source is not None:
             source_file, target_file = _file_or_stream(source), _file_or_stream(target)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from graphfence.cli import options as shared
+from graphfence.cli.settings import parse_object
 
 if TYPE_CHECKING:
     from graphfence.inference.engine.model import Model
@@ -24,8 +25,12 @@ class ModelFlags:
     exact: shared.ExactOption = False
     draft: shared.DraftOption = None
     draft_tokens: shared.DraftTokensOption = None
+    generation_config: shared.GenerationConfigOption = None
 
     def open(self) -> "Model":
         from graphfence.inference.engine.model import open_model
 
-        return open_model(**asdict(self))
+        flags = asdict(self)
+        if self.generation_config is not None:
+            flags["generation_config"] = parse_object("--generation-config", self.generation_config)
+        return open_model(**flags)

@@ -32,17 +32,23 @@ CacheTokensOption = Annotated[
     int | None, typer.Option(help="Fix the size of the KV cache. Default: as needed and as fits.")
 ]
 ExactOption = Annotated[
-    bool, typer.Option("--exact", help="The same bits in any batch, mode and rank count.")
+    bool, typer.Option("--exact", help="Give the same bits in any batch, mode and rank count.")
 ]
 WeightsOption = Annotated[
-    str | None, typer.Option(help="Repack 16-bit weights: fp8, int8, int4 or lossless.")
+    str | None, typer.Option(help="Quantize 16-bit weights: fp8, int8, int4 or lossless.")
 ]
 DraftOption = Annotated[
-    str | None, typer.Option(metavar="ngram|MODEL", help="Speculate. The output stays the same.")
+    str | None, typer.Option(metavar="ngram|MODEL", help="Use speculative decoding.")
 ]
 DraftTokensOption = Annotated[
     int | None, typer.Option(metavar="K", help="The most tokens to draft in a step.")
 ]
-TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
-TopKOption = Annotated[int | None, typer.Option(help="Draw from the best K tokens. 0: all.")]
-TopPOption = Annotated[float | None, typer.Option(help="Draw from this much probability.")]
+GenerationConfigOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="JSON", help="Replace fields of the model's generation config. null unsets one."
+    ),
+]
+TemperatureOption = Annotated[float | None, typer.Option(help="Sampling temperature. 0 is greedy.")]
+TopKOption = Annotated[int | None, typer.Option(help="Sample from the best K tokens. 0: all.")]
+TopPOption = Annotated[float | None, typer.Option(help="Sample from this much probability mass.")]

@@ -87,11 +87,16 @@ def _json(name: str, value: str) -> Any:
     flag = _flag(name)
     try:
         text = value if _is_inline(value) else Path(os.path.expanduser(value)).read_bytes()
-        parsed = json.loads(text)
     except OSError as error:
         raise InputError(
             f"{flag} takes a JSON object or its file, not {one_line(value, 80)!r}: {error.strerror}"
         ) from None
+    return parse_object(flag, text)
+
+
+def parse_object(flag: str, text: str | bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
     except ValueError as error:
         raise InputError(f"{flag} is not JSON: {one_line(error)}") from None
     except RecursionError:

@@ -3,6 +3,7 @@
 import logging
 import sys
 
+from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.engine.llm import LLM
 from graphfence.inference.engine.settings import Settings
 
@@ -14,7 +15,16 @@ def main(model: str, mode: str, device: str, dtype: str, collectives: str) -> No
     # The second begins like the first, and takes its page.
     prompts = [[1, 2, 3] * 7, [1, 2, 3] * 6 + [0]]
     settings: Settings = {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True, "temperature": 0}
-    with LLM(model, mode=mode, device=device, dtype=dtype, collectives=collectives) as llm:
+    # The tokens do not matter here, so no field of the generation config should get in the way.
+    unset = dict.fromkeys(open_checkpoint(model).generation)
+    with LLM(
+        model,
+        mode=mode,
+        device=device,
+        dtype=dtype,
+        collectives=collectives,
+        generation_config=unset,
+    ) as llm:
         llm.generate(prompts, **settings)
         # A cut gathers the logits, and log-probabilities gather each rank's best.
         settings |= {"temperature": 1, "top_k": 2, "repetition_penalty": 2, "logprobs": 1}

@@ -44,7 +44,7 @@ def _whole_parameters(
     for path, layer in module.named_modules():
         # The heads of transformers' encoders keep a second name for their decoder's bias, which
         # only their checkpoints use.
-        alias = getattr(originals.get(layer._modules.get("decoder")), "bias", None)  # type: ignore[arg-type]
+        alias = getattr(originals.get(layer._modules.get("decoder")), "bias", None)
         for name, parameter in layer.named_parameters(recurse=False):
             if parameter is not alias:
                 found.append((id(parameter), f"{path}.{name}".removeprefix(".")))

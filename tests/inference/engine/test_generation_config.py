@@ -1,14 +1,19 @@
 """transformers says which fields of a generation config change its output."""
 
+import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import write_checkpoint, write_tokenizer
+from checkpoints import greedy_of, write_checkpoint, write_tokenizer
+from commands import run_in_process
 from transformers import GenerationConfig
 
+from graphfence import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.engine.settings import make_request, note_unapplied
+from graphfence.inference.engine.generation_config import note_unapplied, with_overrides
+from graphfence.inference.engine.settings import make_request
 from graphfence.inference.text.tokenizer import open_tokenizer
 
 PROMPT = [1, 40, 41]
@@ -16,7 +21,7 @@ VALUES = (True, 3, 0.5, [50], [[50]], [[50, 51]], "a", "quantized")
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_each_field_is_applied_or_named_or_changes_nothing(tmp_path, caplog):
+def test_each_field_is_applied_or_refused_or_changes_nothing(tmp_path):
     peer, _ = write_checkpoint(tmp_path, "llama", num_hidden_layers=1), write_tokenizer(tmp_path)
     checkpoint = open_checkpoint(str(tmp_path))
     tokenizer = open_tokenizer(checkpoint)
@@ -24,10 +29,8 @@ def test_each_field_is_applied_or_named_or_changes_nothing(tmp_path, caplog):
 
     def ours(fields):
         changed = replace(checkpoint, generation={**base, **fields})
-        caplog.clear()
-        note_unapplied(changed)
         try:
-            return make_request(changed, tokenizer, PROMPT, {"seed": 0}), caplog.text
+            return make_request(changed, tokenizer, PROMPT, {"seed": 0}), ""
         except ValueError as error:
             return None, str(error)
 
@@ -65,12 +68,37 @@ def test_each_field_is_applied_or_named_or_changes_nothing(tmp_path, caplog):
         {"bad_words_ids": [[5], [6, 7]]},
         {"begin_suppress_tokens": [0]},
         {"forced_eos_token_id": 0},
-        {"max_length": 100},
-        {"a_field_of_the_future": 1},
+        {"num_beams": 2},
+        {"no_repeat_ngram_size": 3},
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_a_field_that_is_not_applied_is_named(fields, caplog):
-    note_unapplied(replace(open_checkpoint("random:micro"), generation=fields))
+def test_a_field_that_is_not_applied_is_refused_until_the_user_unsets_it(fields):
+    [name] = fields
+    checkpoint = replace(open_checkpoint("random:micro"), generation=fields)
+    with pytest.raises(InputError, match=f"sets {name}, .*'{{\"{name}\": null}}'"):
+        make_request(checkpoint, None, PROMPT, {"temperature": 1})
+    assert make_request(with_overrides(checkpoint, {name: None}), None, PROMPT, {"temperature": 1})
+
+
+def test_fields_that_transformers_would_not_apply_either_are_accepted(caplog):
+    fields = {"typical_p": 0.9, "chat_format": "chatml", "max_length": 2048}
+    checkpoint = replace(open_checkpoint("random:micro"), generation=fields)
+    assert not make_request(checkpoint, None, PROMPT, {}).sampling.draws
+    note_unapplied(checkpoint)
     [note] = caplog.messages
-    assert f"sets {next(iter(fields))}, which graphfence does not apply" in note
+    assert "unknown field chat_format" in note
+
+
+def test_the_flag_that_the_refusal_names_lets_the_model_run(tmp_path, capsys):
+    peer = write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 2}')
+    (tmp_path / "in").write_text(json.dumps({"prompt": PROMPT, "max_new_tokens": 3}))
+    command = ["generate", tmp_path, "--device=cpu", "--input", tmp_path / "in"]
+    command += ["--output", tmp_path / "out"]
+    assert run_in_process(*command) == 2
+    remedy = re.search("--generation-config '(.*?)'", capsys.readouterr().err)[1]
+    assert run_in_process(*command, "--generation-config", remedy) == 0
+    assert json.loads((tmp_path / "out").read_text())["token_ids"] == greedy_of(peer, PROMPT, 3)
+    assert run_in_process(*command, '--generation-config={"num_beams": 1, "top_k": 2}') == 2
+    assert "other settings" in capsys.readouterr().err

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer
 
 from graphfence import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.engine.settings import make_request, note_unapplied
+from graphfence.inference.engine.generation_config import note_unapplied
+from graphfence.inference.engine.settings import make_request
 from graphfence.inference.text.tokenizer import open_tokenizer
 
 
@@ -89,7 +90,7 @@ def test_end_tokens_may_be_only_in_text_config(generation_config, tmp_path):
 
 
 def test_a_ban_in_the_generation_config_outweighs_a_bias():
-    config = {"suppress_tokens": [5, 10**6], "bad_words_ids": [[2], [7], [8, 9]], "eos_token_id": 2}
+    config = {"suppress_tokens": [5, 10**6], "bad_words_ids": [[2], [7]], "eos_token_id": 2}
     bias = request(config=config, logit_bias={"5": 3, 6: 1}).sampling.logit_bias
     assert bias == ((5, -math.inf), (6, 1.0), (7, -math.inf))
 
@@ -98,14 +99,14 @@ def test_a_stop_string_may_be_a_special_token():
     assert request(stop="<|im_start|>").end_tokens == (1, 2)
 
 
-def test_config_json_stands_in_for_a_missing_generation_config(tmp_path, caplog):
+def test_config_json_stands_in_for_a_missing_generation_config(tmp_path):
     write_config(tmp_path)
     fields = json.loads((tmp_path / "config.json").read_text())
-    fields |= {"repetition_penalty": 1.5, "num_beams": 2, "stop_strings": ["a"]}
+    fields |= {"repetition_penalty": 1.5, "stop_strings": ["a"]}
     (tmp_path / "config.json").write_text(json.dumps(fields))
-    assert request([1], str(tmp_path)).sampling.repetition_penalty == 1.5
-    note_unapplied(open_checkpoint(str(tmp_path)))
-    assert [message.split()[4] for message in caplog.messages] == ["num_beams,", "stop_strings,"]
+    assert request([1], str(tmp_path), stop=[]).sampling.repetition_penalty == 1.5
+    with pytest.raises(InputError, match="stop_strings included, need a tokenizer"):
+        request([1], str(tmp_path))
 
 
 def test_a_config_that_changes_nothing_gets_no_note(caplog):
@@ -114,7 +115,7 @@ def test_a_config_that_changes_nothing_gets_no_note(caplog):
     defaults = GenerationConfig._get_default_generation_params()
     note_unapplied(replace(opened(SMOL)[0], generation=defaults))
     note_unapplied(opened(SMOL)[0])
-    assert not caplog.messages
+    assert request(config=defaults).prompt and not caplog.messages
 
 
 @pytest.mark.parametrize(

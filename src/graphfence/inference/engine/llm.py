@@ -50,6 +50,7 @@ class LLM:
         exact: bool = False,
         draft: str | os.PathLike[str] | None = None,
         draft_tokens: int | None = None,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> None:
         self._model = open_model(
             model,
@@ -65,6 +66,7 @@ class LLM:
             exact=exact,
             draft=draft,
             draft_tokens=draft_tokens,
+            generation_config=generation_config,
         )
         self._engine = self._model.start()
         self._finalizer = weakref.finalize(self, self._engine.close)

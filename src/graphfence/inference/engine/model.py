@@ -14,7 +14,7 @@ from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpo
 from graphfence.inference.checkpoints.files import local_paths
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
-from graphfence.inference.engine.generation_config import note_unapplied
+from graphfence.inference.engine.generation_config import note_unapplied, with_overrides
 from graphfence.inference.engine.settings import check_settings, make_request
 from graphfence.inference.engine.start import follow, resolve_ranks, start_engine
 from graphfence.inference.runtime.exact import exact_spec
@@ -33,6 +33,8 @@ class Model:
     tokenizer: Tokenizer | None
     options: Options
     ranks: int
+    # The fields that the user has replaced in the checkpoint's generation config.
+    generation_overrides: Mapping[str, Any] | None = None
 
     @property
     def in_job(self) -> bool:
@@ -72,12 +74,15 @@ def open_model(
     exact: bool = False,
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> Model:
     if not isinstance(model, str | os.PathLike):
         raise _not_a_name(model)
     checkpoint = open_checkpoint(
         os.fspath(model), adapter=adapter, revision=revision, weights=weights
     )
+    if generation_config is not None:
+        checkpoint = with_overrides(checkpoint, generation_config)
     options = resolve_options(
         *(mode, device, dtype, collectives, checkpoint.dtype, cache_tokens),
         exact=exact,
@@ -87,7 +92,7 @@ def open_model(
     ranks = resolve_ranks(checkpoint, ranks)
     if options.exact:
         exact_spec(checkpoint.spec, options.tuned).shards(ranks)
-    return Model(checkpoint, open_tokenizer(checkpoint), options, ranks)
+    return Model(checkpoint, open_tokenizer(checkpoint), options, ranks, generation_config)
 
 
 def _not_a_name(model: object) -> InputError:

@@ -12,13 +12,17 @@ from typing import Any, TypedDict
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
-from graphfence.inference.engine.generation_config import banned_tokens, note_unapplied, token_list
+from graphfence.inference.engine.generation_config import (
+    banned_tokens,
+    refuse_unapplied,
+    token_list,
+)
 from graphfence.inference.scheduling.request import MAX_LOGPROBS, Request, Sampling
 from graphfence.inference.text.grammar import schema_grammar
 from graphfence.inference.text.prompts import Prompt, encode_prompt
 from graphfence.inference.text.tokenizer import Tokenizer
 
-__all__ = ["Prompt", "Settings", "encode_prompt", "make_request", "note_unapplied"]
+__all__ = ["Prompt", "Settings", "encode_prompt", "make_request"]
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +97,12 @@ def check_settings(
     """Validates the settings, and returns them as a request whose prompt is still empty."""
     given = _given(settings)
     config, vocabulary = checkpoint.generation, checkpoint.spec.vocabulary
-    stop = _stop_strings(given.get("stop", config.get("stop_strings", ()) if tokenizer else ()))
+    stop = _stop_strings(given.get("stop", config.get("stop_strings", ())))
     if tokenizer is None and (stop or "json_schema" in given):
-        raise InputError("stop strings and json_schema need a tokenizer: add the checkpoint's")
+        raise InputError(
+            "json_schema and stop strings, the checkpoint's stop_strings included, need a "
+            "tokenizer: add the checkpoint's"
+        )
     ends = [] if given.get("ignore_eos") else token_list(config, "eos_token_id")
     # A special token is left out of the text, where a stop string would look for it.
     special = tokenizer.special_tokens if tokenizer else {}
@@ -147,7 +154,7 @@ def _sampling(given: Mapping[str, Any], config: Mapping[str, Any], vocabulary: i
         raise InputError("every token is banned: leave at least one")
     # A temperature or top_p this small leaves only the best token, and underflows in float32.
     greedy = temperature < 1e-20 or top_p < 1e-20
-    return Sampling(
+    sampling = Sampling(
         temperature=0.0 if greedy else temperature,
         top_k=top_k,
         top_p=top_p,
@@ -158,6 +165,8 @@ def _sampling(given: Mapping[str, Any], config: Mapping[str, Any], vocabulary: i
         frequency_penalty=_number("frequency_penalty", given, {}, 0.0),
         logit_bias=tuple(sorted(bias.items())),
     )
+    refuse_unapplied(config, sampling.draws)
+    return sampling
 
 
 def _number(name: str, given: Mapping[str, Any], config: Mapping[str, Any], default: float) -> Any:

@@ -37,6 +37,8 @@ def run_file(builder: RequestBuilder, source: Path | None, target: Path | None) 
     """A `source` of None is standard input, and a `target` of None is standard output."""
     model = builder.model
     given = {**builder.settings, **({} if builder.system is None else {"system": builder.system})}
+    if model.generation_overrides:
+        given["generation_config"] = model.generation_overrides
     with open_input(source) as lines:
         stamp = run_stamp(model.checkpoint, model.options, given)
         still_invalid = partial(_still_invalid, builder, lines)

@@ -164,6 +164,7 @@ def _load(folder: Path, config: Any) -> Any:
     """
     from transformers import AutoTokenizer
 
+    tokenizer: Any
     tekken = folder / "tekken.json"
     if not tekken.is_file():
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
