@@ -110,7 +110,7 @@ def main():
             make_narrow(decoder, kind)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)
         runner.grow(2)
-        runner._buffers.reach = lambda *_: 1024
+        runner._buffers.context_bucket = lambda *_: 1024
         slots = tuple(range(1, int(size) + 1))
         runner.launch(Plan((Admission(1, 0, sampling, adjusts=True),), decodes=slots))
     print(json.dumps(list(launches.values())))

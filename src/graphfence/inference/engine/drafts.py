@@ -1,4 +1,4 @@
-"""Opens a draft, refuses one that does not suit its target, and estimates what drafting costs."""
+"""Opens the `--draft`, refuses one that does not suit its target, and estimates its cost."""
 
 import logging
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from graphfence.inference.checkpoints.checkpoint import Checkpoint, open_checkpo
 from graphfence.inference.checkpoints.weights import Weights, find_weights
 from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.options import Options
-from graphfence.inference.runtime.speculator import Draft
+from graphfence.inference.runtime.proposers import Draft
 from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.text.tokenizer import open_tokenizer
 
@@ -18,33 +18,36 @@ NGRAM = "ngram"
 
 @dataclass(frozen=True, slots=True)
 class _Device:
-    # The tokens to draft unless the user says.
-    from_text: int
-    from_model: int
-    # What one more row adds to a step of one.
+    # The default `--draft-tokens`, for n-grams and for a draft model.
+    ngram_tokens: int
+    model_tokens: int
+    # What one more token adds to the time of a batch-1 step, as a share of it.
     row_cost: float
-    # A layer's kernels take as long to start as so many weights take to read.
+    # Launching a layer's kernels takes as long as reading this many weights.
     layer_weights: float
 
 
-_DEVICES = {"cuda": _Device(7, 4, 0.017, 17e6), "cpu": _Device(3, 3, 0.15, 1e6)}
+_DEVICES = {
+    "cuda": _Device(ngram_tokens=7, model_tokens=4, row_cost=0.017, layer_weights=17e6),
+    "cpu": _Device(ngram_tokens=3, model_tokens=3, row_cost=0.15, layer_weights=1e6),
+}
 
 
 def open_draft(target: Checkpoint, options: Options) -> tuple[Draft | None, Drafting | None]:
-    """What the ranks load, and what the scheduler goes by."""
+    """Returns what the ranks need to load, and the scheduler's settings for drafts."""
     if options.draft is None:
         return None, None
     device, spec = _DEVICES[options.device], target.spec
-    # A further row also reads experts of its own.
+    # In a model with experts, each further token also reads experts of its own.
     row_cost = device.row_cost + _step_cost(spec, device, 2) / _step_cost(spec, device) - 1
     if options.draft == NGRAM:
-        tokens = options.draft_tokens or device.from_text
+        tokens = options.draft_tokens or device.ngram_tokens
         return Draft(tokens), Drafting(tokens, spec.context, row_cost)
     weights = _draft_model(options.draft, target)
     cost = _step_cost(weights.spec, device) / _step_cost(spec, device)
     if cost >= 1:
         log.warning("the draft is no quicker than its target, so it cannot save time")
-    tokens, context = options.draft_tokens or device.from_model, weights.spec.context
+    tokens, context = options.draft_tokens or device.model_tokens, weights.spec.context
     drafting = Drafting(tokens, min(spec.context, context), row_cost, cost)
     return Draft(tokens, weights), drafting
 
@@ -63,7 +66,7 @@ def _draft_model(name: str, target: Checkpoint) -> Weights:
 
 
 def _difference(draft: Checkpoint, target: Checkpoint) -> str | None:
-    """The models of one family differ in their padding, and in the names of added tokens."""
+    """How the two vocabularies differ, if they do. Padding and added tokens do not count."""
     sizes = draft.spec.vocabulary, target.spec.vocabulary
     opened = map(open_tokenizer, (draft, target))
     tokenizers = [each.pretrained for each in opened if each and each.pretrained is not None]

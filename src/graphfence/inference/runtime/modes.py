@@ -1,4 +1,4 @@
-"""The four ways to run the same steps."""
+"""The four modes in which the same steps can run: eager, compile, reduce-overhead and graph."""
 
 import types
 from collections import Counter
@@ -13,14 +13,16 @@ from graphfence.errors import GraphfenceError
 
 Function = Callable[..., Any]
 BoundStep = Callable[[], Tensor | None]
+# The calls of a step in order, each under the shape for which it is compiled or captured.
+Calls = dict[Hashable, BoundStep]
 
 
 class Eager:
-    """Runs a step as it is written. The other modes change one part or another of that."""
+    """Runs a step as it is written. Each of the other modes overrides a part of this."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # How many calls of a new shape it takes until the next runs at full speed.
+        # How many calls a new shape needs before it runs at full speed.
         self.warm_up_calls = 1 if device.type == "cuda" else 0
         # What the last call did: eager, compiled, warm-up, record or replay.
         self.stage = "eager"
@@ -30,27 +32,27 @@ class Eager:
         return function
 
     def adopt(self, tensor: Tensor, varying: int | None = None) -> None:
-        """Is shown a tensor that keeps its address before a step is."""
+        """Registers a tensor whose address stays fixed, with a dimension whose size may vary."""
 
     def vary(self, tensor: Tensor, dimension: int) -> None:
-        """Is told that a step's input has other sizes in other calls."""
+        """Notes that this dimension of a step's input has other sizes in other calls."""
 
     def is_warm(self, shape: Hashable) -> bool:
         return self._calls[shape] >= self.warm_up_calls
 
     def run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
-        """The result is valid until the next call."""
+        """Runs `call`, or replays the graph for `shape`. The next call overwrites the result."""
         result = self._run(shape, call)
         if not self.is_warm(shape):
             self._calls[shape] += 1
         return result
 
     def forget(self) -> None:
-        """Some of the tensors seen so far are about to move."""
+        """Discards what was captured, because some adopted tensors are about to move."""
         self._calls.clear()
 
     def release(self) -> None:
-        """Lets go of every graph, which must not outlive the process group that it uses."""
+        """Frees every graph, since a graph must not outlive the process group that it uses."""
         self.forget()
 
     def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
@@ -68,7 +70,7 @@ class Compiled(Eager):
     def compile(self, function: Function) -> Function:
         from graphfence.backend.compiler import compile_fenced
 
-        # Dynamo counts recompilations by code object. With a copy, other models do not count.
+        # Dynamo limits the recompilations of each code object, so each model gets its own copy.
         own = types.FunctionType(function.__code__.replace(), function.__globals__)
         return torch.compile(
             own, backend=compile_fenced, options=self.options, fullgraph=True, dynamic=False
@@ -124,7 +126,7 @@ class Graphs(Eager):
         self.forget()
 
     def forget(self) -> None:
-        # All at once: they share a pool, and cuBLAS's workspace in it.
+        # The graphs must all go at once, because they share a pool that has cuBLAS's workspace.
         super().forget()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor | None]] = {}
         self._pool = torch.cuda.graph_pool_handle()
@@ -136,7 +138,7 @@ class Graphs(Eager):
         self.stage = "replay" if shape in self._graphs else "record"
         if shape not in self._graphs:
             graph = torch.cuda.CUDAGraph()
-            # Thread-local, because NCCL's watchdog thread polls events meanwhile.
+            # The error mode is thread-local, because NCCL's watchdog thread polls events.
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 result = call()
             self._graphs[shape] = graph, result

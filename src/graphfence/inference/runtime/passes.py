@@ -1,35 +1,131 @@
-"""One model's two passes on a rank, as a mode runs them."""
+"""The two passes of a step: the model's forward pass, and the sampling of the next tokens.
+
+Both read their inputs from static buffers, so that a mode can compile or capture them.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
+from graphfence.inference.kernels.ops import Batch
+from graphfence.inference.layers.base import State
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime import steps
-from graphfence.inference.runtime.buffers import Buffers
+from graphfence.inference.runtime.buffers import Buffers, SampledRows, StepInputs
 from graphfence.inference.runtime.cache import PagedCache
+from graphfence.inference.runtime.logprobs import logprobs
 from graphfence.inference.runtime.modes import Eager, Function
-from graphfence.inference.runtime.slots import Adjustments, Slots
-from graphfence.inference.runtime.steps import SamplingFlags
+from graphfence.inference.runtime.slots import Adjustments, Slots, column_of
+
+
+class SamplingFlags(NamedTuple):
+    """What at least one row of a step needs beyond an argmax. `Sampling` explains the names."""
+
+    draws: bool = False
+    cuts: bool = False
+    adjusts: bool = False
+    logprobs: bool = False
+
+
+ALL_FLAGS = [
+    SamplingFlags(draws, cuts, adjusts, logprobs)
+    for adjusts, logprobs, draws, cuts in itertools.product((False, True), repeat=4)
+    if draws or not cuts
+]
 
 
 class Passes:
-    """They work on what the `buffers` hold."""
+    """One model with its cache and its buffers. A draft model shares the target's slots."""
 
-    def __init__(self, decoder: Decoder, mode: Eager, slots: Slots, cache: PagedCache) -> None:
-        self.decoder, self.cache, self._mode, self._slots = decoder, cache, mode, slots
+    def __init__(
+        self,
+        decoder: Decoder,
+        mode: Eager,
+        cache: PagedCache,
+        slots: Slots,
+        adjustments: Callable[[], Adjustments],
+    ) -> None:
+        self.decoder, self.mode, self.cache = decoder, mode, cache
+        self.slots, self.adjustments = slots, adjustments
         self.buffers = Buffers(decoder, mode.adopt, len(cache.tables))
-        self._forward = mode.compile(steps.forward)
-        self._choosers: dict[SamplingFlags, Function] = {}
+        self._forward = mode.compile(_forward)
+        self._samplers: dict[SamplingFlags, Function] = {}
 
-    def forward(self, size: int, reach: int) -> Tensor:
-        given, cache = self.buffers.given(size, reach), self.cache
-        pages = cache.tables, cache.table_of_layer, cache.history
-        return self._forward(self.decoder, given, self._slots, cache.states, *pages)
+    def forward(self, size: int, bucket: int) -> Tensor:
+        """Runs the first `size` tokens in the buffers, and returns the residual stream."""
+        inputs, cache = self.buffers.inputs(size, bucket), self.cache
+        tables, layers = cache.tables, cache.table_of_layer
+        return self._forward(
+            self.decoder, inputs, self.slots, cache.states, tables, layers, cache.history
+        )
 
-    def choose(
-        self, hidden: Tensor, needs: SamplingFlags, adjustments: Adjustments | None
-    ) -> Tensor:
-        if needs not in self._choosers:
-            self._choosers[needs] = self._mode.compile(steps.choose)
-        self._mode.vary(hidden, 0)
-        rows = self.buffers.choosing(len(hidden))
-        return self._choosers[needs](self.decoder, hidden, rows, self._slots, adjustments, needs)
+    def sample(self, hidden: Tensor, flags: SamplingFlags) -> Tensor:
+        """Samples a token for each row, advances its slot, and returns this rank's logits."""
+        if flags not in self._samplers:
+            self._samplers[flags] = self.mode.compile(_sample)
+        self.mode.vary(hidden, 0)
+        rows = self.buffers.sampled_rows(len(hidden))
+        adjustments = self.adjustments() if flags.adjusts else None
+        return self._samplers[flags](self.decoder, hidden, rows, self.slots, adjustments, flags)
+
+
+def _forward(
+    decoder: Decoder,
+    inputs: StepInputs,
+    slots: Slots,
+    states: list[State],
+    tables: list[Tensor],
+    table_of_layer: tuple[int, ...],
+    history: Tensor | None,
+) -> Tensor:
+    tokens, batches = inputs.tokens, []
+    # Each `locate` takes the tokens from the one before, and the embedding from the last. That
+    # keeps a compiler from moving one behind the embedding, where dependent launches begin.
+    for table, first_pages in zip(tables, inputs.first_pages, strict=True):
+        tokens, positions, rows = decoder.ops.locate(
+            tokens,
+            inputs.positions,
+            inputs.slots,
+            slots.last_tokens,
+            slots.last_positions,
+            table,
+            first_pages,
+        )
+        layout, arrivals = inputs.layout, inputs.arrivals
+        batches.append(
+            Batch(tokens, positions, inputs.slots, rows, layout, table, arrivals, first_pages)
+        )
+    if history is not None:
+        history[batches[0].rows] = tokens
+    return decoder(tokens, [batches[table] for table in table_of_layer], states)
+
+
+def _sample(
+    decoder: Decoder,
+    hidden: Tensor,
+    rows: SampledRows,
+    slots: Slots,
+    adjustments: Adjustments | None,
+    flags: SamplingFlags,
+) -> Tensor:
+    """The ranks exchange their best candidates and take the best of those, so they always agree.
+
+    Only top-k, top-p and min-p need the logits of the whole vocabulary.
+    """
+    ops, first, settings = decoder.ops, decoder.first_token, slots.settings
+    scores = logits = decoder.logits(hidden)
+    if adjustments is not None:
+        counts, bias, allowed = adjustments.counts, adjustments.bias, adjustments.allowed
+        scores = ops.adjust(logits, first, rows.slots, settings, counts, bias, allowed)
+    floor = ops.threshold(decoder.gather(scores), rows.slots, settings) if flags.cuts else None
+    keys = slots.noise_keys if flags.draws else None
+    best = ops.best_token(scores, first, floor, rows.slots, settings, keys, slots.last_positions)
+    candidates = decoder.group.stack(best)
+    ops.advance(candidates, rows.slots, slots.last_tokens, slots.last_positions, rows.tokens)
+    if adjustments is not None:
+        column, held = column_of(rows.tokens, first, logits.shape[1])
+        adjustments.counts[rows.slots, column] += 2 * held.int()
+    if flags.logprobs:
+        rows.logprobs.copy_(logprobs(decoder, logits, rows.tokens))
+    return logits

@@ -1,12 +1,11 @@
-"""One rank's model, cache and mode. All ranks of a group make the same calls in the same order."""
+"""Runs the scheduler's plans on one rank. All ranks make the same calls in the same order."""
 
+import functools
 import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,35 +15,37 @@ from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots
 from graphfence.inference.runtime.cache import PagedCache
-from graphfence.inference.runtime.modes import BoundStep, Eager
+from graphfence.inference.runtime.logprobs import of_prompts
+from graphfence.inference.runtime.modes import BoundStep, Calls, Eager
 from graphfence.inference.runtime.page_layout import PageLayout
-from graphfence.inference.runtime.passes import Passes
-from graphfence.inference.runtime.prompt_scores import of_prompts
-from graphfence.inference.runtime.steps import ALL_NEEDS, SamplingFlags
+from graphfence.inference.runtime.passes import ALL_FLAGS, Passes, SamplingFlags
+from graphfence.inference.runtime.proposers import Proposer
+from graphfence.inference.runtime.speculator import Speculator
 from graphfence.inference.runtime.transfers import read_later
+from graphfence.inference.scheduling.drafting import VERIFIED_ROWS
 from graphfence.inference.scheduling.plan import SLOTS, Plan
 
 
 class Result(NamedTuple):
-    """What a plan gave. Rows past its own are padding. See `scores.score` for a row of scores."""
+    """What a plan produced. Rows beyond the plan's own are padding."""
 
     tokens: list[int]
+    # Each token's log-probabilities, as `logprobs.logprobs` lays them out.
     scores: list[list[float]]
-    # By the place of the chunk in the plan.
+    # Both are keyed by the chunk's index in the plan.
     prompt_scores: dict[int, list[list[float]]]
     prompt_logits: dict[int, Tensor]
-    # The host's time in calls that could compile or capture.
+    # The time that the host spent in calls that may have compiled or captured.
     compile_seconds: float
 
 
 class Runner:
-    """Runs plans, with no wait for the device. Call `grow` first.
+    """Launches steps without waiting for the device. Call `grow` before the first.
 
-    If it `keeps_logits`, `logits` has this rank's part for the last plan's rows, until the next.
-    Plans are for the windows of its `layout`, and by default for one table that keeps all.
+    With `keeps_logits`, `logits` holds this rank's logits of the latest step until the next one.
+    Plans must be made for the windows of the `layout`, which by default is a single page table.
+    With a function that makes a `proposer` for the model's passes, plans may have drafts.
     """
-
-    _spare_slots = 0
 
     def __init__(
         self,
@@ -52,52 +53,64 @@ class Runner:
         mode: Eager,
         keeps_logits: bool = False,
         layout: PageLayout | None = None,
+        proposer: Callable[[Passes], Proposer] | None = None,
     ) -> None:
         self.decoder, self.mode = decoder, mode
         self.logits: Tensor | None = None
         self._keeps_logits, self._threads = keeps_logits, threading.local()
         on_gpu = decoder.device.type == "cuda"
         self._stream = torch.cuda.current_stream(decoder.device) if on_gpu else None
-        with self._working():
+        spare = VERIFIED_ROWS if proposer else 0
+        # These tables are large, so they are allocated when a request first needs them.
+        adjustments = functools.cache(lambda: slots.new_adjustments(decoder, spare, mode.adopt))
+        with self._on_stream():
             self.cache = PagedCache(decoder, layout)
-            self.slots = slots.new_slots(decoder.device, self._spare_slots)
-            self._model = Passes(decoder, mode, self.slots, self.cache)
+            self.slots = slots.new_slots(decoder.device, spare, mode.adopt)
+            self._model = Passes(decoder, mode, self.cache, self.slots, adjustments)
+            self._speculator = Speculator(proposer(self._model)) if proposer else None
         self._buffers = self._model.buffers
-        self._adopt(self.slots)
-        self._adjustments: slots.Adjustments | None = None
-        self._needs_of = [SamplingFlags()] * (SLOTS + 1)
-        # The decodes and drafts that the buffers hold, if they hold nothing else, and their needs.
+        self._flags_of_slot = [SamplingFlags()] * (SLOTS + 1)
+        # The decodes and the number of drafts for which the buffers are filled, or None if they
+        # hold anything else. While these stay the same, a step uploads nothing.
         self._steady: tuple[tuple[int, ...], int] | None = None
-        self._needs = SamplingFlags()
+        self._flags = SamplingFlags()
         self._compile_seconds = 0.0
-        # Is called once, before the first call that may take long.
+        # This is called once, before the first call that may take long.
         self.on_compile: Callable[[], None] | None = None
 
     def grow(self, pages: int) -> None:
         self.synchronize()
-        with self._working():
+        with self._on_stream():
             self.mode.forget()
             self.cache.grow(pages)
         self.cache.register(self.mode.adopt)
 
     def launch(self, plan: Plan) -> Callable[[], Result]:
-        """Returns a function that waits for the result."""
+        """Launches a step, and returns a function that waits for its result."""
         buffers = self._buffers
-        with self._working():
-            self._upload(plan)
+        with self._on_stream():
+            self._update_slots(plan)
             rows = self._step(plan)
-            chosen = read_later(buffers.choosing(rows).chosen) if rows else list
-            wants_scores = rows and self._needs.logprobs
-            scores = read_later(buffers.choosing(rows).scores) if wants_scores else list
-            prompt_scores, prompt_logits = of_prompts(self._model, plan)
+            tokens = read_later(buffers.sampled_rows(rows).tokens) if rows else list
+            wants_scores = rows and self._flags.logprobs
+            scores = read_later(buffers.sampled_rows(rows).logprobs) if wants_scores else list
+            prompt_scores, prompt_logits = of_prompts(self.decoder, buffers, plan)
         seconds, self._compile_seconds = self._compile_seconds, 0.0
-        return lambda: Result(chosen(), scores(), prompt_scores, prompt_logits, seconds)
+
+        def wait() -> Result:
+            of_chunks = {place: read() for place, read in prompt_scores.items()}
+            return Result(tokens(), scores(), of_chunks, prompt_logits, seconds)
+
+        return wait
 
     def warm_up(self) -> None:
-        """Compiles and captures every shape now, on padding."""
-        with self._working():
+        """Compiles and captures every shape of a step now, by running it on padding."""
+        with self._on_stream():
             self._steady = None
-            self._warm_up()
+            for calls in self._warm_up_calls():
+                for shape, call in calls.items():
+                    while not self.mode.is_warm(shape):
+                        self._run(shape, call)
         self._compile_seconds = 0.0
 
     def synchronize(self) -> None:
@@ -109,89 +122,103 @@ class Runner:
         self.mode.release()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """The current device and stream belong to a thread, and any thread may call."""
+    def _on_stream(self) -> Iterator[None]:
+        """Any thread may call the runner, but PyTorch keeps its current stream for each thread."""
         with torch.inference_mode(False), torch.no_grad():
             if self._stream is None:
                 yield
                 return
             with torch.cuda.stream(self._stream):
                 if not hasattr(self._threads, "blas"):
-                    # A thread's first product makes its handle, which a capture would not allow.
+                    # A thread's first product creates a cuBLAS handle, which a capture forbids.
                     self._threads.blas = torch.cuda.current_blas_handle()
                 yield
 
-    def _upload(self, plan: Plan) -> None:
+    def _update_slots(self, plan: Plan) -> None:
         if plan.admissions:
             slots.admit(self.slots, plan.admissions, self.decoder.spec.vocabulary)
         if plan.rewinds:
             slots.rewind(self.slots, plan.rewinds)
         for each in plan.admissions:
-            needs = SamplingFlags(
+            self._flags_of_slot[each.slot] = SamplingFlags(
                 each.sampling.draws, each.sampling.cuts, each.adjusts, each.logprobs
             )
-            self._needs_of[each.slot] = needs
             if each.adjusts:
-                slots.start_adjusting(self._adjusting(), each, self.decoder.shard.vocabulary)
+                held = self.decoder.shard.vocabulary
+                slots.start_adjusting(self._model.adjustments(), each, held)
         if plan.pages:
             self.cache.assign(plan.pages)
         if plan.masks:
-            slots.allow(self._adjusting(), plan.masks)
-
-    def _prepare(self, plan: Plan) -> None:
-        if plan.chunks or (plan.decodes, plan.drafts) != self._steady:
-            self._steady = None
-            self._fill(plan)
-            choosing = (*plan.decodes, *(chunk.slot for chunk in plan.chunks if chunk.chooses))
-            kinds = {self._needs_of[slot] for slot in choosing}
-            self._needs = SamplingFlags(*map(any, zip(*kinds, strict=True)))
-            self._steady = None if plan.chunks else (plan.decodes, plan.drafts)
-
-    def _fill(self, plan: Plan) -> None:
-        self._buffers.fill(plan)
+            slots.allow(self._model.adjustments(), plan.masks)
 
     def _step(self, plan: Plan) -> int:
-        """Returns the number of rows that choose, with their padding."""
-        self._prepare(plan)
-        buffers, chunked = self._buffers, bool(plan.chunks)
-        tokens = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
-        choices = len(plan.decodes) + sum(chunk.chooses for chunk in plan.chunks)
-        size, rows = buffers.size(tokens, chunked), choices and buffers.size(choices)
-        reach = buffers.reach(size, plan.longest)
-        for shape, call in self._calls(size, reach, rows, self._needs, chunked).items():
+        """Launches the plan's passes, and returns the number of rows that sample, with padding."""
+        buffers, speculator, prefills = self._buffers, self._speculator, bool(plan.chunks)
+        if speculator and plan.catch_up:
+            self._steady = None
+            for shape, call in speculator.proposer.catch_up(plan.catch_up).items():
+                self._run(shape, call)
+        if prefills or (plan.decodes, plan.drafts) != self._steady:
+            self._fill_buffers(plan)
+        if speculator and plan.drafts:
+            calls, rows = speculator.calls(plan, self._flags)
+        else:
+            tokens = len(plan.decodes) + sum(len(chunk.tokens) for chunk in plan.chunks)
+            sampled = len(plan.decodes) + sum(chunk.chooses for chunk in plan.chunks)
+            size = buffers.padded_size(tokens, prefills)
+            rows = buffers.padded_size(sampled) if sampled else 0
+            bucket = buffers.context_bucket(size, plan.longest)
+            calls = self._calls(size, bucket, rows, self._flags, prefills)
+        for shape, call in calls.items():
             self.logits = self._run(shape, call)
         return rows
 
-    def _warm_up(self) -> None:
-        self._buffers.fill(Plan())
-        # The largest first, so that the others fit into its memory.
-        for (size, reach), needs, chunked in itertools.product(
-            self._buffers.shapes(), ALL_NEEDS, (False, True)
-        ):
-            for shape, call in self._calls(size, reach, min(size, SLOTS), needs, chunked).items():
-                self._warm(shape, call)
+    def _fill_buffers(self, plan: Plan) -> None:
+        self._steady = None
+        if self._speculator and plan.drafts:
+            self._speculator.fill(plan)
+        else:
+            self._buffers.fill(plan)
+        sampling = (*plan.decodes, *(chunk.slot for chunk in plan.chunks if chunk.chooses))
+        kinds = {self._flags_of_slot[slot] for slot in sampling}
+        self._flags = SamplingFlags(*map(any, zip(*kinds, strict=True)))
+        self._steady = None if plan.chunks else (plan.decodes, plan.drafts)
 
-    def _warm(self, shape: Hashable, call: BoundStep) -> None:
-        while not self.mode.is_warm(shape):
-            self._run(shape, call)
+    def _warm_up_calls(self) -> Iterator[Calls]:
+        self._buffers.fill(Plan())
+        # The largest shape comes first, so that the others fit into its graph's memory.
+        shapes = itertools.product(self._buffers.shapes(), ALL_FLAGS, (False, True))
+        for (size, bucket), flags, prefills in shapes:
+            yield self._calls(size, bucket, min(size, SLOTS), flags, prefills)
+        if self._speculator:
+            yield from self._speculator.warm_up_calls()
 
     def _calls(
-        self, size: int, reach: int, rows: int, needs: SamplingFlags, chunked: bool
-    ) -> dict[Hashable, BoundStep]:
-        """A common small step is one graph. Others are two, so that their shapes only add up."""
-        hidden = partial(self._model.forward, size, reach)
-        if size <= SMALL_BATCH and not (chunked or needs.adjusts or needs.logprobs):
-            return {("whole", size, reach, needs): lambda: self._choose(hidden(), needs)}
+        self, size: int, bucket: int, rows: int, flags: SamplingFlags, prefills: bool
+    ) -> Calls:
+        """The calls of a step without drafts, in which `rows` of the `size` tokens sample.
+
+        The usual small decode step is one graph. Any other step is two, a forward pass and a
+        sampler, so that the numbers of their shapes add up instead of multiplying.
+        """
+        model, hidden = self._model, self._buffers.hidden
+
+        def sample(states: Tensor) -> Tensor | None:
+            logits = model.sample(states, flags)
+            # A graph keeps alive whatever it returns.
+            return logits if self._keeps_logits else None
+
+        if size <= SMALL_BATCH and not (prefills or flags.adjusts or flags.logprobs):
+            return {("whole", size, bucket, flags): lambda: sample(model.forward(size, bucket))}
 
         def forward() -> None:
-            self._buffers.hidden[:size].copy_(hidden())
+            hidden[:size].copy_(model.forward(size, bucket))
 
-        choice = [self._choice(rows, needs)] if rows else []
-        return dict([(("forward", size, reach), forward), *choice])
-
-    def _choice(self, rows: int, needs: SamplingFlags) -> tuple[Hashable, BoundStep]:
-        hidden, index = self._buffers.hidden, self._buffers.choosing(rows).index
-        return ("choose", rows, needs), lambda: self._choose(hidden.index_select(0, index), needs)
+        calls: Calls = {("forward", size, bucket): forward}
+        if rows:
+            index = self._buffers.sampled_rows(rows).index
+            calls["choose", rows, flags] = lambda: sample(hidden.index_select(0, index))
+        return calls
 
     def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         if self.mode.is_warm(shape):
@@ -203,18 +230,3 @@ class Runner:
         result = self.mode.run(shape, call)
         self._compile_seconds += time.perf_counter() - began
         return result
-
-    def _choose(self, hidden: Tensor, needs: SamplingFlags) -> Tensor | None:
-        logits = self._model.choose(hidden, needs, self._adjusting() if needs.adjusts else None)
-        # A graph would hold on to what it returns.
-        return logits if self._keeps_logits else None
-
-    def _adjusting(self) -> slots.Adjustments:
-        if self._adjustments is None:
-            self._adjustments = slots.new_adjustments(self.decoder, self._spare_slots)
-            self._adopt(self._adjustments)
-        return self._adjustments
-
-    def _adopt(self, tensors: slots.Slots | slots.Adjustments) -> None:
-        for each in fields(tensors):
-            self.mode.adopt(getattr(tensors, each.name))

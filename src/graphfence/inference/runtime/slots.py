@@ -1,6 +1,6 @@
-"""What the device keeps of each running sequence, so that a steady step uploads nothing."""
+"""Each running sequence's state on the device, by slot, so that a decode uploads nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,17 +10,16 @@ from torch import Tensor
 from graphfence.inference.kernels import ops
 from graphfence.inference.kernels.sampling import noise
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.scores import column_of
 from graphfence.inference.runtime.transfers import upload
 from graphfence.inference.scheduling.plan import SLOTS, Admission
 
-# Each row of a step that drafts has a slot of its own, from here on.
+# In a step with drafts, each row samples in a spare slot of its own. Those start here.
 FIRST_SPARE = SLOTS + 1
 
 
 @dataclass(frozen=True, slots=True)
 class Slots:
-    # The last token known or chosen, which a decode takes in, and where it stands.
+    # The sequence's last token, which is the next decode's input, and its position.
     last_tokens: Tensor
     last_positions: Tensor
     noise_keys: Tensor
@@ -29,31 +28,44 @@ class Slots:
 
 @dataclass(frozen=True, slots=True)
 class Adjustments:
-    """See `Ops.adjust`. Each has a row of the vocabulary for every slot, so they come on demand."""
+    """The tables for penalties, logit bias and grammar masks: see `Ops.adjust`."""
 
     counts: Tensor
     bias: Tensor
     allowed: Tensor
 
 
-def new_slots(device: torch.device, spare: int) -> Slots:
+def new_slots(device: torch.device, spare: int, adopt: Callable[[Tensor], None]) -> Slots:
     count = FIRST_SPARE + spare
-    return Slots(
+    tensors = (
         torch.zeros(count, dtype=torch.int32, device=device),
         torch.zeros(count, dtype=torch.int32, device=device),
         torch.zeros(count, dtype=torch.int64, device=device),
         torch.zeros((count, ops.SETTINGS), dtype=torch.float32, device=device),
     )
+    for tensor in tensors:
+        adopt(tensor)
+    return Slots(*tensors)
 
 
-def new_adjustments(decoder: Decoder, spare: int) -> Adjustments:
+def new_adjustments(decoder: Decoder, spare: int, adopt: Callable[[Tensor], None]) -> Adjustments:
     device, shape = decoder.device, (FIRST_SPARE + spare, len(decoder.shard.vocabulary))
     words = -(-decoder.spec.vocabulary // 32)
-    return Adjustments(
+    tensors = (
         torch.empty(shape, dtype=torch.int32, device=device),
         torch.empty(shape, dtype=torch.float32, device=device),
         torch.empty((shape[0], words), dtype=torch.int32, device=device),
     )
+    for tensor in tensors:
+        adopt(tensor)
+    return Adjustments(*tensors)
+
+
+def column_of(tokens: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each token's column in this rank's logits, or 0, and whether this rank holds the token."""
+    column = tokens.long() - first
+    held = (column >= 0) & (column < width)
+    return column * held, held
 
 
 def admit(slots: Slots, admissions: Sequence[Admission], vocabulary: int) -> None:
@@ -85,7 +97,7 @@ def _settings(admission: Admission, vocabulary: int) -> list[float]:
 
 
 def start_adjusting(adjustments: Adjustments, admission: Admission, held: range) -> None:
-    """`held` is this rank's part of the vocabulary."""
+    """Fills a new sequence's rows of the tables. `held` is this rank's part of the vocabulary."""
     counts = dict.fromkeys(admission.prompt, 1)
     for token in admission.new_tokens:
         counts[token] = counts.get(token, 0) + 2
@@ -109,9 +121,10 @@ def allow(adjustments: Adjustments, masks: Sequence[tuple[int, str]]) -> None:
 
 
 def adjust_drafts(adjustments: Adjustments, slots: Tensor, drafts: Tensor, held: range) -> None:
-    """Gives each row's spare slot the tables of its sequence, as if its `drafts` were kept.
+    """Gives each row's spare slot the tables of its sequence, as if its `drafts` were accepted.
 
-    They are [rows, any], and negative for none. After a draft, a grammar's mask is not known.
+    `drafts` is [rows, any], padded with negative numbers. The grammar's mask after a draft is not
+    known, so such a row allows every token.
     """
     counts, bias, allowed = (
         table.narrow(0, FIRST_SPARE, len(slots))
@@ -124,8 +137,8 @@ def adjust_drafts(adjustments: Adjustments, slots: Tensor, drafts: Tensor, held:
     allowed.copy_(adjustments.allowed[slots].masked_fill(unknown, -1))
 
 
-def count_kept(adjustments: Adjustments, slots: Tensor, chosen: Tensor, held: range) -> None:
-    """A token that was dropped is negative."""
+def count_accepted(adjustments: Adjustments, slots: Tensor, chosen: Tensor, held: range) -> None:
+    """Counts a step's accepted tokens for the penalties. The rejected ones are negative."""
     column, is_held = column_of(chosen, held.start, len(held))
     places = slots.long() * len(held) + column
     adjustments.counts.view(-1).scatter_add_(0, places, 2 * is_held.int())

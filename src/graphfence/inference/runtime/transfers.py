@@ -1,4 +1,4 @@
-"""Copies between the host and a device that keep neither waiting for the other."""
+"""Asynchronous copies between the host and the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """Ready for a `non_blocking` copy. PyTorch keeps pinned memory until its copy is done."""
+    """Pins an array for a `non_blocking` copy. PyTorch keeps the memory until the copy is done."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -19,7 +19,7 @@ def upload(values: Any, dtype: type, device: torch.device) -> Tensor:
 
 
 def read_later(tensor: Tensor) -> Callable[[], Any]:
-    """The values that it has at this point of the stream, as lists."""
+    """Starts to copy the tensor's current values, and returns a function that waits for them."""
     if not tensor.is_cuda:
         return tensor.clone().tolist
     host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -20,8 +21,8 @@ from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_
 from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.page_layout import by_window
+from graphfence.inference.runtime.proposers import Draft, ModelProposer, NgramProposer
 from graphfence.inference.runtime.runner import Result, Runner
-from graphfence.inference.runtime.speculator import Draft, Speculator
 from graphfence.inference.scheduling.plan import Plan
 from graphfence.inference.workers.commands import Answer, Command
 
@@ -110,15 +111,19 @@ class Local:
 
 def _runner(decoder: Decoder, draft: Draft | None, options: Options, place: Place) -> Runner:
     mode = MODE_CLASSES[options.mode](decoder.device)
+    layout = by_window(decoder.spec)
     if draft is None:
-        return Runner(decoder, mode, layout=by_window(decoder.spec))
-    model = None
-    if draft.weights is not None:
-        try:
-            draft.weights.spec.shards(place.group.size)
-        except InputError:
-            # The draft model has fewer heads than there are ranks, so every rank runs all of it.
-            place = replace(place, group=Group())
-        # Rounding in the draft model changes no output, so it need not be exact.
-        model = load_decoder(draft.weights, replace(options, exact=False), place)
-    return Speculator(decoder, mode, draft.tokens, model)
+        return Runner(decoder, mode, layout=layout)
+    if draft.weights is None:
+        # The n-gram lookup reads the whole text, so it needs a table that keeps every page.
+        ngram = partial(NgramProposer, max_tokens=draft.tokens)
+        return Runner(decoder, mode, layout=None if layout.windows[0] else layout, proposer=ngram)
+    try:
+        draft.weights.spec.shards(place.group.size)
+    except InputError:
+        # The draft model has fewer heads than there are ranks, so every rank runs all of it.
+        place = replace(place, group=Group())
+    # Rounding in the draft model changes no output, so it need not be exact.
+    model = load_decoder(draft.weights, replace(options, exact=False), place)
+    proposer = partial(ModelProposer, max_tokens=draft.tokens, decoder=model)
+    return Runner(decoder, mode, proposer=proposer)

@@ -15,7 +15,7 @@ from graphfence.distributed.launch.watchdog import Heartbeat, Watchdog
 from graphfence.errors import GraphfenceError, RankError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.options import Options
-from graphfence.inference.runtime.speculator import Draft
+from graphfence.inference.runtime.proposers import Draft
 from graphfence.inference.workers.commands import Answer, Command, Forget
 from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive, send
 
