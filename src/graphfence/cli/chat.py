@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from graphfence.inference.engine.engine import Engine
     from graphfence.inference.engine.generation import Generation
     from graphfence.inference.engine.model import RequestBuilder
-    from graphfence.inference.text.formats.harmony import Channels, Harmony
-    from graphfence.inference.text.tokenizer import Message
 
 log = logging.getLogger(__name__)
 _NEW_TOKENS, _NEW_TOKENS_WITH_REASONING = 1024, 8192
@@ -32,15 +30,15 @@ _HELP_IN_A_JOB = "/clear starts anew, and /exit, Ctrl-D or Ctrl-C ends."
 def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
     """Hold a conversation with a model in the terminal."""
     from graphfence.inference.engine.model import RequestBuilder
-    from graphfence.inference.text.formats.harmony import find_harmony
+    from graphfence.inference.text.formats.detect import chat_format
 
     with second_signal_exits(), progress():
         settings, model = setting_flags.settings(), model_flags.open()
         if not is_first_rank():
             return model.follow()
-        harmony = find_harmony(model.tokenizer)
+        reasons = model.tokenizer is not None and chat_format(model.tokenizer).reasons
         if "max_new_tokens" not in model.checkpoint.generation:
-            most = _NEW_TOKENS_WITH_REASONING if harmony else _NEW_TOKENS
+            most = _NEW_TOKENS_WITH_REASONING if reasons else _NEW_TOKENS
             settings.setdefault("max_new_tokens", most)
         call = RequestBuilder(model, settings, setting_flags.system)
         # A template that is missing or fails is found before the weights load.
@@ -48,24 +46,21 @@ def chat(model_flags: ModelFlags, setting_flags: SettingFlags) -> None:
         engine = model.start(leads=True)
     # Progress would land in the middle of the conversation, so from here on only notes show.
     with second_signal_exits() as signals_handled, closing(engine), progress(__name__):
-        _converse(engine, call, harmony, sys.stdin.isatty(), after_turn=signals_handled)
+        _converse(engine, call, typed=sys.stdin.isatty(), after_turn=signals_handled)
 
 
 def _converse(
-    engine: "Engine",
-    call: "RequestBuilder",
-    harmony: "Harmony | None",
-    typed: bool,
-    after_turn: Callable[[], None],
+    engine: "Engine", call: "RequestBuilder", typed: bool, after_turn: Callable[[], None]
 ) -> None:
-    messages: list[Message] = []
+    """`typed` says that a person is typing, and so can go on after an error or Ctrl-C."""
+    messages: list[dict[str, str]] = []
     for turn in _turns(typed):
         if turn.strip() == "/clear":
             messages = []
             continue
         asked = [*messages, {"role": "user", "content": turn}]
         try:
-            answer = _answer(engine, call, harmony, asked, typed)
+            answer = _answer(engine, call, asked, typed)
         except InputError as error:
             if not typed:
                 raise
@@ -96,26 +91,15 @@ def _turns(typed: bool) -> Iterator[str]:
 
 
 def _answer(
-    engine: "Engine",
-    call: "RequestBuilder",
-    harmony: "Harmony | None",
-    messages: list["Message"],
-    typed: bool,
+    engine: "Engine", call: "RequestBuilder", messages: list[dict[str, str]], typed: bool
 ) -> str:
-    """After Ctrl-C, as much as there is."""
-    from graphfence.inference.engine.generation import Generation
+    """Prints the answer and returns its content. After Ctrl-C that is as much as had come."""
     from graphfence.inference.engine.running import pieces
-    from graphfence.inference.text.formats.harmony import Channels
 
-    model, request, channels = call.model, call.request(messages), None
-    if harmony is not None:
-        request = harmony.request(request, bool(call.settings.get("ignore_eos")))
-        channels = Channels(harmony, request.prompt)
-    generation = Generation(request, model.tokenizer, model.checkpoint.spec.vocabulary, channels)
+    generation = call.model.begin(call.request(messages), splits=True)
     try:
         engine.submit(generation)
-        if channels is not None:
-            _show_reasoning(engine, generation, channels)
+        _show_reasoning(engine, generation)
         print_pieces(pieces(engine, generation))
     except KeyboardInterrupt:
         # torchrun takes Ctrl-C for the end of its job, and kills a rank that goes on.
@@ -127,17 +111,20 @@ def _answer(
     return generation.text
 
 
-def _show_reasoning(engine: "Engine", generation: "Generation", channels: "Channels") -> None:
-    """On standard error, until the answer begins."""
-    shown = 0
+def _show_reasoning(engine: "Engine", generation: "Generation") -> None:
+    """Prints the reasoning on standard error, until the content begins."""
+    from graphfence.inference.text.events import ReasoningDelta
 
-    def ready() -> bool:
-        return generation.done or bool(generation.text) or len(channels.reasoning) > shown
+    seen = 0
+
+    def has_news() -> bool:
+        return generation.done or len(generation.events) > seen
 
     try:
         while not (generation.done or generation.text):
-            engine.run_until(ready)
-            print(channels.reasoning[shown:], end="", file=sys.stderr, flush=True)
-            shown = len(channels.reasoning)
+            engine.run_until(has_news)
+            new, seen = generation.events[seen:], len(generation.events)
+            text = "".join(event.text for event in new if isinstance(event, ReasoningDelta))
+            print(text, end="", file=sys.stderr, flush=True)
     finally:
-        print(end="\n\n" if shown else "", file=sys.stderr)
+        print(end="\n\n" if generation.reasoning_tokens else "", file=sys.stderr)

@@ -26,6 +26,7 @@ class ModelFlags:
     draft: shared.DraftOption = None
     draft_tokens: shared.DraftTokensOption = None
     generation_config: shared.GenerationConfigOption = None
+    chat_template: shared.ChatTemplateOption = None
 
     def open(self) -> "Model":
         from graphfence.inference.engine.model import open_model

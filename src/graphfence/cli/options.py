@@ -1,5 +1,6 @@
 """The arguments that the commands which run a model share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,3 +53,7 @@ GenerationConfigOption = Annotated[
 TemperatureOption = Annotated[float | None, typer.Option(help="Sampling temperature. 0 is greedy.")]
 TopKOption = Annotated[int | None, typer.Option(help="Sample from the best K tokens. 0: all.")]
 TopPOption = Annotated[float | None, typer.Option(help="Sample from this much probability mass.")]
+ChatTemplateOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A Jinja chat template to use in place of the checkpoint's."),
+]

@@ -84,13 +84,12 @@ def test_text_is_held_back_only_while_it_may_start_a_stop_string():
     assert shown == ["x", "x", "x", "xa", "xaaac", "xaaac", "xaaac", "xaaac"] and generation.done
 
 
-@pytest.mark.parametrize(("keeps", "text"), [(False, "a"), (True, "a<|im_start|>")])
-def test_an_end_token_is_a_token_but_no_text(smol, keeps, text):
-    generation = smol.begin(changes={"keeps_special_tokens": keeps}, logprobs=1, max_new_tokens=3)
+def test_an_end_token_is_a_token_but_no_text(smol):
+    generation = smol.begin(logprobs=1, max_new_tokens=3)
     for token in (81, 1, 2, 81):
         generation.add(token, -1.0, [(5, -0.5), (6, -2.0)])
     output = generation.output()
-    assert (output.token_ids, output.text, output.finish_reason) == ([81, 1, 2], text, "stop")
+    assert (output.token_ids, output.text, output.finish_reason) == ([81, 1, 2], "a", "stop")
     assert (output.logprobs, output.top_logprobs) == ([-1.0] * 3, [[(5, -0.5)]] * 3)
 
 

@@ -13,6 +13,7 @@ from serving import client_of, scripted, served
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.server.served import served_model
+from graphfence.inference.text.formats.harmony import HarmonyFormat
 from graphfence.inference.text.tokenizer import open_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -203,14 +204,16 @@ def test_the_template_is_given_all_that_the_client_sent(server):
     for wrong in ([*messages, stray], [*HELLO, stray]):
         with pytest.raises(openai.BadRequestError, match="messages: a tool"):
             ask(server, "<|return|>", wrong)
-    with pytest.raises(openai.BadRequestError, match="only low, medium, high"):
-        ask(server, "<|return|>", reasoning_effort="minimal")
+    ask(server, "<|return|>", reasoning_effort="minimal")
+    assert "Effort: low" in prompt_of(server)
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort: must be one of"):
+        ask(server, "<|return|>", reasoning_effort="utmost")
 
 
 def test_the_marks_alone_do_not_make_the_format(folder, tmp_path, caplog):
-    assert model_in(folder).dialect.harmony and "parsed" not in caplog.text
+    assert isinstance(model_in(folder).chat_format, HarmonyFormat) and "parsed" not in caplog.text
     write_harmony_model(tmp_path, template="{{ messages[0].content }}")
-    assert model_in(tmp_path).dialect.harmony is None
+    assert not isinstance(model_in(tmp_path).chat_format, HarmonyFormat)
 
 
 def test_chat_shows_reasoning_apart_and_keeps_only_the_answer(folder, server, monkeypatch, capsys):

@@ -3,7 +3,6 @@
 import json
 import socket
 import threading
-from dataclasses import replace
 from http.client import HTTPConnection
 
 import openai
@@ -13,10 +12,11 @@ from serving import KEY, ScriptedEngine, client_of, metrics_of, scripted, wait_f
 
 from graphfence.errors import GraphfenceError, InputError, RankError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
-from graphfence.inference.server.dialects import HERMES
 from graphfence.inference.server.guards import Access
 from graphfence.inference.server.run import Server, listen
 from graphfence.inference.server.served import served_model
+from graphfence.inference.text.chat import ToolCall
+from graphfence.inference.text.formats.json_calls import HERMES
 from graphfence.inference.text.tokenizer import open_tokenizer
 
 # The client calls /v1/completions deprecated.
@@ -30,8 +30,9 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 @pytest.fixture(scope="module")
 def model():
     checkpoint = open_checkpoint(SMOL)
-    model = served_model(checkpoint, open_tokenizer(checkpoint), "smol")
-    return replace(model, dialect=replace(model.dialect, thought=("<think>", "</think>")))
+    # A template that names the marker of reasoning makes this a reasoning model.
+    template = open_tokenizer(checkpoint).template_source + "{# <think> #}"
+    return served_model(checkpoint, open_tokenizer(checkpoint, template), "smol")
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def nested(depth):
 
 
 def schema(value):
-    return {"type": "json_schema", "json_schema": {"name": "it", "schema": value}}
+    return {"type": "json_schema", "json_schema": {"name": "it", "schema": value, "strict": True}}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def schema(value):
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"tools": TOOLS}}, "chat_template_kwargs"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "none"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"prompt": []}, "prompt"),
@@ -215,7 +216,7 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, s
 
 
 def test_reasoning_content_and_calls_come_apart_whole_and_streamed(server, say):
-    calls = HERMES.write([("weather", {"city": "Tromsø"}), ("weather", {})])
+    calls = HERMES.write([ToolCall("weather", {"city": "Tromsø"}), ToolCall("weather", {})])
     say(f"<think>\nHm.\n</think>\nLet me<|im_start|> see.\n{calls}", END)
     with server.client.chat.completions.stream(model="smol", messages=HELLO, tools=TOOLS) as stream:
         streamed = stream.get_final_completion()
@@ -241,7 +242,7 @@ def test_a_template_that_ignores_tools_still_shows_them_with_calls_and_results(s
     chat(server, messages, tools=TOOLS)
     prompt = model.tokenizer.decode(server.engine.seen[-1].request.prompt, True)
     assert prompt.startswith('<|im_start|>system\nYou can call these functions:\n{"name": "weather')
-    assert "\n\nab<|im_end|>" in prompt and '"arguments": {"a": 1}}\n</tool_call>' in prompt
+    assert "\n\na\nb<|im_end|>" in prompt and '"arguments": {"a": 1}}\n</tool_call>' in prompt
     assert "user\n<tool_response>\nRain.\n</tool_response>" in prompt
 
 

@@ -1,5 +1,6 @@
 import base64
 import codecs
+import copy
 import functools
 import json
 import shutil
@@ -15,7 +16,8 @@ from transformers import AutoTokenizer
 from graphfence import InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.server.served import served_model
-from graphfence.inference.text.detokenizer import TokenStream
+from graphfence.inference.text.chat import ChatRequest, Message
+from graphfence.inference.text.formats.detect import chat_format
 from graphfence.inference.text.tokenizer import open_tokenizer
 
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -24,6 +26,11 @@ HELLO = [{"role": "user", "content": "héllo"}]
 @functools.cache
 def tokenizer_of(model):
     return open_tokenizer(open_checkpoint(str(model)))
+
+
+def chat_tokens(tokenizer, variables):
+    chat = ChatRequest((Message(**HELLO[0]),), variables=variables)
+    return list(chat_format(tokenizer).encode(chat, context=100).tokens)
 
 
 def pieces(stream, tokens):
@@ -56,8 +63,9 @@ def test_a_stream_keeps_the_spaces_between_words(spaced, tokens, keeps):
     ours, peer = spaced
     expected = peer.decode(tokens, skip_special_tokens=not keeps)
     assert "".join(pieces(ours.stream(keeps), tokens)) == expected
-    without_rust = TokenStream(lambda tokens: ours.decode(tokens, keeps), None, frozenset())
-    assert "".join(pieces(without_rust, tokens)) == expected
+    without_rust = copy.copy(ours)
+    without_rust.backend = None
+    assert "".join(pieces(without_rust.stream(keeps), tokens)) == expected
 
 
 def test_a_stream_goes_on_after_a_stray_byte(spaced):
@@ -73,7 +81,7 @@ def test_a_file_may_be_saved_by_a_windows_editor(name, tmp_path):
     path = tmp_path / name
     path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     saved = open_tokenizer(open_checkpoint(str(tmp_path)))
-    assert saved.encode_messages(HELLO, {}) == tokenizer_of(SMOL).encode_messages(HELLO, {})
+    assert chat_tokens(saved, {}) == chat_tokens(tokenizer_of(SMOL), {})
 
 
 def test_the_class_is_chosen_by_the_name_as_transformers_does(tmp_path, monkeypatch):
@@ -138,7 +146,7 @@ def test_tekken_has_mistral_commons_tokens_and_can_be_served(with_tokenizer_json
     assert type(peer).__name__ == "MistralCommonBackend"
     text = "'The' HTTPServer costs 1234 €,\n\n  naïvely."
     assert ours.encode(text) == peer.encode(text)
-    assert ours.encode_messages(HELLO, {}) == peer.apply_chat_template(HELLO)["input_ids"]
+    assert chat_tokens(ours, {}) == peer.apply_chat_template(HELLO)["input_ids"]
     served = served_model(open_checkpoint(str(tmp_path)), ours, "mistral")
     assert served.token_bytes(ours.encode("The")[-1]) == b"The"
 
@@ -171,7 +179,7 @@ def test_a_template_that_fails_is_one_line(template, variables, words, tmp_path)
     write_config(tmp_path)
     write_tokenizer(tmp_path, chat_template=template)
     with pytest.raises(InputError, match=words):
-        tokenizer_of(tmp_path).encode_messages(HELLO, variables)
+        chat_tokens(tokenizer_of(tmp_path), variables)
 
 
 def test_threads_share_one_whose_file_truncates(tmp_path):

@@ -7,8 +7,14 @@ from torch import Tensor
 
 from graphfence.errors import GraphfenceError
 from graphfence.inference.scheduling.request import Request
-from graphfence.inference.text.detokenizer import TextStream
-from graphfence.inference.text.grammar import Matcher
+from graphfence.inference.text.events import (
+    AnswerParser,
+    ContentDelta,
+    ParsedEvent,
+    ReasoningDelta,
+)
+from graphfence.inference.text.matcher import Matcher
+from graphfence.inference.text.stops import StopStrings
 from graphfence.inference.text.tokenizer import Tokenizer
 
 # (token, log-probability), best first.
@@ -17,21 +23,27 @@ Alternatives = list[tuple[int, float]]
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """`token_ids` are the new tokens, with the end token if one came. No tokenizer, no `text`."""
+    """The result of one prompt. `text` is None if the checkpoint has no tokenizer."""
 
     prompt_ids: list[int]
+    # The new tokens, with the end token if one came.
     token_ids: list[int]
     text: str | None
     finish_reason: str | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[Alternatives] | None = None
+    # What the model reasoned before an answer that has a schema. Otherwise `text` holds it.
+    reasoning: str | None = None
 
 
 class Generation:
     """The engine's thread writes, and any thread may read.
 
     Everything only grows. A token's log-probabilities are written before the token, the token
-    before its text, and `done` last, so read them in the opposite order.
+    before its text and events, and `done` last, so read them in the opposite order.
+
+    With a `parser`, stop strings apply only to the answer's content. Then `events` has the parts of
+    the answer and `text` only its content, unless `keeps_whole_text` asks for the unsplit text.
     """
 
     def __init__(
@@ -39,36 +51,45 @@ class Generation:
         request: Request,
         tokenizer: Tokenizer | None,
         vocabulary: int,
-        stream: TextStream | None = None,
+        parser: AnswerParser | None = None,
+        *,
+        keeps_whole_text: bool = False,
     ) -> None:
         self.request = request
         self.token_ids: list[int] = []
-        # Whole characters, and no part of a stop string.
+        # It holds only whole characters, and no part of a stop string.
         self.text = ""
+        self.is_split = parser is not None and not keeps_whole_text
+        self.events: list[ParsedEvent] = []
+        # How many tokens had come when the last piece of reasoning did.
+        self.reasoning_tokens = 0
         self.logprobs: list[float] = []
         self.top_logprobs: list[Alternatives] = []
-        # Of each prompt token after the first.
+        # For each prompt token after the first.
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[Alternatives] = []
-        # The prompt's, chunk by chunk, if the request keeps them.
+        # The prompt's logits, chunk by chunk, if the request keeps them.
         self.logits: list[Tensor] = []
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.error: BaseException | None = None
         self.done = False
-        self._vocabulary = vocabulary
-        self._stream = stream or (
-            tokenizer.stream(request.keeps_special_tokens) if tokenizer else None
-        )
-        # The end of the text, while it may be the start of a stop string.
-        self._held = ""
-        self._matcher = None
+        self._parser, self._stops = parser, StopStrings(request.stop)
+        self._stream = None
+        if tokenizer is not None and not self.is_split:
+            self._stream = tokenizer.stream(continues=request.answer_start != "fresh")
+        self.matcher = None
         if request.grammar is not None:
             assert tokenizer is not None
-            self._matcher = Matcher(request.grammar, tokenizer, vocabulary, request.end_tokens)
+            self.matcher = Matcher(request.grammar, tokenizer, vocabulary, request.end_tokens)
         scores = request.scores_prompt and len(request.prompt) > 1
         if request.limit == 0 and not (scores or request.keeps_logits):
             self._finish("length")
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the text, if one did."""
+        return self._stops.found
 
     def add(
         self,
@@ -78,10 +99,10 @@ class Generation:
     ) -> None:
         if self.done:
             return
-        request, matcher = self.request, self._matcher
+        request, matcher = self.request, self.matcher
         ends = complete = token in request.end_tokens
-        # A stream shows an end token that is not special, as transformers' `decode` does.
-        hidden = ends and request.keeps_special_tokens
+        # Unsplit text shows an end token that is not special, as transformers' `decode` does.
+        hidden = ends and self.is_split
         if matcher is not None:
             try:
                 complete = matcher.add(token) or ends
@@ -93,7 +114,9 @@ class Generation:
             self.logprobs.append(logprob)
             self.top_logprobs.append(list(alternatives[: request.logprobs]))
         self.token_ids.append(token)
-        if self._stream is not None and not hidden and self._show(self._stream.add(token)):
+        if not hidden:
+            self._read(token, ends)
+        if self._stops.found is not None:
             self.finish_reason, self.done = "stop", True
         elif complete:
             self._finish("stop")
@@ -119,18 +142,18 @@ class Generation:
             self._finish("length")
 
     def allowed(self) -> bytes:
-        """The next token's mask: bit t % 32 of little-endian word t // 32. All ones once done."""
-        assert self._matcher is not None
+        """The next token's mask: token t is bit t % 8 of byte t // 8. All ones once it is done."""
+        assert self.matcher is not None
         if not self.done:
             try:
-                return self._matcher.allowed()
+                return self.matcher.allowed()
             except GraphfenceError as error:
                 self.fail(error)
-        return b"\xff" * ((self._vocabulary + 31) // 32 * 4)
+        return b"\xff" * self.matcher.mask_bytes
 
     def takes_unmasked(self, token: int) -> bool:
-        """Whether a token that was chosen after a draft, and so with no mask, is its next."""
-        if self._matcher is not None and not self.done:
+        """Whether a token that was chosen after a draft, and so with no mask, may come next."""
+        if self.matcher is not None and not self.done:
             if token < 0 or not self.request.keeps_drafts:
                 return False
             if not self.allowed()[token // 8] >> token % 8 & 1:
@@ -143,39 +166,49 @@ class Generation:
 
     def output(self) -> Output:
         asked = self.request.logprobs is not None
+        reasoning = "".join(each.text for each in self.events if isinstance(each, ReasoningDelta))
         return Output(
-            list(self.request.prompt),
-            list(self.token_ids),
-            None if self._stream is None else self.text,
-            self.finish_reason,
-            list(self.logprobs) if asked else None,
-            list(self.top_logprobs) if asked else None,
+            prompt_ids=list(self.request.prompt),
+            token_ids=list(self.token_ids),
+            text=self.text if self.is_split or self._stream is not None else None,
+            finish_reason=self.finish_reason,
+            logprobs=list(self.logprobs) if asked else None,
+            top_logprobs=list(self.top_logprobs) if asked else None,
+            reasoning=reasoning or None,
         )
 
-    def _finish(self, reason: str) -> None:
-        if self._stream is not None and self._show(self._stream.rest()):
-            reason = "stop"
+    def _read(self, token: int, ends: bool) -> None:
+        parser = self._parser
+        events = [] if parser is None else parser.add(token)
+        if self._stream is None:
+            self._add_events(events)
+        elif parser is None or parser.in_content or ends:
+            self._add_text(self._stops.add(self._stream.add(token)))
         else:
-            self.text += self._held
-        self.finish_reason, self.done = reason, True
+            self._add_text(self._stops.flush() + self._stream.add(token))
 
-    def _show(self, piece: str) -> bool:
-        """Adds to the text what is safe to show. True if a stop string came."""
-        stops = self.request.stop
-        if not stops or not piece:
-            self.text += piece
-            return False
-        tail = self._held + piece
-        found = [tail.index(stop) for stop in stops if stop in tail]
-        safe = min(found or [_start_of_part(stop, tail) for stop in stops])
-        self.text += tail[:safe]
-        self._held = tail[safe:]
-        return bool(found)
+    def _finish(self, reason: str) -> None:
+        if self._stream is not None:
+            self._add_text(self._stops.add(self._stream.rest()))
+        elif self._parser is not None:
+            self._add_events(self._parser.finish(cut=reason == "length"))
+        self._add_text(self._stops.flush())
+        self.finish_reason = reason if self._stops.found is None else "stop"
+        self.done = True
 
+    def _add_events(self, events: list[ParsedEvent]) -> None:
+        for event in events:
+            if self._stops.found is not None:
+                return
+            if isinstance(event, ContentDelta):
+                self._add_text(self._stops.add(event.text))
+                continue
+            self._add_text(self._stops.flush())
+            if isinstance(event, ReasoningDelta):
+                self.reasoning_tokens = len(self.token_ids)
+            self.events.append(event)
 
-def _start_of_part(stop: str, text: str) -> int:
-    """Where the longest end of `text` begins that `stop` starts with."""
-    at = text.find(stop[0])
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    def _add_text(self, text: str) -> None:
+        self.text += text
+        if text and self.is_split:
+            self.events.append(ContentDelta(text))

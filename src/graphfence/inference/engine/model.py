@@ -21,8 +21,9 @@ from graphfence.inference.runtime.exact import exact_spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options, resolve_options
 from graphfence.inference.scheduling.request import Request
+from graphfence.inference.text.formats.detect import chat_format
 from graphfence.inference.text.prompts import Prompt, is_conversation, with_system
-from graphfence.inference.text.tokenizer import Tokenizer, open_tokenizer
+from graphfence.inference.text.tokenizer import Tokenizer, open_tokenizer, read_chat_template
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class Model:
     ranks: int
     # The fields that the user has replaced in the checkpoint's generation config.
     generation_overrides: Mapping[str, Any] | None = None
+    # The text of `--chat-template`.
+    chat_template: str | None = None
 
     @property
     def in_job(self) -> bool:
@@ -55,8 +58,14 @@ class Model:
         if self.in_job:
             follow(self.checkpoint, self.options)
 
-    def begin(self, request: Request) -> Generation:
-        return Generation(request, self.tokenizer, self.checkpoint.spec.vocabulary)
+    def begin(self, request: Request, splits: bool = False) -> Generation:
+        """An answer's text keeps its reasoning, unless it must fit a schema or `splits` is set."""
+        tokenizer, parser = self.tokenizer, None
+        splits |= request.grammar is not None
+        if tokenizer is not None and request.answer_start is not None and (splits or request.stop):
+            parser = chat_format(tokenizer).parser(request, reads_calls=not splits)
+        vocabulary = self.checkpoint.spec.vocabulary
+        return Generation(request, tokenizer, vocabulary, parser, keeps_whole_text=not splits)
 
 
 def open_model(
@@ -75,9 +84,11 @@ def open_model(
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
     generation_config: Mapping[str, Any] | None = None,
+    chat_template: Path | None = None,
 ) -> Model:
     if not isinstance(model, str | os.PathLike):
         raise _not_a_name(model)
+    template = None if chat_template is None else read_chat_template(chat_template)
     checkpoint = open_checkpoint(
         os.fspath(model), adapter=adapter, revision=revision, weights=weights
     )
@@ -92,7 +103,14 @@ def open_model(
     ranks = resolve_ranks(checkpoint, ranks)
     if options.exact:
         exact_spec(checkpoint.spec, options.tuned).shards(ranks)
-    return Model(checkpoint, open_tokenizer(checkpoint), options, ranks, generation_config)
+    return Model(
+        checkpoint,
+        open_tokenizer(checkpoint, template),
+        options,
+        ranks,
+        generation_config,
+        template,
+    )
 
 
 def _not_a_name(model: object) -> InputError:

@@ -18,8 +18,8 @@ from graphfence.inference.engine.generation_config import (
     token_list,
 )
 from graphfence.inference.scheduling.request import MAX_LOGPROBS, Request, Sampling
-from graphfence.inference.text.grammar import schema_grammar
-from graphfence.inference.text.prompts import Prompt, encode_prompt
+from graphfence.inference.text.prompts import Prompt, encode_prompt, with_prompt
+from graphfence.inference.text.schemas import schema_grammar
 from graphfence.inference.text.tokenizer import Tokenizer
 
 __all__ = ["Prompt", "Settings", "encode_prompt", "make_request"]
@@ -75,20 +75,22 @@ def make_request(
     note: Callable[[str], object] = log.warning,
 ) -> Request:
     """Builds one request. Requests that share a seed draw different noise for each `index`."""
-    request = check_settings(checkpoint, tokenizer, settings)
-    tokens = encode_prompt(
+    request = with_prompt(
+        check_settings(checkpoint, tokenizer, settings),
         checkpoint,
         tokenizer,
         prompt,
         chat=bool(settings.get("chat")),
         room=1,
         chat_template_kwargs=settings.get("chat_template_kwargs"),
+        json_schema=settings.get("json_schema"),
+        ignore_eos=bool(settings.get("ignore_eos")),
     )
-    limit = min(request.limit, checkpoint.spec.context - len(tokens))
+    limit = min(request.limit, checkpoint.spec.context - len(request.prompt))
     if limit < request.limit:
         note(f"the context leaves room for {limit} new tokens, not {request.limit}")
     sampling = replace(request.sampling, index=index)
-    return replace(request, prompt=tokens, limit=limit, sampling=sampling)
+    return replace(request, limit=limit, sampling=sampling)
 
 
 def check_settings(

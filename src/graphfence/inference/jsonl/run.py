@@ -39,6 +39,7 @@ def run_file(builder: RequestBuilder, source: Path | None, target: Path | None) 
     given = {**builder.settings, **({} if builder.system is None else {"system": builder.system})}
     if model.generation_overrides:
         given["generation_config"] = model.generation_overrides
+    given |= {} if model.chat_template is None else {"chat_template": model.chat_template}
     with open_input(source) as lines:
         stamp = run_stamp(model.checkpoint, model.options, given)
         still_invalid = partial(_still_invalid, builder, lines)

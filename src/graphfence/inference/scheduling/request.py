@@ -1,9 +1,12 @@
 """A request for one completion, as plain data that has already been validated."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 # The most alternatives that come with a token's log-probability.
 MAX_LOGPROBS = 20
+# Where a chat prompt leaves the model: before its answer, inside its reasoning, or past that.
+AnswerStart = Literal["fresh", "reasoning", "content"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +65,8 @@ class Request:
     seeded: bool = False
     # The grammar that constrains the output, in llguidance's form.
     grammar: str | None = None
-    # Whether the text keeps special tokens, which mark some models' tool calls and reasoning.
-    keeps_special_tokens: bool = False
+    # None unless the prompt is a conversation.
+    answer_start: AnswerStart | None = None
     # Requests share pages of the prefix cache only if their scopes are equal.
     cache_scope: str = ""
 

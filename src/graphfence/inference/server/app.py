@@ -1,7 +1,6 @@
 """The routes. `guards.py` has checked the key, origin and host before a request gets here."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any
@@ -14,19 +13,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from graphfence.inference.server.answers import Answer, off_loop
-from graphfence.inference.server.choices import Choice
-from graphfence.inference.server.errors import ApiError
-from graphfence.inference.server.protocol import (
-    MAX_BODY_BYTES,
-    Body,
-    ChatBody,
-    CompletionBody,
-    read_body,
-)
+from graphfence.inference.server.errors import ApiError, refusal
+from graphfence.inference.server.protocols.base import MAX_BODY_BYTES, Translation
+from graphfence.inference.server.protocols.chat_completions import ChatCompletions
+from graphfence.inference.server.protocols.completions import Completions
 from graphfence.inference.server.relay import Relay, Ticket
 from graphfence.inference.server.served import ServedModel
-from graphfence.inference.server.translate import chat_choices, completion_choices
+from graphfence.inference.text.chat import ChatError
 
+PROTOCOLS: tuple[type[Translation], ...] = (ChatCompletions, Completions)
 BODY_SECONDS = 120
 _CLIENT_LEFT = 499
 _HEADERS = {429: {"retry-after": "1"}}
@@ -38,13 +33,13 @@ def make_app(model: ServedModel, relay: Relay) -> FastAPI:
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return _Exchange(model, relay, ChatBody, chat_choices)
+    def add_route(protocol: type[Translation]) -> None:
+        @app.post(protocol.path)
+        async def generate() -> Response:
+            return _Exchange(model, relay, protocol)
 
-    @app.post("/v1/completions")
-    async def complete() -> Response:
-        return _Exchange(model, relay, CompletionBody, completion_choices)
+    for protocol in PROTOCOLS:
+        add_route(protocol)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -75,8 +70,7 @@ class _Exchange(Response):
 
     model: ServedModel
     relay: Relay
-    kind: type[Body]
-    translate: Callable[[ServedModel, Any, int], list[Choice]]
+    protocol: type[Translation]
     background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -106,12 +100,15 @@ class _Exchange(Response):
 
     async def _answer(self, ticket: Ticket, data: bytes, send: Send) -> int:
         model, relay = self.model, self.relay
-        body = await off_loop(read_body, self.kind, data)
-        _check_name(model, body.model)
-        relay.hold(ticket, body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1))
-        choices = await off_loop(self.translate, model, body, _context(model, relay))
-        relay.submit(ticket, [choice.generation for choice in choices], body.stream)
-        return await Answer(relay, ticket, body, choices, model.name).send(send)
+        try:
+            translation = await off_loop(self.protocol, model, data)
+            _check_name(model, translation.model_name)
+            relay.hold(ticket, translation.sequences)
+            choices = await off_loop(translation.start, _context(model, relay))
+        except ChatError as error:
+            raise refusal(self.protocol.field_names.get(error.part, error.part), error) from error
+        relay.submit(ticket, [choice.generation for choice in choices], translation.streams)
+        return await Answer(relay, ticket, translation, choices).send(send)
 
 
 async def _body_bytes(request: Request) -> bytes:

@@ -1,128 +1,211 @@
-"""One generation as the protocol shows it. A whole answer is its one and only piece."""
+"""The path that every protocol shares: a request goes in, and each choice gives `OutputEvent`s.
 
-import secrets
-import string
-from typing import Any
+`chat_choices` and `text_choices` tokenize and compile grammars, so they run off the event loop.
+They raise `ChatError` or `ApiError`.
+"""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation
-from graphfence.inference.server.logprobs import TextLogprobs, chat_logprobs
-from graphfence.inference.server.parsing import CallPiece, Parser
+from graphfence.inference.engine.settings import check_settings
+from graphfence.inference.scheduling.request import Request
+from graphfence.inference.server.errors import ApiError, blaming, refusal
 from graphfence.inference.server.served import ServedModel
+from graphfence.inference.text.chat import ChatError, ChatRequest, ResponseSchema, faults_of
+from graphfence.inference.text.events import (
+    AnswerParser,
+    CallEnd,
+    ContentDelta,
+    Finish,
+    Logprobs,
+    OutputEvent,
+    ScoredToken,
+    Usage,
+    merged,
+)
+from graphfence.inference.text.formats.base import ChatFormat
+from graphfence.inference.text.prompts import check_prompt_tokens, encode_prompt
+from graphfence.inference.text.schemas import schema_grammar
+
+# The most prompt tokens over all choices of a request. Each log-probability counts as one more.
+MAX_REQUEST_TOKENS = 2**24
+# Clients look for this code, and then drop old messages.
+_TOO_LONG = "context_length_exceeded"
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationOptions:
+    """How the answers to a request are generated."""
+
+    # Settings as `LLM` names them, such as `temperature`, `stop` or `logprobs`. None is unset.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    # None takes the checkpoint's limit, or what the context leaves.
+    max_tokens: int | None = None
+    n: int = 1
+    cache_scope: str = ""
+    # What the protocol calls the limit and the conversation, for error messages.
+    max_tokens_field: str = "max_tokens"
+    messages_field: str = "messages"
 
 
 class Choice:
-    def __init__(self, model: ServedModel, generation: Generation, index: int) -> None:
-        self.generation, self.index = generation, index
-        self.tokens_sent = 0
-        self.finished = False
-        self._model = model
-        self._characters_sent = 0
-        self._begun = False
+    """One of a request's answers. The engine's thread writes its generation while this reads it."""
 
-    def piece(self) -> dict[str, Any] | None:
-        """What is new since the last piece, if anything is."""
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.finished = False
+        self.tokens_taken = 0
+        # How much has been taken of the events, or of the text if the answer is not split.
+        self._taken = 0
+        self._calls_are_complete: list[bool] = []
+
+    @property
+    def usage(self) -> Usage:
+        """The usage up to the events that have been taken."""
         generation = self.generation
-        # The engine's thread is writing, in the opposite order.
-        done, text, count = generation.done, generation.text, len(generation.token_ids)
+        return Usage(
+            prompt_tokens=len(generation.request.prompt),
+            cached_tokens=generation.cached_tokens,
+            output_tokens=self.tokens_taken,
+            reasoning_tokens=min(generation.reasoning_tokens, self.tokens_taken),
+        )
+
+    def take(self) -> list[OutputEvent] | None:
+        """The events since the last call. None before the first token, and after `Finish`."""
+        generation = self.generation
+        # The engine's thread writes these in the opposite order.
+        done = generation.done
+        new = (generation.events if generation.is_split else generation.text)[self._taken :]
+        count = len(generation.token_ids)
         if self.finished or generation.error is not None or not (done or count):
             return None
-        new, span = text[self._characters_sent :], slice(self.tokens_sent, count)
-        self._characters_sent, self.tokens_sent, self.finished = len(text), count, done
-        piece = self._render(new, span, generation.finish_reason if done else None)
-        self._begun = True
-        return piece
+        self._taken += len(new)
+        events: list[OutputEvent]
+        if isinstance(new, str):
+            events = [ContentDelta(new)] if new else []
+        else:
+            events = [*(merged(new) if len(new) > 1 else new)]
+            self._calls_are_complete += [each.complete for each in new if isinstance(each, CallEnd)]
+        if generation.request.logprobs is not None:
+            events.append(self._logprobs(slice(self.tokens_taken, count)))
+        self.tokens_taken, self.finished = count, done
+        if done:
+            events.append(Finish(self._finish_reason(), generation.stop_string, self.usage))
+        return events
 
-    def whole(self) -> dict[str, Any]:
-        piece = self.piece()
-        assert piece is not None
-        return piece
+    def _logprobs(self, span: slice) -> Logprobs:
+        each = self.generation
+        rows = zip(each.token_ids[span], each.logprobs[span], each.top_logprobs[span], strict=True)
+        return Logprobs([ScoredToken(*row) for row in rows])
 
-    def _render(self, text: str, span: slice, reason: str | None) -> dict[str, Any] | None:
-        raise NotImplementedError
-
-
-class TextChoice(Choice):
-    def __init__(
-        self, model: ServedModel, generation: Generation, index: int, echo: str | None
-    ) -> None:
-        super().__init__(model, generation, index)
-        self._echo = echo
-        asked = generation.request.logprobs is not None
-        self._logprobs = TextLogprobs(model, generation) if asked else None
-
-    def _render(self, text: str, span: slice, reason: str | None) -> dict[str, Any]:
-        echo = None if self._begun else self._echo
-        if text and len(text) == self._characters_sent:
-            text = self._lost_space() + text
-        return {
-            "index": self.index,
-            "text": (echo or "") + text,
-            "logprobs": self._logprobs and self._logprobs.columns(span, echo),
-            "finish_reason": reason,
-        }
-
-    def _lost_space(self) -> str:
-        """SentencePiece drops the space before a text's first word, but here the text goes on."""
-        model, first = self._model, self.generation.token_ids[0]
-        spaced = model.token_bytes(first).removesuffix(model.tokenizer.decode([first]).encode())
-        return " " if spaced == b" " else ""
+    def _finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
+        if self.generation.finish_reason == "length":
+            return "length"
+        calls = self._calls_are_complete
+        return "tool_calls" if calls and all(calls) else "stop"
 
 
-class ChatChoice(Choice):
-    def __init__(
-        self,
-        model: ServedModel,
-        generation: Generation,
-        index: int,
-        parser: Parser | None,
-        several: bool,
-    ) -> None:
-        super().__init__(model, generation, index)
-        self._parser, self._several = parser, several
-        self._called = False
-
-    def whole(self) -> dict[str, Any]:
-        choice = super().whole()
-        message = choice["message"] = choice.pop("delta")
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-        if self._called and not message["content"]:
-            message["content"] = None
-        return choice
-
-    def _render(self, text: str, span: slice, reason: str | None) -> dict[str, Any] | None:
-        delta: dict[str, Any] = {} if self._begun else {"role": "assistant", "content": ""}
-        if self._parser is not None:
-            parsed = self._parser.feed(text, last=reason is not None)
-            text = self._plain(parsed.content)
-            if reasoning := self._plain(parsed.reasoning):
-                delta["reasoning_content"] = reasoning
-            if calls := [_call(each) for each in parsed.calls if self._several or not each.index]:
-                delta["tool_calls"] = calls
-                self._called = True
-        if text:
-            delta["content"] = text
-        logprobs = None
-        if self.generation.request.logprobs is not None:
-            logprobs = chat_logprobs(self._model, self.generation, span)
-        if not (delta or logprobs or reason):
-            return None
-        reason = "tool_calls" if self._called and reason == "stop" else reason
-        return {"index": self.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-
-    def _plain(self, text: str) -> str:
-        """The parser needs the special tokens, and the client does not."""
-        keeps = self.generation.request.keeps_special_tokens
-        return self._model.special_text.sub("", text) if keeps else text
+def require_chat_format(model: ServedModel) -> ChatFormat:
+    if model.chat_format is None:
+        raise ChatError("this model has no chat template: use /v1/completions, or --chat-template")
+    return model.chat_format
 
 
-def _call(piece: CallPiece) -> dict[str, Any]:
-    if piece.name is None:
-        return {"index": piece.index, "function": {"arguments": piece.arguments}}
-    return {
-        "index": piece.index,
-        # Mistral's templates take back only ids of nine letters and digits.
-        "id": "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9)),
-        "type": "function",
-        "function": {"name": piece.name, "arguments": piece.arguments},
-    }
+def chat_choices(
+    model: ServedModel, chat: ChatRequest, options: GenerationOptions, context: int
+) -> list[Choice]:
+    """The `n` answers to a conversation. `context` is the most tokens that a sequence may have."""
+    format = require_chat_format(model)
+    request = _request(model, options, chat.response_schema)
+    with _prompt_faults(options.messages_field):
+        prompt = format.encode(chat, model.checkpoint.spec.context)
+        check_prompt_tokens(model.checkpoint, prompt.tokens)
+    limit = _limit(options.messages_field, prompt.tokens, options, context)
+    if options.max_tokens is None and "max_new_tokens" in model.checkpoint.generation:
+        limit = min(limit, request.limit)
+    request = replace(request, prompt=prompt.tokens, answer_start=prompt.answer_start, limit=limit)
+    _checked_size(0, request, options.n)
+    request = format.constrain(request, chat, ignore_eos=bool(options.settings.get("ignore_eos")))
+    with faults_of("tools" if chat.constrains_calls else "response_schema"):
+        return [
+            _choice(model, request, index, format.parser(request, chat))
+            for index in range(options.n)
+        ]
+
+
+def text_choices(
+    model: ServedModel,
+    prompts: Sequence[str | Sequence[int]],
+    options: GenerationOptions,
+    context: int,
+    *,
+    schema: ResponseSchema | None = None,
+    scores_prompts: bool = False,
+) -> list[Choice]:
+    """The `n` continuations of each prompt, prompt by prompt."""
+    shared = replace(_request(model, options, schema), scores_prompt=scores_prompts)
+    choices: list[Choice] = []
+    size = 0
+    for prompt in prompts:
+        with _prompt_faults("prompt"):
+            tokens = encode_prompt(model.checkpoint, model.tokenizer, prompt)
+        request = replace(shared, prompt=tokens, limit=_limit("prompt", tokens, options, context))
+        size = _checked_size(size, request, options.n)
+        with faults_of("response_schema"):
+            indices = range(len(choices), len(choices) + options.n)
+            choices += [_choice(model, request, index, None) for index in indices]
+    return choices
+
+
+def _request(
+    model: ServedModel, options: GenerationOptions, schema: ResponseSchema | None
+) -> Request:
+    # The protocol has checked the other settings.
+    with blaming("logit_bias"):
+        request = check_settings(model.checkpoint, model.tokenizer, options.settings)
+    with faults_of("response_schema"):
+        grammar = None if schema is None else schema_grammar(schema.schema, strict=schema.strict)
+    return replace(request, grammar=grammar, cache_scope=options.cache_scope)
+
+
+def _choice(
+    model: ServedModel, request: Request, index: int, parser: AnswerParser | None
+) -> Choice:
+    request = replace(request, sampling=replace(request.sampling, index=index))
+    return Choice(Generation(request, model.tokenizer, model.checkpoint.spec.vocabulary, parser))
+
+
+@contextmanager
+def _prompt_faults(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if isinstance(error, ChatError) and error.part != "messages":
+            raise
+        raise refusal(
+            field, error, _TOO_LONG if "model's context" in str(error) else None
+        ) from error
+
+
+def _limit(field: str, tokens: Sequence[int], options: GenerationOptions, context: int) -> int:
+    room, wanted, name = context - len(tokens), options.max_tokens, options.max_tokens_field
+    if (1 if wanted is None else wanted) > room:
+        reason = (
+            f"the maximum context length is {context} tokens, and {field} takes {len(tokens)}: "
+            + (f"lower {name} to {room}" if room > 0 else "shorten it")
+        )
+        raise refusal(name if room > 0 else field, reason, _TOO_LONG)
+    return room if wanted is None else wanted
+
+
+def _checked_size(earlier: int, request: Request, n: int) -> int:
+    scores = (request.logprobs or 0) + 1 if request.scores_prompt else 0
+    size = earlier + n * len(request.prompt) * (1 + scores)
+    if size > MAX_REQUEST_TOKENS:
+        reason = f"the choices hold more than {MAX_REQUEST_TOKENS:,} prompt tokens and scores"
+        raise ApiError(400, f"{reason}: split the request", "n" if n > 1 else "prompt")
+    return size

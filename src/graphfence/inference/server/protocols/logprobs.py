@@ -1,4 +1,4 @@
-"""Log-probabilities in the two forms that the protocol has for them."""
+"""Log-probabilities in the two forms that OpenAI has for them."""
 
 import codecs
 from collections.abc import Sequence
@@ -6,19 +6,23 @@ from typing import Any
 
 from graphfence.inference.engine.generation import Alternatives, Generation
 from graphfence.inference.server.served import ServedModel
+from graphfence.inference.text.events import ScoredToken
 
 # JSON has no infinity. This is what OpenAI sends for it.
 _LEAST = -9999.0
 
 
-def chat_logprobs(model: ServedModel, generation: Generation, span: slice) -> dict[str, Any]:
+def chat_logprobs(model: ServedModel, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         data = model.token_bytes(token)
         return {"token": _label(data), "logprob": max(logprob, _LEAST), "bytes": list(data)}
 
     content = [
-        {**entry(token, logprob), "top_logprobs": [entry(*each) for each in alternatives]}
-        for token, logprob, alternatives in _scored(generation, span)
+        {
+            **entry(scored.token, scored.logprob),
+            "top_logprobs": [entry(*each) for each in scored.alternatives],
+        }
+        for scored in tokens
     ]
     return {"content": content, "refusal": None}
 
@@ -31,7 +35,7 @@ class TextLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def columns(self, span: slice, echoed: str | None) -> dict[str, Any]:
+    def columns(self, tokens: Sequence[ScoredToken], echoed: str | None) -> dict[str, Any]:
         """With the prompt's tokens first, if its text is `echoed`."""
         model, generation = self._model, self._generation
         rows = []
@@ -47,10 +51,10 @@ class TextLogprobs:
                 self._offset += len(next(s for s in shown if echoed.startswith(s, self._offset)))
             self._decoder.reset()
             self._offset = len(echoed)
-        for token, logprob, best in _scored(generation, span):
-            rows.append(self._row(token, logprob, best))
-            if token not in model.special_tokens:
-                self._offset += len(self._decoder.decode(model.token_bytes(token)))
+        for scored in tokens:
+            rows.append(self._row(scored.token, scored.logprob, scored.alternatives))
+            if scored.token not in model.special_tokens:
+                self._offset += len(self._decoder.decode(model.token_bytes(scored.token)))
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
@@ -63,11 +67,6 @@ class TextLogprobs:
         for each, value in [*best, (token, logprob)]:
             top.setdefault(_label(self._model.token_bytes(each)), max(value, _LEAST))
         return label, max(logprob, _LEAST), top, self._offset
-
-
-def _scored(generation: Generation, span: slice) -> Sequence[tuple[int, float, Alternatives]]:
-    columns = (generation.token_ids, generation.logprobs, generation.top_logprobs)
-    return list(zip(columns[0][span], columns[1][span], columns[2][span], strict=True))
 
 
 def _label(data: bytes) -> str:

@@ -1,0 +1,1 @@
+"""One translation for each HTTP protocol, to `ChatRequest` and from `OutputEvent`."""
