@@ -94,13 +94,10 @@ def _answer(
     engine: "Engine", call: "RequestBuilder", messages: list[dict[str, str]], typed: bool
 ) -> str:
     """Prints the answer and returns its content. After Ctrl-C that is as much as had come."""
-    from graphfence.inference.engine.running import pieces
-
     generation = call.model.begin(call.request(messages), splits=True)
     try:
         engine.submit(generation)
-        _show_reasoning(engine, generation)
-        print_pieces(pieces(engine, generation))
+        print_pieces(_content(engine, generation))
     except KeyboardInterrupt:
         # torchrun takes Ctrl-C for the end of its job, and kills a rank that goes on.
         if not typed or is_rank():
@@ -111,20 +108,29 @@ def _answer(
     return generation.text
 
 
-def _show_reasoning(engine: "Engine", generation: "Generation") -> None:
-    """Prints the reasoning on standard error, until the content begins."""
-    from graphfence.inference.text.events import ReasoningDelta
+def _content(engine: "Engine", generation: "Generation") -> Iterator[str]:
+    """Yields the content as it comes, and prints the reasoning on standard error."""
+    from graphfence.inference.text.events import ContentDelta, ReasoningDelta
 
-    seen = 0
+    seen, done, is_reasoning = 0, False, False
 
     def has_news() -> bool:
         return generation.done or len(generation.events) > seen
 
     try:
-        while not (generation.done or generation.text):
+        while not done:
             engine.run_until(has_news)
-            new, seen = generation.events[seen:], len(generation.events)
-            text = "".join(event.text for event in new if isinstance(event, ReasoningDelta))
-            print(text, end="", file=sys.stderr, flush=True)
+            done, new = generation.done, generation.events[seen:]
+            seen += len(new)
+            for event in new:
+                if isinstance(event, ReasoningDelta):
+                    is_reasoning = True
+                    print(event.text, end="", file=sys.stderr, flush=True)
+                elif isinstance(event, ContentDelta):
+                    print(end="\n\n" * is_reasoning, file=sys.stderr)
+                    is_reasoning = False
+                    yield event.text
     finally:
-        print(end="\n\n" if generation.reasoning_tokens else "", file=sys.stderr)
+        print(end="\n\n" * is_reasoning, file=sys.stderr)
+    if generation.error is not None:
+        raise generation.error

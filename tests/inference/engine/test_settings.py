@@ -44,12 +44,12 @@ def test_a_definition_may_be_used_any_number_of_times():
 
 
 def test_a_conversation_has_transformers_ids():
-    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "One, two")]
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "One,\ntwo")]
     messages = [{"role": role, "content": content} for role, content in turns]
     peer = AutoTokenizer.from_pretrained(SMOL)
     expected = peer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert list(request(messages).prompt) == expected
-    parts = [{"type": "text", "text": "One, "}, {"type": "text", "text": "two"}]
+    parts = [{"type": "text", "text": "One,"}, {"type": "text", "text": "two"}]
     assert list(request([*messages[:3], {"role": "user", "content": parts}]).prompt) == expected
     going_on = {"continue_final_message": True}
     expected = peer.apply_chat_template(messages[:3], **going_on)["input_ids"]
