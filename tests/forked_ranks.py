@@ -17,6 +17,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 def _as_python(arguments, env):
     os.setsid()
     os.environ.update({**env, PARENT_VARIABLE: str(os.getppid())})
+    # As in a process of its own, a data loader forks its workers.
+    multiprocessing.set_start_method("fork", force=True)
     module, *sys.argv[1:] = arguments[arguments.index("-m") + 1 :]
     runpy.run_module(module, run_name="__main__")
 

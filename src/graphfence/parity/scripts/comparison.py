@@ -107,7 +107,8 @@ class _Experiment:
         run = None
         try:
             run = self._run(plan)
-            self._outcome += Outcome(runs=(self._verdict(plan, run, baseline),))
+            cell = self._verdict(plan, run, baseline)
+            self._outcome += Outcome(runs=(cell,))
         except RunFailed as failure:
             self._outcome += not_run([plan.mode], [plan.ranks], failure.reason)
             self._note(str(failure))
@@ -133,7 +134,8 @@ class _Experiment:
             return self._difference(plan, run, baseline, comparison, draw)
         if reason := _not_in_its_mode(run, plan.mode):
             raise RunFailed(reason, "")
-        if run.steps != baseline.steps:
+        is_full = any(each.is_full for each in (*run.summaries, *baseline.summaries))
+        if run.steps != baseline.steps and not is_full:
             message = (
                 f"{title} made {run.steps} optimizer steps, and the reference {baseline.steps}"
             )
@@ -165,6 +167,9 @@ class _Experiment:
         """Turning dropout off, or seeding all ranks alike, may be what kept replicas together."""
         causes = [f"dropout at {s.dropout_line}" for s in run.summaries if s.dropout_line][:1]
         causes += [f"no seed at {s.unseeded_line}" for s in run.summaries if s.unseeded_line][:1]
+        if run.steps and not any(summary.is_distributed for summary in run.summaries):
+            self._note("the script makes no process group, so its ranks are independent copies")
+            return None
         if self._ran_as_written or not causes or not run.steps:
             return None
         self._ran_as_written = True
@@ -216,7 +221,7 @@ class _Experiment:
         plan = replace(plan, steps=key.step + 1, first_late_rank=1)
         layers_of = None
         has_layers = any(key.owner in each.with_layers for each in self._reference.summaries)
-        if key.kind == "output" and has_layers:
+        if key.kind == "output" and has_layers and not first.input_differs and first.fit.call >= 0:
             sides = (*run.holders(key), *baseline.holders(key))
             same_calls = len({len(holder.samples) for holder in sides}) == 1
             layers_of = key.step, key.owner, first.record.call if same_calls else -1
@@ -318,7 +323,7 @@ def _varies(again: RecordedRun, run: RecordedRun, first: Result) -> bool | None:
         for each in (again, run)
     ]
     fit = rank_by_rank(sides[0], sides[1], first.tolerance)
-    return fit and fit.error > first.tolerance
+    return fit.error > first.tolerance if fit else None
 
 
 def _unlike_draw(run: RecordedRun, baseline: RecordedRun, first: Result) -> Draw | None:

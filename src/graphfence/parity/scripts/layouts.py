@@ -41,13 +41,17 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    """`order` and `dim` say how a split tensor was joined, and `call` which call this is about."""
+    """`order` and `dim` say how a split tensor was joined, and `call` which call this is about.
+
+    `call` is -1 where the two runs number that call differently.
+    """
 
     error: float
     pieces: tuple[Piece, ...]
     call: int = 0
     order: str | None = None
     dim: int | None = None
+    unmatched_calls: tuple[int, ...] = ()
 
 
 def best(*fits: Fit | None) -> Fit | None:
@@ -101,7 +105,8 @@ def whole_or_split(
             ours, theirs = ([each.call(call) for each in side] for side in (actual, expected))
             if fit := _joined(ours, theirs, tolerance, only):
                 fits.append(replace(fit, call=call))
-        by_call = first_beyond(fits, tolerance) if fits else None
+        left_out = tuple(sorted(set(range(min(counts))) - {fit.call for fit in fits}))
+        by_call = replace(first_beyond(fits, tolerance), unmatched_calls=left_out) if fits else None
         if counts == {1} or (by_call and (by_call.error <= tolerance or by_call.dim is None)):
             return by_call
     pooled = _joined(actual, expected, tolerance, only)
@@ -243,6 +248,14 @@ def _split(
         return None
     widths = (s.columns(dim) for holder in (*actual, *expected) for s in holder.samples)
     columns = min(filter(None, widths), default=None)
+    shape = expected[0].samples[0].shape
+
+    def shaped(matrix: Tensor) -> Tensor:
+        """The error weighs rows, which must be the same rows as when the noise was measured."""
+        if columns is not None:
+            return matrix.squeeze(1)
+        return matrix.reshape(rows, *shape[:dim], *shape[dim + 1 :]).movedim(0, dim)
+
     found = None
     for replicas in _groupings(actual, count=length(actual) // rows):
         if any(length(replica) != rows for replica in replicas):
@@ -250,7 +263,7 @@ def _split(
         for name in [order] if order else _ORDERS:
             whole, _ = _in_order(expected, dim, columns, name)
             joined = [(replica, *_in_order(replica, dim, columns, name)) for replica in replicas]
-            error = max(relative_error(matrix, whole) for _, matrix, _ in joined)
+            error = max(relative_error(shaped(matrix), shaped(whole)) for _, matrix, _ in joined)
             pieces = tuple(
                 Piece(holder.ranks, matrix[held == index], whole[held == index])
                 for replica, matrix, held in joined

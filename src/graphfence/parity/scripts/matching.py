@@ -84,10 +84,11 @@ class _Matcher:
         if not actual or not expected:
             raise _Unmatched(f"only in {'the reference' if expected else 'this run'}")
         tolerance = self._tolerance(key, expected)
+        is_truncated = self._run.is_truncated(key) or self._reference.is_truncated(key)
         if self._run.size == self._reference.size:
             fit = layouts.rank_by_rank(actual, expected, tolerance)
-            result = fit and _result(key, actual, fit, tolerance)
-        elif self._run.is_truncated(key) or self._reference.is_truncated(key):
+            result = _result(key, actual, fit, tolerance) if fit else None
+        elif is_truncated:
             result = self._compare_first_calls(key, actual, expected, tolerance)
         else:
             result = self._compare_layouts(key, actual, expected, tolerance)
@@ -95,7 +96,10 @@ class _Matcher:
             shapes = ", ".join(dict.fromkeys(str(list(each.samples[0].shape)) for each in actual))
             whole = list(expected[0].samples[0].shape)
             raise _Unmatched(f"pieces of shape {shapes} do not make up the reference's {whole}")
-        if result.differs and key.kind in ("output", "layer"):
+        if calls := result.fit.unmatched_calls:
+            listed = ", ".join(map(str, calls))
+            self._comparison.unmatched[key] = f"in call {listed}, the pieces' shapes do not add up"
+        if result.differs and key.kind == "output":
             return self._with_input(result)
         return result
 
@@ -127,7 +131,7 @@ class _Matcher:
         if is_forward and all(math.prod(sample.shape) == 1 for sample in samples):
             return self._compare_scalars(key, actual, expected, tolerance)
         fit = layouts.whole_or_split(actual, expected, tolerance, only=self._input_order(key))
-        result = fit and _result(key, actual, fit, tolerance)
+        result = _result(key, actual, fit, tolerance) if fit else None
         if result and not result.differs:
             return result
         if key.kind == "gradient" or is_forward:
@@ -246,36 +250,33 @@ class _Matcher:
     def _compare_first_calls(
         self, key: Key, actual: Sequence[Holder], expected: Sequence[Holder], tolerance: float
     ) -> Result | None:
-        """Later calls went unrecorded, so the two runs' calls need not cover the same data."""
-        inputs = self._input_fit(key)
-        if inputs and inputs.error <= self._tolerances.of(_input_of(key)):
-            return self._compare_layouts(key, actual, expected, tolerance)
-        if pairs := list(self._calls_with_equal_inputs(key, actual, expected)):
-            # The ranks take whole batches in turns.
-            compared = (self._compare_layouts(key, [a], [e], tolerance) for a, e in pairs)
-            results = [result for result in compared if result]
-            if results and (len(pairs) > 2 * len(actual) or any(r.differs for r in results)):
-                return max(results, key=lambda r: (r.differs, -r.record.call))
-        # A fault may be why the later inputs differ, and then shows in a call whose input agrees.
-        if inputs and inputs.call:
-            actual = [_first_calls(holder, inputs.call) for holder in actual]
-            expected = [_first_calls(holder, inputs.call) for holder in expected]
-            return self._compare_layouts(key, actual, expected, tolerance)
-        raise _Unmatched("called too often in one step for all calls to be recorded")
+        """Later calls went unrecorded, so the two runs' calls need not cover the same data.
 
-    def _calls_with_equal_inputs(
-        self, key: Key, actual: Sequence[Holder], expected: Sequence[Holder]
-    ) -> Iterator[tuple[Holder, Holder]]:
-        def calls(run: RecordedRun, outputs: Sequence[Holder]) -> Iterator[tuple[Holder, Holder]]:
-            for given, output in zip(run.holders(_input_of(key)), outputs, strict=False):
-                if len(given.samples) == len(output.samples):
-                    yield from ((given.call(i), output.call(i)) for i in range(len(given.samples)))
-
-        known = list(calls(self._reference, expected))
-        for given, output in calls(self._run, actual):
-            # The same input at another time may meet another state, such as a KV cache.
-            if len(same := [result for other, result in known if given.equals(other)]) == 1:
-                yield output, same[0]
+        The inputs of the step's first module show which calls belong together.
+        """
+        first = next((k for k in self._reference.series("input") if k.step == key.step), key)
+        calls = min(len(holder.samples) for holder in (*actual, *expected))
+        given = [
+            [holder.first_calls(calls) for holder in run.holders(_input_of(first))]
+            for run in (self._run, self._reference)
+        ]
+        fit = layouts.whole_or_split(given[0], given[1], 0.0) if all(given) else None
+        # Later inputs may depend on earlier outputs, so it is the first call's that must fit.
+        if not all(given) or (fit and (fit.call or fit.error <= self._tolerances.of(first))):
+            actual, expected = ([h.first_calls(calls) for h in side] for side in (actual, expected))
+            return self._compare_layouts(key, actual, expected, tolerance)
+        # Otherwise the ranks may take whole batches in turns.
+        results = []
+        for inputs, outputs in zip(given[0], actual, strict=False):
+            for call, sample in enumerate(inputs.samples):
+                same = [at for at, each in enumerate(given[1][0].samples) if sample.equals(each)]
+                if len(same) == 1 and abs(len(outputs.samples) - len(inputs.samples)) <= 1:
+                    pair = [outputs.call(call)], [expected[0].call(same[0])]
+                    results.append(self._compare_layouts(key, *pair, tolerance))
+        if not (found := [result for result in results if result]):
+            raise _Unmatched("called more often than is recorded, and with other inputs")
+        first_wrong = max(found, key=lambda result: (result.differs, -result.record.call))
+        return replace(first_wrong, fit=replace(first_wrong.fit, call=-1))
 
     def _input_fit(self, key: Key) -> Fit | None:
         key = _input_of(key)
@@ -318,10 +319,6 @@ def _result(key: Key, actual: Sequence[Holder], fit: Fit, tolerance: float) -> R
 
 def _input_of(key: Key) -> Key:
     return key._replace(kind="input", path="")
-
-
-def _first_calls(holder: Holder, count: int) -> Holder:
-    return Holder(holder.ranks, holder.records[:count], holder.samples[:count])
 
 
 def _replicas_differ(actual: Sequence[Holder], result: Result) -> bool:

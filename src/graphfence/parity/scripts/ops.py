@@ -48,7 +48,7 @@ class _Origin:
     """The outputs that a storage's values come from. `on_reduced` is set for an unchanged copy."""
 
     times: frozenset[int]
-    on_reduced: Callable[[Tensor], None] | None
+    on_reduced: Callable[[Tensor], object] | None
 
 
 class OutputTracker:
@@ -61,17 +61,17 @@ class OutputTracker:
     def __init__(self) -> None:
         self.communicated: set[int] = set()
         self._origins: dict[StorageWeakRef, _Origin] = {}
-        self._in_flight: dict[StorageWeakRef, list[Callable[[], None]]] = {}
+        self._in_flight: dict[StorageWeakRef, list[Callable[[], object]]] = {}
 
     def follow(
-        self, output: Tensor, time: int, on_reduced: Callable[[Tensor], None] | None
+        self, output: Tensor, time: int, on_reduced: Callable[[Tensor], object] | None
     ) -> None:
         self._origins = {key: each for key, each in self._origins.items() if not key.expired()}
         if key := _storage(output):
             earlier = self._origins[key].times if key in self._origins else frozenset()
             self._origins[key] = _Origin(earlier | {time}, on_reduced)
 
-    def when_ready(self, tensor: Tensor, read: Callable[[], None]) -> None:
+    def when_ready(self, tensor: Tensor, read: Callable[[], object]) -> None:
         key = _storage(tensor)
         if key is not None and key in self._in_flight:
             self._in_flight[key].append(read)

@@ -23,12 +23,16 @@ def patterns(fit: Fit, tolerance: float, ranks: int, reference_ranks: int) -> li
     if any((~piece.actual.isfinite() & piece.expected.isfinite()).any() for piece in wrong):
         return [*found, "it holds NaN or infinity"]
     factors = [_factor(piece, tolerance) for piece in wrong]
+    if is_scalar := all(piece.actual.numel() == 1 for piece in wrong):
+        actual, expected = wrong[0].actual.item(), wrong[0].expected.item()
+        found.append(f"it is {actual:.6g}, and the reference is {expected:.6g}")
     if not any(piece.actual.any() for piece in wrong):
         found.append("it is all zeros")
     elif all(math.isclose(each, factors[0], rel_tol=2 * tolerance) for each in factors):
         meaning = _meaning(factors[0], tolerance, ranks, reference_ranks)
-        found.append(f"it is {factors[0]:.4g} times the reference, a constant factor{meaning}")
-    elif not any(map(math.isnan, factors)):
+        if meaning or not is_scalar:
+            found.append(f"it is {factors[0]:.4g} times the reference, a constant factor{meaning}")
+    elif not any(map(math.isnan, factors)) and not is_scalar:
         by_rank = {piece.ranks: factor for piece, factor in zip(wrong, factors, strict=True)}
         listed = ", ".join(f"{factor:.4g} on {ranks_text(of)}" for of, factor in by_rank.items())
         found.append(f"each rank is off by a constant factor of its own: {listed}")

@@ -41,7 +41,7 @@ from graphfence.parity.scripts.names import Names, forward_line, script_line, un
 from graphfence.parity.scripts.ops import OutputTracker, Perturbation, drawn_numbers
 from graphfence.parity.scripts.plan import RunPlan
 from graphfence.parity.scripts.records import Draw, Kind, Record, RecordWriter, Summary
-from graphfence.parity.scripts.samples import can_sample, shard_set, take_sample
+from graphfence.parity.scripts.samples import Sample, can_sample, shard_set, take_sample
 
 # A rank that has recorded enough waits here to be stopped, rather than be stopped in the middle of
 # writing a checkpoint. It goes on after this long, in case a peer needs it to get as far.
@@ -79,6 +79,7 @@ class Recorder:
         self._layers: list[tuple[nn.Module, Any]] = []
         # For a script with no optimizer, whose gradients are read at its end.
         self._called_models: dict[int, nn.Module] = {}
+        self._initial_values: dict[str, Sample | None] = {}
         self._backward_line = ""
         self._perturbation = Perturbation() if plan.perturbed else None
         self._late_turn = 0
@@ -111,8 +112,8 @@ class Recorder:
         summary = self._summary
         with outside_dispatch_modes():
             self._tracker.read_pending()
-            if self._backward_line and not summary.steps:
-                self._record_last_gradients()
+            if self._backward_line and not summary.steps and not stopped:
+                self._record_without_optimizer()
             self._finished = True
             device = torch.device("cuda" if self._uses_cuda else "cpu")
             summary.dtype = str(coarsest_dtype(self._dtypes, device)).removeprefix("torch.")
@@ -131,6 +132,7 @@ class Recorder:
         if self._summary.steps >= self._plan.steps:
             self._stop(f"after {self._plan.steps} optimizer step{'s' * (self._plan.steps > 1)}")
         elif self._writer.is_full:
+            self._summary.is_full = True
             self._stop(f"in step {self._summary.steps}, when a rank's samples had reached 1 GiB")
 
     def _is_watching(self) -> bool:
@@ -151,7 +153,7 @@ class Recorder:
                 return original(module, *args, **kwargs)
             return self._call(module, functools.partial(original, module), args, kwargs)
 
-        nn.Module.__call__ = call
+        nn.Module.__call__ = call  # type: ignore[method-assign]
 
     def _tap_compile(self) -> None:
         original = torch.compile
@@ -174,7 +176,7 @@ class Recorder:
             self._functions.add(name := self._names.unique(getattr(model, "__name__", "function")))
             return self._tapped_function(compiled, name)
 
-        torch.compile = compile  # type: ignore[assignment]
+        torch.compile = compile
 
     def _tapped_function(self, compiled: Any, owner: nn.Module | str) -> Callable[..., Any]:
         # `wraps` also copies the attribute by which Dynamo inlines a nested compiled function.
@@ -203,11 +205,12 @@ class Recorder:
 
     @contextmanager
     def _inner_modules_untapped(self) -> Iterator[None]:
-        tap, nn.Module.__call__ = nn.Module.__call__, self._module_call
+        tap = nn.Module.__call__
+        nn.Module.__call__ = self._module_call  # type: ignore[method-assign]
         try:
             yield
         finally:
-            nn.Module.__call__ = tap
+            nn.Module.__call__ = tap  # type: ignore[method-assign]
 
     def _call(self, owner: nn.Module | str, run: Any, args: Any, kwargs: Any) -> Any:
         # In the backward pass, activation checkpointing calls modules again.
@@ -335,7 +338,10 @@ class Recorder:
         register_optimizer_step_post_hook(self._after_step)
 
     def _before_backward(self, roots: Sequence[Any], is_loss: bool) -> None:
+        is_first = not self._backward_line
         self._backward_line, self._awaits_backward = script_line(), False
+        if is_first and not self._trains:
+            self._record_initial_values()
         if is_loss and isinstance(roots[0], Tensor) and (record := self._next_call("loss", "loss")):
             self._sample(record, roots[0])
 
@@ -362,6 +368,7 @@ class Recorder:
             self._record_parameters("gradient", optimizer, step)
         self._record_parameters("parameter", optimizer, step)
         self._steps[optimizer] = step + 1
+        self._summary.is_distributed |= dist.is_initialized()
         self._summary.steps = max(self._summary.steps, step + 1)
         self._called_models.clear()
 
@@ -374,14 +381,27 @@ class Recorder:
             if tensor is not None:
                 self._sample(Record(kind, step, name, line=line), tensor)
 
-    def _record_last_gradients(self) -> None:
+    def _parameters_of_called_models(self) -> dict[str, Tensor]:
         models = self._called_models.values()
         parameters = list({id(p): p for model in models for p in model.parameters()}.values())
-        for name, parameter in zip(
-            self._names.of_parameters(parameters, ""), parameters, strict=True
-        ):
-            if parameter.grad is not None:
-                self._sample(Record("gradient", 0, name, line=self._backward_line), parameter.grad)
+        return dict(zip(self._names.of_parameters(parameters, ""), parameters, strict=True))
+
+    def _record_initial_values(self) -> None:
+        for name, parameter in self._parameters_of_called_models().items():
+            record = Record("initial", 0, name, line=self._backward_line)
+            self._initial_values[name] = self._sample(record, parameter)
+
+    def _record_without_optimizer(self) -> None:
+        """Records the parameters if the script has updated them by hand, else the gradients."""
+        parameters = self._parameters_of_called_models()
+        updated = any(
+            initial and name in parameters and not initial.equals(take_sample(parameters[name]))
+            for name, initial in self._initial_values.items()
+        )
+        kind: Kind = "parameter" if updated else "gradient"
+        for name, parameter in parameters.items():
+            if (tensor := parameter if updated else parameter.grad) is not None:
+                self._sample(Record(kind, 0, name, line=self._backward_line), tensor)
 
     # Ops
 
@@ -412,21 +432,22 @@ class Recorder:
 
     # Writing
 
-    def _sample(self, record: Record, tensor: Tensor) -> None:
-        self._write(replace(record, time=next(self._clock)), tensor)
+    def _sample(self, record: Record, tensor: Tensor) -> Sample | None:
+        return self._write(replace(record, time=next(self._clock)), tensor)
 
-    def _write(self, record: Record, tensor: Tensor) -> None:
+    def _write(self, record: Record, tensor: Tensor) -> Sample | None:
         if self._finished or is_placeholder(tensor):
-            return
+            return None
         if not can_sample(tensor):
             if record.kind != "input":
                 self._skip(f"the {record.kind} of {record.owner}, whose layout is not supported")
-            return
+            return None
         with outside_dispatch_modes(), torch.no_grad():
             sample = take_sample(tensor)
             self._writer.add(
                 replace(record, shape=sample.shape, shard_set=shard_set(tensor)), sample
             )
+        return sample
 
     def _skip(self, what: str) -> None:
         if what not in self._summary.skipped:

@@ -63,6 +63,8 @@ class Summary:
     steps: int = 0
     # Why recording ended before the script did, if it did.
     stopped: str = ""
+    is_full: bool = False
+    is_distributed: bool = False
     dtype: str = "float32"
     compile_calls: int = 0
     compiled_graphs: int = 0

@@ -139,7 +139,7 @@ def _grid(shape: tuple[int, ...], dim: int, device: torch.device) -> tuple[Tenso
     rows = torch.arange(0, shape[dim], math.ceil(shape[dim] / _MAX_ROWS), device=device)
     others = _without(shape, dim)
     flat = _positions(math.prod(others), max(_MIN_COLUMNS, _MATRIX_ELEMENTS // len(rows)), device)
-    indices = []
+    indices: list[Tensor] = []
     for size in reversed(others):
         indices.insert(0, (flat % size)[None])
         flat = flat // size

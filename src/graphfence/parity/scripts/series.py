@@ -55,6 +55,9 @@ class Holder:
     def call(self, index: int) -> "Holder":
         return Holder(self.ranks, (self.records[index],), (self.samples[index],))
 
+    def first_calls(self, count: int) -> "Holder":
+        return Holder(self.ranks, self.records[:count], self.samples[:count])
+
     def equals(self, other: "Holder") -> bool:
         same_calls = len(self.samples) == len(other.samples)
         return same_calls and all(map(Sample.equals, self.samples, other.samples))
@@ -104,7 +107,11 @@ class RecordedRun:
         return keys + [key._replace(kind="update") for key in stepped]
 
     def is_truncated(self, key: Key) -> bool:
-        return any((key.step, key.owner) in summary.truncated for summary in self.summaries)
+        """Whether the script made calls in this step that were not recorded."""
+        return key.kind not in (*_PARAMETER_KINDS, "update") and any(
+            (key.step, key.owner) in each.truncated or (each.stopped and key.step == each.steps)
+            for each in self.summaries
+        )
 
     def was_communicated(self, holder: Holder) -> bool:
         times = self.summaries[holder.ranks[0]].communicated

@@ -48,7 +48,9 @@ class Tolerances:
         ratios = [0.0]
         for after, change in zip(parameters, self.reference.holders(key), strict=False):
             values, size = after.samples[0].parts[0], change.samples[0].parts[0].norm().item()
-            if is_inexact(values) and size:
+            if not size:
+                return math.inf
+            if is_inexact(values):
                 ratios.append(
                     2 * torch.finfo(values.dtype).eps * values.double().norm().item() / size
                 )
