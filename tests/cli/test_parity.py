@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from processes import children, ended
@@ -14,6 +15,8 @@ from typer.testing import CliRunner
 
 from graphfence.cli.app import app
 from graphfence.errors import InputError
+from graphfence.parity.results import Outcome
+from graphfence.parity.scripts.report import ScriptReport
 
 PARITY = ["-m", "graphfence", "parity", "random:micro"]
 PROGRAMS = Path(__file__).parents[1] / "parity" / "scripts" / "programs"
@@ -67,6 +70,46 @@ def test_under_torchrun_one_rank_prints(tmp_path):
 def test_bad_input_is_refused_before_any_rank_starts(arguments, words):
     result = CliRunner().invoke(app, ["parity", "random:micro", "--device", "cpu", *arguments])
     assert isinstance(result.exception, InputError) and words in str(result.exception)
+
+
+def test_what_follows_a_script_is_the_scripts(tmp_path):
+    script = str(PROGRAMS / "libraries.py")
+    arguments = ["--json", str(tmp_path / "out.py"), "--steps=2", script, "--steps", "9", "--help"]
+    report = ScriptReport(Outcome(), reference_ranks=1)
+    with mock.patch("graphfence.parity.scripts.comparison.compare_script") as compare:
+        compare.return_value = report
+        result = CliRunner().invoke(app, ["parity", *arguments])
+    compare.assert_called_once_with([script, "--steps", "9", "--help"], [1, 2], None, 2, None)
+    assert result.exit_code == 3
+    assert json.loads((tmp_path / "out.py").read_text())["verdict"] == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.py"], "cannot read the script"),
+        (["--ranks", "0,2", __file__], "rank counts from 1 to"),
+        (["--modes", "graph", __file__], "a script takes one or more of"),
+        (["--dtype", "float16", __file__], "a script chooses its own"),
+        (["--timeout", "0", __file__], "seconds above 0"),
+        (["random:micro", "--steps", "2"], "go with a script"),
+    ],
+)
+def test_bad_input_for_a_script_is_refused(arguments, words):
+    result = CliRunner().invoke(app, ["parity", *arguments])
+    assert isinstance(result.exception, InputError) and words in str(result.exception)
+
+
+@pytest.mark.slow
+def test_a_faulty_script_exits_with_1_and_its_json_names_the_tensor(tmp_path):
+    done, result = run_script(tmp_path, PROGRAMS / "data_parallel.py", "sum")
+    assert (done.returncode, result["schema"], result["verdict"]) == (1, 1, "disagree")
+    (wrong,) = result["runs"]
+    assert (wrong["ranks"], wrong["step"], wrong["module"]) == (2, "step 0", "model.0")
+    assert wrong["first_divergence"] == "the gradient of model.0.weight"
+    lines = (PROGRAMS / "data_parallel.py").read_text().splitlines()
+    assert lines[int(wrong["line"].rpartition(":")[2]) - 1].endswith("# step")
+    assert "same global work" in done.stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there do ranks follow their parent")

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import ScriptObject
+from torch._C._dynamo import eval_frame
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._subclasses.fake_tensor import is_fake
@@ -110,6 +111,12 @@ class AroundEachOp(TorchDispatchMode):
 def outside_dispatch_modes() -> Any:
     """A context whose ops no dispatch mode sees."""
     return _disable_current_modes()
+
+
+def only_inline(function: Any) -> None:
+    """Dynamo may inline the function into a graph, but never compiles it as a frame of its own."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:

@@ -152,7 +152,9 @@ class _Experiment:
         return _cell(plan, run, worst, len(results))
 
     def _plan_for(self, ranks: int, mode: str) -> RunPlan:
-        return replace(self._plan, ranks=ranks, mode=mode, serialized=False)
+        # The compiler only meets our patched dropout functions in a script that needs them.
+        as_written = mode != "eager" and not any(s.dropout_line for s in self._reference.summaries)
+        return replace(self._plan, ranks=ranks, mode=mode, serialized=False, dropout=as_written)
 
     def _run(self, plan: RunPlan, purpose: str = "") -> RecordedRun:
         return RecordedRun(self._launcher.run(plan, purpose), self._reference)
@@ -209,6 +211,8 @@ class _Experiment:
             return cell
         self._narrowed_modes.add(plan.mode)
         try:
+            # Fewer steps are enough now, and another rank is the first to be late.
+            plan = replace(plan, steps=first.key.step + 1, first_late_rank=1)
             return self._narrowed(cell, plan, run, baseline, first)
         except RunFailed as failure:
             self._note(f"the difference could not be narrowed down, as {failure}")
@@ -218,7 +222,6 @@ class _Experiment:
         self, cell: ScriptRun, plan: RunPlan, run: RecordedRun, baseline: RecordedRun, first: Result
     ) -> ScriptRun:
         key = first.key
-        plan = replace(plan, steps=key.step + 1, first_late_rank=1)
         layers_of = None
         has_layers = any(key.owner in each.with_layers for each in self._reference.summaries)
         if key.kind == "output" and has_layers and not first.input_differs and first.fit.call >= 0:

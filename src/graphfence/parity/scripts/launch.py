@@ -27,6 +27,7 @@ _EAGER_SECONDS, _COMPILING_SECONDS = 60.0, 900.0
 _EXIT_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 _LOG_BYTES = 2000
+_TRACEBACK_LINES = 15
 
 
 class RunFailed(RankError):
@@ -45,13 +46,12 @@ class Launcher:
     folder: Path
     timeout: float | None
     _first_run_seconds: float | None = None
-    _dropout_seen: bool = False
 
     def run(self, plan: RunPlan, purpose: str = "") -> Recording:
         title = title_of(plan.mode, plan.ranks)
         log.info("running %s%s", title, purpose and f", {purpose}")
         folder = Path(mkdtemp(dir=self.folder))
-        (folder / "plan").write_text(PLANS.dumps((plan, self._dropout_seen)))
+        (folder / "plan").write_text(PLANS.dumps(plan))
         arguments = ["-u", "-m", script_rank.__name__, str(folder), *self.program]
         started = time.monotonic()
         with Ranks(arguments, plan.ranks) as job:
@@ -60,7 +60,6 @@ class Launcher:
             recording = [read_rank(folder, rank) for rank in range(plan.ranks)]
             if not any(rank.summary.stopped for rank in recording):
                 job.stop(grace=_EXIT_SECONDS)
-        self._dropout_seen |= any(rank.summary.dropout_line for rank in recording)
         return recording
 
     def _time_limit(self, plan: RunPlan) -> float:
@@ -110,9 +109,12 @@ def _failed(failure: Exit, folder: Path, title: str) -> RankError | InputError:
 
 
 def _without_our_frames(traceback: str) -> str:
-    """The traceback from the script's first frame on."""
+    """The traceback from the script's first frame on, without the middle of a long one."""
     _, found, rest = traceback.rpartition('File "<frozen runpy>"')
-    return rest.partition("\n")[2] if found else traceback
+    lines = rest.splitlines()[1:] if found else traceback.splitlines()
+    if len(lines) > 2 * _TRACEBACK_LINES:
+        lines[_TRACEBACK_LINES:-_TRACEBACK_LINES] = ["  ..."]
+    return "\n".join(lines)
 
 
 def _tail(file: Path) -> str:

@@ -1,6 +1,5 @@
 """Names a script's modules and parameters alike in every run, and finds the script's own line."""
 
-import inspect
 import os
 import sys
 import sysconfig
@@ -30,13 +29,6 @@ def script_line() -> str:
     """The innermost line on the stack that is not a library's, as `file:line`."""
     frame = next(_script_frames(), None)
     return f"{_shown(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
-
-
-def forward_line(module: nn.Module) -> str:
-    """Where the module's `forward` is defined, if that is in the script's own code."""
-    code = getattr(inspect.unwrap(type(unwrapped(module)).forward), "__code__", None)
-    is_own = code is not None and _is_the_scripts(code.co_filename)
-    return f"{_shown(code.co_filename)}:{code.co_firstlineno}" if code and is_own else ""
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

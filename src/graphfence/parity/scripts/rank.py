@@ -1,13 +1,13 @@
 """One rank of a script under `graphfence parity`. Its arguments are FOLDER SCRIPT [ARGS].
 
-The recorder is installed when the script imports torch, so that environment variables which the
+The rank is instrumented when the script imports torch, so that environment variables which the
 script sets before then have their usual effect.
 """
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from graphfence.distributed.launch.exiting import before_exit
 from graphfence.distributed.launch.importing import when_imported
@@ -15,32 +15,28 @@ from graphfence.distributed.launch.program import run_program
 from graphfence.distributed.launch.rank import lasting_imports, share_gpus, supervised
 from graphfence.parity.scripts.plan import PLANS
 
-if TYPE_CHECKING:
-    from graphfence.parity.scripts.recorder import Recorder
-
 
 def main() -> dict[str, object]:
     folder, program = Path(sys.argv[1]), sys.argv[2:]
-    plan, dropout_seen = PLANS.loads((folder / "plan").read_text())
+    plan = PLANS.loads((folder / "plan").read_text())
     rank = int(os.environ["RANK"])
     # The script may point these at a store of its own, and its errors go to the parent's.
     address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
-    recorders: list[Recorder] = []
+    endings: list[Callable[[], None]] = []
 
     def install() -> None:
         with lasting_imports():
             from graphfence.distributed.launch.own_launch import refuse_own_ranks, serve_own_ports
-            from graphfence.parity.scripts.recorder import Recorder
+            from graphfence.parity.scripts.instrument import instrument
 
         share_gpus()
         serve_own_ports(int(address["MASTER_PORT"]))
         refuse_own_ranks()
-        recorders.append(Recorder(plan, folder, rank, dropout_seen))
-        recorders[0].install()
+        endings.append(instrument(plan, folder, rank))
 
     def finish(error: str = "") -> None:
-        if recorders and not error:
-            recorders.pop().finish()
+        if endings and not error:
+            endings.pop()()
 
     # The script runs many times, so what it prints is kept, and shown only if it fails.
     with open(folder / f"{rank}.log", "wb") as log:
@@ -54,7 +50,7 @@ def main() -> dict[str, object]:
             os.environ.update(address)
             if isinstance(error, SystemExit) and not error.code:
                 finish()
-            recorders.clear()
+            endings.clear()
             raise
         finish()
     return script_globals
