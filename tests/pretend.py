@@ -180,7 +180,8 @@ class Run:
             shared = set(chain(*running.tables)) & set().union(*others)
             assert running in step.admitted or not shared
             steps = sum(running in each.choosing for each, _ in self.in_flight)
-            assert running.sequence.request.grammar is None or steps <= 1
+            if isinstance(self.scheduler, SpeculativeScheduler):
+                assert running.sequence.request.grammar is None or steps <= 1
 
     def drain(self):
         """The oldest is never overtaken for long, however many follow it."""

@@ -24,6 +24,8 @@ class Codec:
             return tuple(map(self._built, plain))
         if isinstance(plain, dict):
             ((name, fields),) = plain.items()
+            if name == "bytes":
+                return bytes.fromhex(fields)
             return self._classes[name](*map(self._built, fields))
         return plain
 
@@ -31,6 +33,8 @@ class Codec:
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     is_record = type(value) is not tuple
     items = [getattr(value, name) for name in value.__match_args__] if is_record else value
     # Most items are atoms, and a rank writes a record for each launch.

@@ -20,7 +20,10 @@ def deliver(
     counts: Statistics,
     options: Options,
 ) -> dict[Generation, None]:
-    """Returns those that changed. One that has ended or was preempted since gets nothing."""
+    """Returns the generations that changed.
+
+    A sequence that has ended or was preempted since the step was planned gets nothing.
+    """
     changed = _deliver_prompts(step, result, options)
     counts.compile_seconds += result.compile_seconds
     drafts, decodes = step.plan.drafts, len(step.plan.decodes)
@@ -33,7 +36,10 @@ def deliver(
         tokens = result.tokens[first : first + 1 + drafts]
         given[index] = len(tokens) - tokens.count(DROPPED)
         for row, token in enumerate(tokens[: given[index]], first):
-            if row > first and not generation.takes_unmasked(token):
+            # Checking a draft takes a mask, and a slow one is not computed on this thread.
+            if row > first and (
+                generation in scheduler.paused or not generation.takes_unmasked(token)
+            ):
                 break
             if token < 0:
                 generation.fail(_not_finite(f"new token {len(generation.token_ids)}", options))
@@ -63,7 +69,7 @@ def _deliver_prompts(
         if not running.live:
             continue
         changed[generation := running.sequence.owner] = None
-        # After a preemption, the first of them have been delivered before.
+        # After a preemption, the first scores have already been delivered.
         if place in result.prompt_logits:
             if options.exact and not result.prompt_logits[place].isfinite().all():
                 generation.fail(_not_finite("the prompt", options))

@@ -14,13 +14,23 @@ from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.engine.agreement import Agreement, News
 from graphfence.inference.engine.delivery import deliver
 from graphfence.inference.engine.generation import Generation
+from graphfence.inference.engine.masks import Masks
 from graphfence.inference.engine.statistics import Statistics
 from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
+from graphfence.inference.scheduling.sequences import RunningSequence
 from graphfence.inference.scheduling.speculating import SpeculativeScheduler
-from graphfence.inference.workers.commands import Collect, Forget, Grow, Launch, WarmUp, Workers
+from graphfence.inference.workers.commands import (
+    Collect,
+    Forget,
+    Grow,
+    Launch,
+    Sample,
+    WarmUp,
+    Workers,
+)
 
 log = logging.getLogger(__name__)
 # While they are busy, the ranks of a job exchange their news once in so many steps.
@@ -50,6 +60,7 @@ class Engine:
         # For whoever reports how many bytes a step reads.
         self.weights = weights
         self._grows, self._drafting = pages is None, drafting
+        self._masks = Masks(may_pause=agreement is None)
         self._scheduler = self._new_scheduler(pages or 0)
         self._submitted: deque[tuple[Generation, bool]] = deque()
         self._cancelled: deque[Generation] = deque()
@@ -122,6 +133,7 @@ class Engine:
             self._fail_all(GraphfenceError("this request was ended by close"))
             if self._agreement is not None:
                 self._agreement.close()
+            self._masks.close()
             self._workers.close()
 
     @contextmanager
@@ -149,7 +161,9 @@ class Engine:
             try:
                 with interrupts_held():
                     changed = self._take_news()
-                self._launch()
+                awaiting = self._launch()
+                if not self._in_flight:
+                    self._masks.wait_a_moment()
                 result = self._workers.run(Collect()) if self._in_flight else None
                 with interrupts_held():
                     changed |= self._refuse()
@@ -158,7 +172,11 @@ class Engine:
                         changed |= deliver(
                             step, result, self._scheduler, self._counts, self._options
                         )
+                        advanced = (each.sequence.owner for each in step.choosing if each.live)
+                        self._masks.start_slow_masks(advanced)
                     self._retire([each for each in changed if each.done])
+                    if awaiting is not None:
+                        self._workers.run(Sample(self._masks_of(awaiting)))
                 return list(changed)
             except BaseException as error:
                 self._recover(error)
@@ -188,8 +206,10 @@ class Engine:
         self._retire(list(left))
         return left
 
-    def _launch(self) -> None:
-        while len(self._in_flight) < self._depth() and (step := self._scheduler.plan()):
+    def _launch(self) -> Step[Generation] | None:
+        """Fills the pipeline. Returns the last step if it awaits its masks."""
+        self._masks.resume_ready()
+        while self._has_room() and (step := self._scheduler.plan()):
             if not self._counts.steps:
                 log.info("generating")
             self._counts.steps += 1
@@ -198,14 +218,30 @@ class Engine:
                     self._open[generation], generation.cached_tokens = True, running.reused
                     self._counts.prompt_tokens += len(generation.request.prompt)
                     self._counts.cached_tokens += running.reused
-            masks = [
-                (running.slot, running.sequence.owner.allowed().hex())
-                for running in step.choosing
-                if running.sequence.request.grammar is not None
-            ]
+            plan, constrained = step.plan, _constrained(step)
+            # The token before a mask may still be on the device. The forward pass does not wait.
+            awaits_masks = not plan.drafts and any(each.unconfirmed > 1 for each in constrained)
+            if awaits_masks:
+                plan = plan._replace(awaits_masks=True)
+            elif constrained:
+                plan = plan._replace(masks=self._masks_of(step))
             self._in_flight.append(step)
-            plan = step.plan._replace(masks=tuple(masks)) if masks else step.plan
             self._workers.run(Launch(plan))
+            if awaits_masks:
+                return step
+        return None
+
+    def _has_room(self) -> bool:
+        in_flight = self._in_flight
+        # A step's masks may depend only on the oldest step in flight, which is collected next.
+        if len(in_flight) > 1 and self._drafting is None and _constrained(in_flight[-1]):
+            return False
+        return len(in_flight) < self._depth()
+
+    def _masks_of(self, step: Step[Generation]) -> tuple[tuple[int, bytes], ...]:
+        live = [running for running in _constrained(step) if running.live]
+        masks = self._masks.compute([running.sequence.owner for running in live])
+        return tuple((running.slot, mask) for running, mask in zip(live, masks, strict=True))
 
     def _depth(self) -> int:
         """A long step leaves the host time enough, and each one in flight delays a newcomer."""
@@ -231,6 +267,7 @@ class Engine:
         for generation in generations:
             self._open.pop(generation, None)
             self._scheduler.remove(generation)
+            self._masks.remove(generation)
             if self._agreement is not None:
                 self._agreement.ended(generation)
 
@@ -262,9 +299,13 @@ class Engine:
 
         workers = self._workers
         cache = PAGE_TOKENS, pages, grow if self._grows else None
+        scheduler: Scheduler[Generation]
         if self._drafting is None:
-            return Scheduler(*cache, windows=workers.windows)
-        return SpeculativeScheduler(self._drafting, *cache, windows=workers.windows)
+            scheduler = Scheduler(*cache, windows=workers.windows)
+        else:
+            scheduler = SpeculativeScheduler(self._drafting, *cache, windows=workers.windows)
+        scheduler.paused = self._masks.paused
+        return scheduler
 
     def _require_usable(self) -> None:
         self._require_own_process()
@@ -277,3 +318,8 @@ class Engine:
                 "this LLM belongs to the process that made it, and this is a forked child: "
                 "call it from the parent, or make a new one in a spawned process"
             )
+
+
+def _constrained(step: Step[Generation]) -> list[RunningSequence[Generation]]:
+    """The sequences that sample under a grammar in this step."""
+    return [running for running in step.choosing if running.sequence.request.grammar is not None]

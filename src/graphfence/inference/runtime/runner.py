@@ -4,9 +4,9 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,6 +75,7 @@ class Runner:
         self._steady: tuple[tuple[int, ...], int] | None = None
         self._flags = SamplingFlags()
         self._compile_seconds = 0.0
+        self._run_sampler: Callable[[], None] | None = None
         # This is called once, before the first call that may take long.
         self.on_compile: Callable[[], None] | None = None
 
@@ -86,22 +87,48 @@ class Runner:
         self.cache.register(self.mode.adopt)
 
     def launch(self, plan: Plan) -> Callable[[], Result]:
-        """Launches a step, and returns a function that waits for its result."""
+        """Launches a step, and returns a function that waits for its result.
+
+        If the plan `awaits_masks`, `sample` must come before that, and before the next launch.
+        """
         buffers = self._buffers
+        readers: list[Callable[[], Any]] = [list, list]
+
+        def finish(calls: Calls) -> None:
+            for shape, call in calls.items():
+                self.logits = self._run(shape, call)
+            if rows:
+                readers[0] = read_later(buffers.sampled_rows(rows).tokens)
+            if rows and self._flags.logprobs:
+                readers[1] = read_later(buffers.sampled_rows(rows).logprobs)
+
         with self._on_stream():
             self._update_slots(plan)
-            rows = self._step(plan)
-            tokens = read_later(buffers.sampled_rows(rows).tokens) if rows else list
-            wants_scores = rows and self._flags.logprobs
-            scores = read_later(buffers.sampled_rows(rows).logprobs) if wants_scores else list
+            calls, rows = self._step(plan)
+            if plan.awaits_masks:
+                # A step with a mask is always two calls: the forward pass and the sampler.
+                forward, sampler = calls.items()
+                self._run(*forward)
+                self._run_sampler = functools.partial(finish, dict([sampler]))
+            else:
+                finish(calls)
             prompt_scores, prompt_logits = of_prompts(self.decoder, buffers, plan)
         seconds, self._compile_seconds = self._compile_seconds, 0.0
 
         def wait() -> Result:
             of_chunks = {place: read() for place, read in prompt_scores.items()}
-            return Result(tokens(), scores(), of_chunks, prompt_logits, seconds)
+            return Result(readers[0](), readers[1](), of_chunks, prompt_logits, seconds)
 
         return wait
+
+    def sample(self, masks: Sequence[tuple[int, bytes]]) -> None:
+        """Launches the sampler of the step that awaits these masks."""
+        run_sampler, self._run_sampler = self._run_sampler, None
+        assert run_sampler is not None
+        with self._on_stream():
+            if masks:
+                slots.allow(self._model.adjustments(), masks)
+            run_sampler()
 
     def warm_up(self) -> None:
         """Compiles and captures every shape of a step now, by running it on padding."""
@@ -118,7 +145,7 @@ class Runner:
             self._stream.synchronize()
 
     def close(self) -> None:
-        self.logits = None
+        self.logits = self._run_sampler = None
         self.mode.release()
 
     @contextmanager
@@ -151,8 +178,8 @@ class Runner:
         if plan.masks:
             slots.allow(self._model.adjustments(), plan.masks)
 
-    def _step(self, plan: Plan) -> int:
-        """Launches the plan's passes, and returns the number of rows that sample, with padding."""
+    def _step(self, plan: Plan) -> tuple[Calls, int]:
+        """Prepares a step. Returns its calls, and the number of rows that sample, with padding."""
         buffers, speculator, prefills = self._buffers, self._speculator, bool(plan.chunks)
         if speculator and plan.catch_up:
             self._steady = None
@@ -169,9 +196,7 @@ class Runner:
             rows = buffers.padded_size(sampled) if sampled else 0
             bucket = buffers.context_bucket(size, plan.longest)
             calls = self._calls(size, bucket, rows, self._flags, prefills)
-        for shape, call in calls.items():
-            self.logits = self._run(shape, call)
-        return rows
+        return calls, rows
 
     def _fill_buffers(self, plan: Plan) -> None:
         self._steady = None

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphfence.inference.kernels import ops
 from graphfence.inference.kernels.sampling import noise
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.transfers import upload
+from graphfence.inference.runtime.transfers import staged, upload
 from graphfence.inference.scheduling.plan import SLOTS, Admission
 
 # In a step with drafts, each row samples in a spare slot of its own. Those start here.
@@ -113,11 +113,12 @@ def start_adjusting(adjustments: Adjustments, admission: Admission, held: range)
     adjustments.allowed[admission.slot].fill_(-1)
 
 
-def allow(adjustments: Adjustments, masks: Sequence[tuple[int, str]]) -> None:
+def allow(adjustments: Adjustments, masks: Sequence[tuple[int, bytes]]) -> None:
     device = adjustments.allowed.device
     which = upload([slot for slot, _ in masks], np.int64, device)
-    words = [np.frombuffer(bytes.fromhex(mask), "<i4") for _, mask in masks]
-    adjustments.allowed[which] = upload(words, np.int32, device)
+    words = np.frombuffer(bytearray().join(mask for _, mask in masks), "<i4")
+    rows = staged(words.reshape(len(masks), -1), device)
+    adjustments.allowed[which] = rows.to(device, non_blocking=True)
 
 
 def adjust_drafts(adjustments: Adjustments, slots: Tensor, drafts: Tensor, held: range) -> None:

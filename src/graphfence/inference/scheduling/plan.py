@@ -53,10 +53,13 @@ class Plan(NamedTuple):
     chunks: tuple[Chunk, ...] = ()
     # The length of the longest decoding sequence, with its new token. After drafts, an upper bound.
     longest: int = 0
-    # (slot, the bits of the tokens that its grammar allows, in hexadecimal)
-    masks: tuple[tuple[int, str], ...] = ()
+    # (slot, the bits of the tokens that its grammar allows)
+    masks: tuple[tuple[int, bytes], ...] = ()
     drafts: int = 0
     # Tokens that the draft model must prefill first, because they came in steps without it.
     catch_up: tuple[Chunk, ...] = ()
     # (slot, its last token) where the host kept fewer drafts than the device. Each is readmitted.
     rewinds: tuple[tuple[int, int], ...] = ()
+    # Whether the step stops before its sampler, because its masks depend on the step before it.
+    # They are computed during its forward pass, and come in the command that runs the sampler.
+    awaits_masks: bool = False

@@ -9,7 +9,7 @@ is released, and shared as soon as the step that fills it is planned.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import islice
 from typing import Generic
@@ -56,6 +56,8 @@ class Scheduler(Generic[Owner]):
         # Requests that were dropped because even the whole cache is too small, with their lengths.
         self.refused: list[tuple[Owner, int]] = []
         self.preemptions = 0
+        # The sequences that sit out until their grammar's next mask is ready. The engine sets it.
+        self.paused: Container[Owner] = ()
         self._page_tokens, self._step_tokens = page_tokens, step_tokens
         self._free_slots = list(range(slots, 0, -1))
         self._grow, self._can_grow = grow, True
@@ -125,8 +127,7 @@ class Scheduler(Generic[Owner]):
             sequence = running.sequence
             if not (running.live and running.decodes) or running.planned + 1 >= sequence.end:
                 continue
-            # A grammar needs each token on the host before it can allow the next.
-            if running.unconfirmed and sequence.request.grammar is not None:
+            if sequence.request.grammar is not None and self._waits_for_mask(running):
                 continue
             if running.planned == len(running.pages) * self._page_tokens and not self._extend(
                 running
@@ -136,6 +137,9 @@ class Scheduler(Generic[Owner]):
             running.unconfirmed += 1
             decoding.append(running)
         return decoding
+
+    def _waits_for_mask(self, running: RunningSequence[Owner]) -> bool:
+        return running.sequence.owner in self.paused
 
     def _extend(self, running: RunningSequence[Owner]) -> bool:
         """Gives a sequence one more page, and preempts the newest sequences if none is free."""

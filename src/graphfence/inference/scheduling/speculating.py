@@ -79,6 +79,10 @@ class SpeculativeScheduler(Scheduler[Owner]):
             self._backoff.refund()
         return gained
 
+    def _waits_for_mask(self, running: RunningSequence[Owner]) -> bool:
+        """The host may keep fewer drafts than the device, so a grammar has one step in flight."""
+        return running.unconfirmed > 0 or super()._waits_for_mask(running)
+
     def _drafts(self, batch: list[RunningSequence[Owner]]) -> int:
         """How many tokens to draft for each of these decodes. Drafts never cause a preemption."""
         drafts = drafts_for(len(batch), self._drafting.tokens)

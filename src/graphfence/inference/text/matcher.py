@@ -3,9 +3,11 @@
 import functools
 import json
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import llguidance
+import numpy as np
 
 from graphfence.errors import InputError, one_line
 from graphfence.inference.text.schemas import MAX_PROPERTIES, unenforceable
@@ -34,33 +36,54 @@ class Matcher:
         self.mask_bytes = (vocabulary + 31) // 32 * 4
         self._table_bytes = (table.vocab_size + 31) // 32 * 4
         self._matcher = _at_start(table, grammar).deep_copy()
+        # llguidance's mask for the next token, once it is computed.
+        self._mask: bytes | None = None
         self._check()
+
+    @property
+    def has_mask(self) -> bool:
+        return self._mask is not None
+
+    def compute_mask(self) -> None:
+        """Does the work of `allowed` ahead of it. It releases the GIL, and raises no fault."""
+        if self._mask is None:
+            self._mask = self._matcher.compute_bitmask()
 
     def allowed(self) -> bytes:
         """The next token's mask: token t is bit t % 8 of byte t // 8."""
-        return self._finished(bytearray(self._matcher.compute_bitmask()))
-
-    def add(self, token: int) -> bool:
-        """Takes the next token, and returns whether the text is complete and cannot go on."""
-        if token in self.end_tokens and self._matcher.is_accepting():
-            return True
-        self._matcher.consume_token(token)
+        self.compute_mask()
         self._check()
-        return self._matcher.is_stopped()
-
-    def _finished(self, mask: bytearray) -> bytes:
-        """Sets this request's end tokens in a mask. The shared table knows only the tokenizer's."""
-        self._check()
-        mask = mask[: self.mask_bytes].ljust(self.mask_bytes, b"\0")
+        assert self._mask is not None
+        mask = bytearray(self._mask[: self.mask_bytes].ljust(self.mask_bytes, b"\0"))
+        # The shared table knows only the tokenizer's end token, and not this request's.
         may_end = self._matcher.is_accepting()
         for token in self._possible_ends:
             mask[token // 8] &= ~(1 << token % 8)
             mask[token // 8] |= (may_end and token in self.end_tokens) << token % 8
         return bytes(mask)
 
+    def add(self, token: int) -> bool:
+        """Takes the next token, and returns whether the text is complete and cannot go on."""
+        self._mask = None
+        if token in self.end_tokens and self._matcher.is_accepting():
+            return True
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise unenforceable(self._matcher.get_error())
+
+
+def compute_masks(executor: llguidance.LLExecutor, matchers: Sequence[Matcher]) -> None:
+    """`compute_mask` for matchers of one tokenizer, in parallel on the executor's threads."""
+    size = matchers[0]._table_bytes
+    masks = np.empty((len(matchers), size // 4), np.int32)
+    places = [(each._matcher, row) for row, each in enumerate(matchers)]
+    executor.unsafe_compute_mask_ptr(places, masks.ctypes.data, size, len(matchers))
+    for matcher, mask in zip(matchers, masks, strict=True):
+        matcher._mask = mask.tobytes()
 
 
 @functools.lru_cache(maxsize=8)

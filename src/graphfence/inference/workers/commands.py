@@ -56,6 +56,17 @@ class Launch(Command[None]):
 
 
 @dataclass(frozen=True)
+class Sample(Command[None]):
+    """Gives a step that `awaits_masks` its masks, and starts its sampler."""
+
+    masks: tuple[tuple[int, bytes], ...]
+    has_answer = False
+
+    def run(self, local: "Local") -> None:
+        local.sample(self.masks)
+
+
+@dataclass(frozen=True)
 class Collect(Command[Result]):
     """Waits for the result of the oldest step that has not been collected."""
 
@@ -86,7 +97,7 @@ class WarmUp(Command[None]):
         local.warm_up()
 
 
-COMMANDS = (Grow, Launch, Collect, Forget, WarmUp)
+COMMANDS = (Grow, Launch, Sample, Collect, Forget, WarmUp)
 
 
 class Workers(Protocol):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -87,6 +87,9 @@ class Local:
 
     def launch(self, plan: Plan) -> None:
         self._launched.append(self._runner.launch(plan))
+
+    def sample(self, masks: Sequence[tuple[int, bytes]]) -> None:
+        self._runner.sample(masks)
 
     def collect(self) -> Result:
         return self._launched.popleft()()
