@@ -196,3 +196,15 @@ def test_threads_share_one_whose_file_truncates(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(there_and_back, texts)) == texts
     assert ours.encode(texts[0]) == peer.encode(texts[0])
+
+
+def test_a_cut_character_takes_no_whole_one_with_it(spaced):
+    ours, peer = spaced
+    tokens = peer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in "東東".encode()[:5]])
+    assert "".join(pieces(ours.stream(), tokens)) == "東\ufffd"
+
+
+def test_a_stream_that_continues_a_text_keeps_its_first_space(spaced):
+    ours, peer = spaced
+    tokens = peer.convert_tokens_to_ids(["▁b", "▁c"])
+    assert pieces(ours.stream(continues=True), tokens) == [" b", " c", ""]

@@ -1,7 +1,9 @@
 """What the host knows of one request: its tokens and text so far, and why it ended."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -16,6 +18,8 @@ from graphfence.inference.text.events import (
 from graphfence.inference.text.matcher import Matcher
 from graphfence.inference.text.stops import StopStrings
 from graphfence.inference.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # (token, log-probability), best first.
 Alternatives = list[tuple[int, float]]
@@ -179,7 +183,7 @@ class Generation:
 
     def _read(self, token: int, ends: bool) -> None:
         parser = self._parser
-        events = [] if parser is None else parser.add(token)
+        events = [] if parser is None else self._parsed(parser.add, token)
         if self._stream is None:
             self._add_events(events)
         elif parser is None or parser.in_content or ends:
@@ -191,10 +195,19 @@ class Generation:
         if self._stream is not None:
             self._add_text(self._stops.add(self._stream.rest()))
         elif self._parser is not None:
-            self._add_events(self._parser.finish(cut=reason == "length"))
+            self._add_events(self._parsed(self._parser.finish, reason == "length"))
         self._add_text(self._stops.flush())
         self.finish_reason = reason if self._stops.found is None else "stop"
         self.done = True
+
+    def _parsed(self, step: Callable[[Any], list[ParsedEvent]], given: object) -> list[ParsedEvent]:
+        """A parser reads clients' schemas, and a fault in it must end only this request."""
+        try:
+            return step(given)
+        except Exception as error:
+            log.exception("an answer could not be parsed")
+            self.fail(GraphfenceError(f"the answer could not be parsed: {type(error).__name__}"))
+            return []
 
     def _add_events(self, events: list[ParsedEvent]) -> None:
         for event in events:

@@ -10,11 +10,11 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-
-from llguidance import LLExecutor
+from typing import Any
 
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.text.matcher import Matcher, compute_masks
+from graphfence.inference.text.schemas import import_llguidance
 
 # Fewer masks than this take less time than waking other threads does.
 _PARALLEL_FROM = 4
@@ -105,8 +105,8 @@ class Masks:
             self._probation[generation] = left
 
     @functools.cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor(min(_cores(), 8))
+    def _executor(self) -> Any:
+        return import_llguidance().LLExecutor(min(_cores(), 8))
 
     @functools.cached_property
     def _pool(self) -> ThreadPoolExecutor:

@@ -20,7 +20,7 @@ _BRACKETS = "<>[]"
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 # Rare ideographs. They are printable and have no case, so `repr` and Jinja's filters keep them.
 _STAND_INS = range(0x20000, 0x2A6D0)
-_ESCAPED_STAND_IN = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")
+_ESCAPED_STAND_IN = re.compile(r"\\u(d8[4-6][0-9a-f])\\+u(d[c-f][0-9a-f]{2})")
 # Templates look these up in a tool's definition, so they must stay as they are.
 _TOOL_KEYS = {"type", "function", "name", "description", "parameters", "properties", "required"}
 
@@ -82,7 +82,8 @@ class Shield:
         """`everything` holds all text of the conversation, so that no stand-in occurs in it."""
         self._control, self._stand_ins = control, dict[str, str]()
         taken = set() if everything.isascii() else set(everything)
-        taken |= {json.loads(f'"{text}"') for text in set(_ESCAPED_STAND_IN.findall(everything))}
+        escaped = set(_ESCAPED_STAND_IN.findall(everything))
+        taken |= {bytes.fromhex(high + low).decode("utf-16-be") for high, low in escaped}
         self._free = (chr(code) for code in _STAND_INS if chr(code) not in taken)
 
     def hide(self, value: Any, *, in_tool: bool = False) -> Any:

@@ -6,21 +6,19 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-import llguidance
 import numpy as np
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.text.schemas import MAX_PROPERTIES, unenforceable
+from graphfence.inference.text.schemas import MAX_PROPERTIES, import_llguidance, unenforceable
 from graphfence.inference.text.tokenizer import Tokenizer
 
 # A request that passes these limits fails in the middle of its answer, so they are far above
 # llguidance's defaults. A slow mask holds up only its own request: see `engine/masks.py`.
-_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=100 * MAX_PROPERTIES,
-    step_max_items=2_000_000,
-    step_lexer_fuel=20_000_000,
-    verbose_errors=False,
-)
+_LIMITS = {
+    "max_items_in_row": 100 * MAX_PROPERTIES,
+    "step_max_items": 2_000_000,
+    "step_lexer_fuel": 20_000_000,
+}
 
 
 class Matcher:
@@ -76,8 +74,8 @@ class Matcher:
             raise unenforceable(self._matcher.get_error())
 
 
-def compute_masks(executor: llguidance.LLExecutor, matchers: Sequence[Matcher]) -> None:
-    """`compute_mask` for matchers of one tokenizer, in parallel on the executor's threads."""
+def compute_masks(executor: Any, matchers: Sequence[Matcher]) -> None:
+    """`compute_mask` for matchers of one tokenizer, in parallel on an `LLExecutor`."""
     size = matchers[0]._table_bytes
     masks = np.empty((len(matchers), size // 4), np.int32)
     places = [(each._matcher, row) for row, each in enumerate(matchers)]
@@ -89,7 +87,9 @@ def compute_masks(executor: llguidance.LLExecutor, matchers: Sequence[Matcher]) 
 @functools.lru_cache(maxsize=8)
 def _at_start(table: Any, grammar: str) -> Any:
     """A matcher to copy, since a large grammar takes a second to compile."""
-    matcher = llguidance.LLMatcher(table, grammar, log_level=0, limits=_LIMITS)
+    llguidance = import_llguidance()
+    limits = llguidance.LLParserLimits(**_LIMITS, verbose_errors=False)
+    matcher = llguidance.LLMatcher(table, grammar, log_level=0, limits=limits)
     # This finds early faults now, and the copies inherit the lexer states that it builds.
     matcher.compute_bitmask()
     return matcher
@@ -98,6 +98,7 @@ def _at_start(table: Any, grammar: str) -> Any:
 @functools.lru_cache(maxsize=4)
 def token_table(tokenizer: Tokenizer, vocabulary: int) -> Any:
     """llguidance's view of a tokenizer. It takes a second to make, so all requests share it."""
+    llguidance = import_llguidance()
     if tokenizer.pretrained is None:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_ByteTable()))
     try:

@@ -8,9 +8,7 @@ from reprlib import repr as brief
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher
-
-from graphfence.errors import InputError, one_line
+from graphfence.errors import GraphfenceError, InputError, one_line
 
 Schema = Mapping[str, Any]
 
@@ -69,11 +67,12 @@ def checked_schema(schema: Any) -> str:
 
 def resolved(schema: Any, root: Schema) -> Schema:
     """Follows `$ref`s within the root. A schema that says nothing usable comes back as {}."""
-    seen = set()
-    while isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
-        if reference in seen or not isinstance(target := _target(reference, root), Mapping):
+    for _ in range(MAX_SCHEMA_DEPTH):
+        reference = schema.get("$ref") if isinstance(schema, Mapping) else None
+        if not isinstance(reference, str) or not isinstance(
+            target := _target(reference, root), Mapping
+        ):
             break
-        seen.add(reference)
         schema = {**target, **{name: value for name, value in schema.items() if name != "$ref"}}
     return schema if isinstance(schema, Mapping) else {}
 
@@ -100,6 +99,15 @@ def standalone(part: Schema, root: Schema) -> Schema:
     return {**copy, "$defs": definitions} if definitions else copy
 
 
+def import_llguidance() -> Any:
+    """Imports it on first use, so that a model with no schema runs where it is not installed."""
+    try:
+        import llguidance
+    except ImportError as error:
+        raise GraphfenceError("json_schema needs llguidance: pip install llguidance") from error
+    return llguidance
+
+
 def unenforceable(reason: object) -> InputError:
     if "NoExtension" in str(reason):
         reason = "no text can complete it"
@@ -122,13 +130,14 @@ def _compile(text: str, strict: bool) -> str:
 
 def _attempt(schema: Schema, strict: bool) -> tuple[str, str | None]:
     """The grammar, and what is wrong with it."""
+    matcher = import_llguidance().LLMatcher
     options = _OPTIONS if strict else _OPTIONS | _LENIENT
     try:
-        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
+        grammar = matcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
     except ValueError as error:
         return "", str(error)
     # A warning tells of a keyword that would be enforced only in part.
-    failed, complaints = LLMatcher.validate_grammar_with_warnings(grammar)
+    failed, complaints = matcher.validate_grammar_with_warnings(grammar)
     return grammar, complaints[0] if failed or (strict and complaints) else None
 
 

@@ -6,8 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
-
 from graphfence.errors import InputError
 from graphfence.inference.scheduling.request import AnswerStart, Request
 from graphfence.inference.text.chat import (
@@ -241,6 +239,9 @@ class _CallRules:
 
 def _free_text(arguments: str) -> str:
     """The text in `{"input": text}`. A model that wrote anything else meant that as the text."""
+    # Only the server has free-text tools, and only the server needs pydantic.
+    from pydantic_core import from_json
+
     try:
         value = from_json(arguments, allow_partial="trailing-strings")
     except ValueError:

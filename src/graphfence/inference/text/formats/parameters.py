@@ -10,13 +10,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from graphfence.errors import InputError
 from graphfence.inference.text.chat import Tool
 from graphfence.inference.text.formats.reader import Reader
 from graphfence.inference.text.grammar import ANY_TEXT, GrammarBuilder, either
-from graphfence.inference.text.schemas import Schema, resolved, schema_grammar, unenforceable
+from graphfence.inference.text.schemas import (
+    Schema,
+    import_llguidance,
+    resolved,
+    schema_grammar,
+    unenforceable,
+)
 
 JSON_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 # The name of a parameter that the schema does not list.
@@ -31,7 +35,8 @@ _TYPE_NAMES = {
     dict: "object",
 }
 _UNION_KEYWORDS = ("anyOf", "oneOf", "allOf")
-_MAX_UNION_DEPTH, _MAX_BRANCHES = 8, 1000
+# A parser splits schemas on the engine's thread, so it visits at most so many keywords and values.
+_MAX_UNION_DEPTH, _MAX_WORK = 8, 20_000
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 NOT_A_VALUE = object()
 
@@ -107,27 +112,35 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     An alternative keeps `allOf` if that joins several schemas, or a union that is nested too deep.
     """
     found: list[Schema] = []
-    pending = [(schema, 0)]
+    pending, work = [(schema, 0)], 0
     while pending:
         node, depth = pending.pop()
         if node is False:
             continue
         node = dict(resolved(node, root))
         keyword = next((each for each in _UNION_KEYWORDS if isinstance(node.get(each), list)), None)
-        has_room = depth < _MAX_UNION_DEPTH and len(found) + len(pending) < _MAX_BRANCHES
-        if keyword and has_room and (keyword != "allOf" or len(node[keyword]) == 1):
+        work += len(node) + len(fixed_values(node) or ()) + (len(node[keyword]) if keyword else 1)
+        if work > _MAX_WORK and depth:
+            return _split_by_type(resolved(schema, root))
+        if keyword and depth < _MAX_UNION_DEPTH and (keyword != "allOf" or len(node[keyword]) == 1):
             choices = [resolved(each, root) for each in reversed(node.pop(keyword))]
             if not any(_conflicts(node, choice) for choice in choices):
                 pending += [({**node, **choice}, depth + 1) for choice in choices]
                 continue
             node[keyword] = choices
-        fixed = fixed_values(node)
-        kinds = node.get("type", JSON_TYPES)
-        for kind in kinds if isinstance(kinds, list | tuple) else [kinds]:
+        found += _split_by_type(node)
+    return found
+
+
+def _split_by_type(schema: Schema) -> list[Schema]:
+    fixed, given = fixed_values(schema), schema.get("type", JSON_TYPES)
+    rest = {name: value for name, value in schema.items() if name not in ("const", "enum")}
+    found: list[Schema] = []
+    for kind in JSON_TYPES:
+        if kind == given or (isinstance(given, list | tuple) and kind in given):
             if fixed is None:
-                found.append({**node, "type": kind})
+                found.append({**rest, "type": kind})
             elif values := [value for value in fixed if is_of_type(value, kind)]:
-                rest = {name: value for name, value in node.items() if name != "const"}
                 found.append({**rest, "type": kind, "enum": values})
     return found
 
@@ -198,7 +211,7 @@ def _search_regex(pattern: str, strict: bool) -> str | None:
         if strict:
             raise
         return None
-    options = []
+    options, regex_to_lark = [], import_llguidance().regex_to_lark
     for option in _top_level_options(pattern):
         start = "" if option.startswith("^") else ANY_TEXT
         end = "" if re.search(r"(?<!\\)(\\\\)*\$$", option) else ANY_TEXT

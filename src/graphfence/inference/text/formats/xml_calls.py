@@ -91,8 +91,8 @@ class XmlCalls(CallSyntax):
     def _read_value(
         self, reader: Reader, writer: ArgumentWriter, tool: Tool | None, key: str
     ) -> Parsing[bool]:
-        kinds = {str(branch["type"]) for branch in parameters.parameter_branches(tool, key)}
-        if kinds == {"string"}:
+        found = parameters.parameter_branches(tool, key)
+        if {branch["type"] for branch in found} == {"string"}:
             writer.quote()
             if is_whole := (yield from self._read_text(reader, writer.string_piece)):
                 writer.quote()
@@ -101,7 +101,7 @@ class XmlCalls(CallSyntax):
         if not (yield from self._read_text(reader, pieces.append)):
             reader.add_arguments("".join(pieces))
             return False
-        writer.value(_typed("".join(pieces), parameters.parameter_branches(tool, key)))
+        writer.value(_typed("".join(pieces), found))
         return True
 
     def _read_text(self, reader: Reader, sink: Sink) -> Parsing[bool]:
