@@ -152,11 +152,7 @@ def parity(
 
 
 def _is_script(name: str) -> bool:
-    return (
-        os.path.isfile(name)
-        if "." not in name
-        else name.endswith(".py") and not os.path.isdir(name)
-    )
+    return name.endswith(".py") and not os.path.isdir(name)
 
 
 def _compare_script(

@@ -1,1 +1,1 @@
-"""Compares modes and rank counts, and narrows a disagreement down."""
+"""Runs a script, a model or a module in several ways, and finds where the results part."""

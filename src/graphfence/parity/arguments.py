@@ -1,4 +1,4 @@
-"""The arguments of each call of a user's module, varied so that a stale result is wrong."""
+"""Makes different arguments for each call of a user's module, so that a stale result is wrong."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -18,7 +18,7 @@ def arguments_by_call(inputs: Any, calls: int) -> list[Arguments]:
     if callable(inputs):
         return [_as_arguments(inputs(call)) for call in range(calls)]
     arguments = _as_arguments(inputs)
-    # Offsets, positions and padding masks are in order, and mean nothing when they are not.
+    # Sorted integers are offsets, positions or padding masks, which rolling would make invalid.
     kept = {id(tensor) for tensor in tensors_in(arguments)[1:] if _is_ordered(tensor)}
     return [with_tensors(partial(_varied, call, kept), arguments) for call in range(calls)]
 
@@ -37,7 +37,7 @@ def _is_ordered(tensor: Tensor) -> bool:
 
 
 def _varied(call: int, kept: set[int], tensor: Tensor) -> Tensor:
-    """Other values from the same range, alike on all ranks."""
+    """Returns other values from the same range. Every rank varies its tensor in the same way."""
     varied = tensor.detach().clone()
     if call == 0 or id(tensor) in kept or tensor.layout != torch.strided:
         return varied

@@ -1,4 +1,4 @@
-"""How far two tensors are apart, and how far they may be."""
+"""Measures the error between two tensors, and derives the tolerance for it."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -10,9 +10,9 @@ from torch import Tensor
 Observation = Mapping[str, Tensor]
 
 _FULL_PRECISION = {torch.float64: 1e-9, torch.float32: 1e-4}
-# Two roundings of one float32 result, each as far off as eager's, differ by up to twice that.
+# Two runs that each round as much as the reference does can differ by twice that much.
 _MARGIN = 3
-# Past this a comparison could no longer fail, however inexact eager is.
+# The cap on a tolerance. With a wider one, a comparison could hardly fail.
 _LOOSEST = 0.2
 # Rounding is uneven: an attention sink's row is about four times as far off as the other rows.
 _ROW_WEIGHT = 0.25
@@ -20,7 +20,7 @@ _ROW_WEIGHT = 0.25
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """What each call should give, and the error allowed for each name."""
+    """The expected tensors of each call, and the tolerance for each tensor's name."""
 
     values: Sequence[Observation]
     tolerances: Mapping[str, float]
@@ -29,8 +29,8 @@ class Reference:
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The relative L2 error, or a quarter of the worst row's where that is more.
 
-    So one wrong token among many is not averaged away. A row that is smaller than the typical one
-    is measured against the typical one.
+    Looking at rows keeps one wrong token among many from being averaged away. A row whose norm is
+    below the root mean square of all rows' norms is measured against that mean.
     """
     if actual.shape != expected.shape:
         return math.inf
@@ -73,7 +73,7 @@ def coarsest_dtype(made: Collection[torch.dtype], device: torch.device) -> torch
 def reference_for(
     values: Sequence[Observation], dtype: torch.dtype, in_float32: Sequence[Observation] | None
 ) -> Reference:
-    """`values` are eager's in `dtype`. Whole numbers must be equal."""
+    """Makes eager's `values`, computed in `dtype`, the reference. Integers get no tolerance."""
     tolerance = _tolerance(values, dtype, in_float32)
     tolerances = {
         name: tolerance * is_inexact(value) for each in values for name, value in each.items()
@@ -86,7 +86,7 @@ def _tolerance(
 ) -> float:
     if not is_half(dtype) or in_float32 is None:
         return tolerance_for(dtype, noise=None)
-    # The worst of all results: one tensor is one sample of the rounding, and may be a lucky one.
+    # Take the worst error of all tensors, because a single one may have rounded luckily.
     own = [
         relative_error(value, exact[name])
         for rounded, exact in zip(values, in_float32, strict=True)

@@ -1,4 +1,4 @@
-"""Our decoder as the subject of a trial: three prompts, then teacher-forced decode steps."""
+"""Adapts our decoder to `Trial`: three prefills, followed by teacher-forced decode steps."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -28,7 +28,7 @@ _PAGES = 8
 
 
 def sequences(spec: Spec) -> list[list[int]]:
-    """For each call, all the tokens that the model has then taken in."""
+    """Returns, for each call, all the tokens that the model has seen by its end."""
     length = max(1, min(_PROMPT_TOKENS, spec.context - len(_DECODES)))
     shape = (len(_PREFILLS), length + len(_DECODES))
     texts = torch.randint(spec.vocabulary, shape, generator=torch.Generator().manual_seed(0))
@@ -49,7 +49,7 @@ def part_of(whole: Observation, decoder: Decoder) -> Observation:
 
 @dataclass(frozen=True, slots=True)
 class DecoderSubject:
-    """With the whole `expected_logits` of each call, the token chosen is judged by them.
+    """Given each call's full `expected_logits`, the chosen token is judged by its logit there.
 
     Rounding may pick another of two nearly equal tokens, so tokens themselves are not compared.
     """
@@ -114,5 +114,5 @@ class DecoderSubject:
         whole = self.expected_logits[call] if self.expected_logits else logits
         token = slots.last_tokens[running.slot, None, None].long()
         chosen = whole.gather(1, token.clamp(0, whole.shape[1] - 1))
-        # Above the row's mean, so that the figure is never near zero.
+        # Relative to the row's mean, so that the value is never near zero.
         return {**seen, "logits": logits, _CHOICE: chosen - whole.mean(1, keepdim=True)}

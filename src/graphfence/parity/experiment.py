@@ -1,4 +1,4 @@
-"""What to compare. Apart from the comparison, so that the parent need not import the compiler."""
+"""Describes a model's comparison, in a file that the parent can import without the compiler."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from graphfence.inference.runtime.options import Options
 
 @dataclass(frozen=True, slots=True)
 class Experiment:
-    """With an `origin`, the one rank is also compared with transformers on that checkpoint."""
+    """With an `origin`, the single-rank reference is also compared with transformers."""
 
     weights: Weights
     options: Options

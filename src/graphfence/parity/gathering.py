@@ -1,4 +1,4 @@
-"""How verdicts travel between ranks: as JSON, because `all_gather_object` would unpickle."""
+"""Exchanges results between ranks as JSON, because `all_gather_object` would unpickle them."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -27,7 +27,7 @@ class Party(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class GroupParty:
-    """A user's group. The rank that serves the job's store may not be in it, and may have left."""
+    """Gathers through a user's process group, as the rank serving the store may have exited."""
 
     group: dist.ProcessGroup
 
@@ -53,7 +53,7 @@ class GroupParty:
 
 
 def gathered(own: T, party: Party) -> list[T]:
-    """Every rank's `own`, which is made of numbers, text, tuples and outcomes."""
+    """Returns every rank's value of `own`, which may hold numbers, text, tuples and outcomes."""
     if party.size == 1:
         return [own]
     return [CODEC.loads(each) for each in party.gather(CODEC.dumps(own).encode())]

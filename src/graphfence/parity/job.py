@@ -1,4 +1,4 @@
-"""Runs one rank count of `graphfence parity`: in this job, or in ranks that it starts."""
+"""Compares a model at one rank count, on torchrun's ranks or on ranks that it starts."""
 
 import pickle
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ def compare_on(ranks: int, experiment: Experiment) -> Outcome:
         from graphfence.parity.models import compare_modes
 
         return compare_modes(experiment)
-    # The tuned kernels leave Inductor little to compile. Each rank would wait longer, at its exit,
-    # for a pool of compilers to finish starting.
+    # With the tuned kernels Inductor has little to compile, and a pool of compile workers would
+    # take longer to start than it saves.
     compilers = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} if experiment.options.tuned else {}
-    # A pickle goes through a folder that only this user can open. Anyone can write to the store.
+    # Any local user can write to the store, so the pickle goes through a private folder.
     with TemporaryDirectory(prefix="graphfence-") as private:
         file = Path(private, "experiment")
         file.write_bytes(pickle.dumps(experiment))
@@ -38,7 +38,7 @@ def compare_on(ranks: int, experiment: Experiment) -> Outcome:
 
 @contextmanager
 def leaving_together() -> Iterator[None]:
-    """torchrun kills all ranks when one exits with a verdict, also the one that is printing it."""
+    """Keeps all ranks alive until the report is out, as torchrun kills them when one exits."""
     peers = meet() if (job_size() or 1) > 1 else Peers()
     try:
         yield

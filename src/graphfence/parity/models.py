@@ -1,4 +1,4 @@
-"""Compares a model's modes, on the ranks of this job, with one rank."""
+"""Runs a model in each mode on this job's ranks, and compares it with a single rank."""
 
 import logging
 from dataclasses import replace
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def compare_modes(experiment: Experiment) -> Outcome:
     with joined(experiment.options) as place:
-        # Verdicts travel through the store, apart from the collectives under test.
+        # Results travel through the store, so they do not depend on the collectives under test.
         peers = place.peers
         whole = _one_rank(experiment, place, peers)
         decoder = load_decoder(experiment.weights, experiment.options, place)

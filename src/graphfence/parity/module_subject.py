@@ -1,4 +1,4 @@
-"""A user's module as the subject of a trial: its state and its modes."""
+"""Adapts a user's module to `Trial`: runs it in each mode, and restores its state."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,7 +26,7 @@ from graphfence.parity.trial import COMPILING_MODES, Step, calls_of
 
 @dataclass(frozen=True, slots=True)
 class ModuleSubject:
-    """`watched` is the state that is compared after each call: constant buffers can be large."""
+    """Only the `watched` state is compared after each call, as constant buffers can be large."""
 
     module: nn.Module
     arguments: Sequence[Arguments]
@@ -40,7 +40,7 @@ class ModuleSubject:
     @contextmanager
     def tap(self, keep: Keep) -> Iterator[None]:
         def hook(name: str, layer: nn.Module, inputs: object, output: object) -> None:
-            # Dynamo traces this hook, and knows pytrees.
+            # Dynamo traces this hook, so it uses pytrees and not our own walk through objects.
             tensors = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
             if floats := [each for each in tensors if each.is_floating_point()]:
                 keep(name, local(floats[0]))
@@ -54,10 +54,10 @@ class ModuleSubject:
     @contextmanager
     def start(self, mode: str) -> Iterator[Step]:
         self.state.restore()
-        arguments = with_tensors(_widened if self.in_float32 else torch.clone, self.arguments)
+        arguments = with_tensors(_as_float32 if self.in_float32 else torch.clone, self.arguments)
         if self.in_float32:
             with torch.autocast(self.device.type, enabled=False):
-                yield partial(self._float32_step, _widened_weights(self.module), arguments)
+                yield partial(self._float32_step, _float32_weights(self.module), arguments)
             return
         functions: list[Callable[..., Any]] = [self.module]
         if mode == "graph":
@@ -90,15 +90,15 @@ class ModuleSubject:
         return _named(output, arguments[call], state)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    narrow = tensor.is_floating_point() and is_half(tensor.dtype)
-    return tensor.float() if narrow else tensor.clone()
+def _as_float32(tensor: Tensor) -> Tensor:
+    is_16_bit = tensor.is_floating_point() and is_half(tensor.dtype)
+    return tensor.float() if is_16_bit else tensor.clone()
 
 
-def _widened_weights(module: nn.Module) -> dict[str, Tensor]:
+def _float32_weights(module: nn.Module) -> dict[str, Tensor]:
     layers = {name for name, _ in module.named_modules()}
     state = {_name(p): t for p, t in tensors_by_path(module).items() if _name(p[:-1]) in layers}
-    return {name: _widened(t) for name, t in (*state.items(), *module.named_parameters())}
+    return {name: _as_float32(t) for name, t in (*state.items(), *module.named_parameters())}
 
 
 def _name(path: Path) -> str:
@@ -106,7 +106,7 @@ def _name(path: Path) -> str:
 
 
 def _named(output: object, arguments: Arguments, state: dict[Path, Any]) -> Observation:
-    """Arguments are among the results, because a call may write to them."""
+    """Names the tensors to compare. Arguments are among them, as a call may write to them."""
     roots = {"output": output, "args": arguments[0], "kwargs": arguments[1]}
     found = {
         (name, *path): tensor
@@ -121,7 +121,7 @@ def _named(output: object, arguments: Arguments, state: dict[Path, Any]) -> Obse
 
 
 class _Captured:
-    """`graph` mode: one eager call, then a capture of the same kernels, then replays."""
+    """Implements `graph` mode: the first call is eager, the second captures, later ones replay."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

@@ -1,4 +1,4 @@
-"""`assert_parity`: the comparison of modes, for a user's own module."""
+"""`assert_parity`, which compares the modes of a user's own module."""
 
 import inspect
 import warnings
@@ -72,7 +72,7 @@ class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
-        # The modules that it names bring their weights, state and layers.
+        # Register the modules that the function refers to, to compare their state and layers.
         self.owner = getattr(function, "__self__", None)
         if inspect.isfunction(function):
             scope = inspect.getclosurevars(function)
@@ -110,7 +110,7 @@ def _compare(subject: ModuleSubject, modes: Sequence[str], party: Party) -> Outc
             "other inputs gave the same output, so a stale result would pass: give `inputs` as a "
             "function of the call number"
         )
-    # Rounding can turn an argmax, so chosen tokens are compared through their logits alone.
+    # Rounding can change an argmax, so chosen tokens are compared through their logits alone.
     chosen = [name for name in outputs if not reference.tolerances.get(name, 1)]
     if is_half(dtype) and 0 < len(chosen) < len(outputs):
         notes.append(f"not compared, as whole numbers made in {dtype}: {', '.join(chosen)}")
@@ -128,7 +128,7 @@ def _reference(
     subject: ModuleSubject, dtype: torch.dtype, notes: list[str], with_layers: bool
 ) -> Reference:
     values, exact = observe_safely(subject, with_layers)[with_layers], None
-    if is_half(dtype) and _can_widen(subject):
+    if is_half(dtype) and _can_run_in_float32(subject):
         try:
             exact = observe_safely(replace(subject, in_float32=True), with_layers)[with_layers]
         except RuntimeError as error:
@@ -137,11 +137,11 @@ def _reference(
     return reference_for(values, dtype, exact)
 
 
-def _can_widen(subject: ModuleSubject) -> bool:
-    """Not where the rounding comes from inside the module: its own autocast, or TF32."""
+def _can_run_in_float32(subject: ModuleSubject) -> bool:
+    """False where the module itself lowers the precision, with its own autocast or TF32."""
     tensors = [*tensors_in(subject.arguments), *subject.module.parameters()]
-    narrow = any(each.is_floating_point() and is_half(each.dtype) for each in tensors)
-    return narrow or torch.is_autocast_enabled(subject.device.type)
+    has_16_bits = any(each.is_floating_point() and is_half(each.dtype) for each in tensors)
+    return has_16_bits or torch.is_autocast_enabled(subject.device.type)
 
 
 def _dropout_notes(module: nn.Module) -> list[str]:

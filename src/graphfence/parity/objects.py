@@ -1,6 +1,6 @@
 """Finds, copies and restores the tensors inside a user's containers, objects and modules.
 
-Pytrees stop at a dataclass or a cache object, and what they hid would pass without being compared.
+Pytrees do not look inside dataclasses or cache objects, whose tensors would then go uncompared.
 """
 
 import copy
@@ -23,7 +23,7 @@ _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 
 def tensors_by_path(root: object) -> dict[Path, Tensor]:
-    """All but the parameters of modules. A tensor that is held twice is listed once."""
+    """Finds every tensor except modules' parameters. One that is held twice is listed once."""
     return {path: item for path, item in _walk(root) if isinstance(item, Tensor)}
 
 
@@ -38,13 +38,13 @@ def find(root: object, path: Path) -> object:
 
 
 def with_tensors(change: Callable[[Tensor], Tensor], root: T) -> T:
-    """A copy with `change(tensor)` for each tensor. Modules and library objects are shared."""
+    """Copies `root` with `change` applied to each tensor, sharing modules and library objects."""
     memo: dict[int, object] = {}
     for _, item in _walk(root, into_modules=False):
         if isinstance(item, Tensor):
             memo[id(item)] = changed = change(item)
             if type(item) is Tensor:
-                # Dynamo's marks, such as that of a static address.
+                # Keep Dynamo's marks, such as that of a static address.
                 vars(changed).update(vars(item))
         elif isinstance(item, nn.Module) or not (_children(item) or _contents(item)):
             memo[id(item)] = item
@@ -52,7 +52,7 @@ def with_tensors(change: Callable[[Tensor], Tensor], root: T) -> T:
 
 
 class Snapshot:
-    """What a module holds now, apart from its parameters."""
+    """A copy of a module's state apart from its parameters, from which it can be restored."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -135,7 +135,7 @@ def _contents(item: object) -> list[Any]:
 
 
 def _is_users(item: object) -> bool:
-    """The objects of PyTorch and of Python keep their own books: groups, hooks, locks, loggers."""
+    """False for PyTorch's and Python's own objects, such as groups, hooks, locks and loggers."""
     if isinstance(item, Tensor | type):
         return False
     package = type(item).__module__.partition(".")[0]

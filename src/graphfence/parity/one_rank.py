@@ -1,4 +1,4 @@
-"""The reference for a model: all of it on one rank, in plain PyTorch, and transformers' answer."""
+"""Computes a model's reference on one rank in plain PyTorch, and checks it with transformers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ from graphfence.parity.trial import observe_safely
 
 @dataclass(frozen=True, slots=True)
 class OneRank:
-    """On the CPU, to be sent to the other ranks. `outcome` is the comparison with transformers."""
+    """The reference, on the CPU for sending to other ranks, and its check by transformers."""
 
     results: Reference
     layers: Reference
@@ -54,10 +54,10 @@ def run_one_rank(
             outcome = Outcome(notes=(note,))
     results = reference_for(values, dtype, exact_values)
     if origin is not None:
-        widest = torch.float32 if exact_values else dtype
-        ours = reference_for(exact_values or values, widest, None)
+        finest = torch.float32 if exact_values else dtype
+        ours = reference_for(exact_values or values, finest, None)
         try:
-            theirs = _transformers(origin, weights, device, widest)
+            theirs = _transformers(origin, weights, device, finest)
         except Exception as error:  # transformers and peft refuse with errors of many classes
             excuse = error.reason if isinstance(error, NoReference) else None
             reason = excuse or "transformers failed"
@@ -72,7 +72,7 @@ def run_one_rank(
 
 
 def run_exactly(plain: OneRank, weights: Weights, options: Options, place: Place) -> OneRank:
-    """One exact rank becomes the reference, with no tolerance, and is judged by the `plain` one."""
+    """Makes one rank in exact mode the reference, with no tolerance, and checks it by `plain`."""
     decoder = load_decoder(weights, options, Place(Group(), place.device))
     seen = observe_safely(DecoderSubject(decoder), with_layers=True, one_stream=True)
     values, layers = (
@@ -83,7 +83,7 @@ def run_exactly(plain: OneRank, weights: Weights, options: Options, place: Place
 
 
 def from_first_rank(own: OneRank | None, party: Party) -> OneRank:
-    """Rank 0's, on every rank."""
+    """Sends rank 0's reference to every rank."""
     return OneRank(
         _reference_from_first_rank(own.results if own else Reference([], {}), party),
         _reference_from_first_rank(own.layers if own else Reference([], {}), party),
@@ -92,7 +92,7 @@ def from_first_rank(own: OneRank | None, party: Party) -> OneRank:
 
 
 def _reference_from_first_rank(own: Reference, party: Party) -> Reference:
-    # The names go apart, because their order is that of the layers, and safetensors loses it.
+    # The names are sent separately, because safetensors loses their order, which is the layers'.
     names, tolerances = gathered(
         (tuple(map(tuple, own.values)), tuple(own.tolerances.items())), party
     )[0]

@@ -1,4 +1,4 @@
-"""Keeps what each layer returned, to find the first that diverges."""
+"""Records each layer's output, to find the first layer that diverges."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,7 +22,7 @@ def local(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def recording(tap: Tap) -> Iterator[dict[str, Tensor]]:
-    """For eager code: each layer's last output, in the order in which the layers finished."""
+    """Yields each layer's last output in eager code, in the order in which the layers finished."""
     outputs: dict[str, Tensor] = {}
 
     def keep(name: str, output: Tensor) -> None:
@@ -37,7 +37,7 @@ def recording(tap: Tap) -> Iterator[dict[str, Tensor]]:
 def probing(
     tap: Tap, reference: Reference, device: torch.device
 ) -> Iterator[Callable[[int], dict[str, Tensor]]]:
-    """For any mode: yields a function that reads the layers' outputs of the call just made.
+    """Yields a function that reads the layers' outputs of the latest call, in any mode.
 
     The layers copy into fixed buffers, which is all that a compiled or captured graph can do.
     """

@@ -21,7 +21,7 @@ if __name__ == "__main__":
 
             file = Path(sys.argv[1])
             experiment = pickle.loads(file.read_bytes())
-            # Now, because a parent that is killed removes nothing.
+            # Remove the file once all ranks have read it, as a parent that is killed would not.
             meet().gather(b"")
             file.unlink(missing_ok=True)
             with suppress(OSError):

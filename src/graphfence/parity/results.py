@@ -11,10 +11,10 @@ from graphfence.inference.runtime.options import CAPTURING_MODES, MODES
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """One kind of call in one mode, at its worst over the ranks and over its repeats.
+    """The result of one kind of call in one mode: the worst over all ranks and repeats.
 
-    The error and its tolerance are those of `tensor`, which is furthest out. The last three
-    fields are filled only where the run disagrees.
+    The error and its tolerance are those of `tensor`, the worst relative to its tolerance. The last
+    three fields are filled only where the run disagrees.
     """
 
     ranks: int
@@ -85,7 +85,7 @@ def not_run(
 def choose_modes(
     asked: Sequence[str] | None, can_capture: bool, default: Sequence[str] = MODES
 ) -> tuple[list[str], list[str]]:
-    """The modes to run, and the default modes that this device cannot run."""
+    """Returns the modes to run, and the default modes that this device cannot run."""
     modes = list(dict.fromkeys(default if asked is None else asked))
     if not modes or not set(modes) <= set(MODES):
         raise InputError(f"modes {asked!r}: choose a list of one or more of {', '.join(MODES)}")

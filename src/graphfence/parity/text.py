@@ -1,4 +1,4 @@
-"""An outcome as text: the table of modes by rank counts, then what disagrees and where."""
+"""Renders an outcome as a table of modes by rank counts, followed by what disagrees and where."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +8,7 @@ from graphfence.tables import table
 _VERDICTS = {
     "agree": "parity: every run agrees",
     "disagree": "parity: runs disagree",
-    "incomplete": "parity: no verdict, because a mode did not run or did not capture",
+    "incomplete": "parity: no verdict, because a run has no result or did not capture",
 }
 _NOTHING_COMPARED = "parity: no verdict, because nothing was compared"
 

@@ -1,4 +1,4 @@
-"""Runs one mode under the conditions that make a race show, and narrows down what goes wrong."""
+"""Runs a model or module in one mode, with timing that exposes races, and locates differences."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -25,13 +25,13 @@ T = TypeVar("T")
 Step = Callable[[int], Observation]
 
 COMPILING_MODES = ("compile", "reduce-overhead")
-# Far longer than a peer takes from a launch to its next kernel, or to the end of its call.
+# How late the late rank is: far longer than a peer takes to reach its next kernel or to return.
 _STALL_SECONDS = 0.005
 
 
 @dataclass(frozen=True, slots=True)
 class CallKind:
-    """A kind of call: which function, and which of the three code paths of a CUDA graph."""
+    """Which function a call runs, and whether a CUDA graph warms up, records or replays in it."""
 
     step: str
     stage: str
@@ -42,7 +42,7 @@ def calls_of(step: str, replays: int) -> tuple[CallKind, ...]:
 
 
 class Subject(Protocol):
-    """What is compared: a sequence of calls, each with other inputs."""
+    """A model or module under test, as a sequence of calls that each have different inputs."""
 
     @property
     def device(self) -> torch.device: ...
@@ -51,10 +51,10 @@ class Subject(Protocol):
     def calls(self) -> Sequence[CallKind]: ...
 
     def tap(self, keep: Keep) -> AbstractContextManager[None]:
-        """While it is entered, each layer hands its name and output to `keep`."""
+        """A context in which each layer passes its name and output to `keep`."""
 
     def start(self, mode: str) -> AbstractContextManager[Step]:
-        """From the first state and with nothing compiled. The step must not synchronize."""
+        """Resets state and compiled code, and yields a step, which must not synchronize."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +67,9 @@ class _Seen:
 def observe_safely(
     subject: Subject, with_layers: bool, one_stream: bool = False
 ) -> tuple[list[Observation], list[Observation]]:
-    """Each call's results and layer outputs, in eager, with no chance of a race.
+    """Returns each call's results and layer outputs from an eager run that cannot race.
 
-    A subject that keeps to `one_stream`, with no collective, need not be held up for that.
+    Ops run one at a time, unless the subject uses only `one_stream` and no collectives.
     """
     values: list[Observation] = []
     layers: list[Observation] = []
@@ -89,7 +89,7 @@ def observe_safely(
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """All ranks of `party` run a trial together. The layers' reference is made only if needed."""
+    """Compares modes with a reference, on all ranks together. Layers are compared only on need."""
 
     subject: Subject
     reference: Reference
@@ -134,7 +134,7 @@ class Trial:
         seen: list[_Seen] = []
 
         def lag() -> None:
-            # The ranks take turns: a fault shows on the ranks that are ahead.
+            # The ranks take turns at being late, because a race shows on those that are ahead.
             if size > 1 and len(seen) % size == rank:
                 stall(device, _STALL_SECONDS)
 
@@ -149,7 +149,7 @@ class Trial:
                 replays = graphs.replays
                 lag()
                 values = _copied(step(call), copies[call])
-                # Only after the reading, so that a fault of one call is not blamed on the next.
+                # Synchronize after reading, so that one call's fault is not blamed on the next.
                 if device.type == "cuda" and (kind.stage != "replay" or read_layers):
                     torch.cuda.synchronize(device)
                 outputs = read_layers(call) if read_layers else {}
@@ -194,7 +194,7 @@ class Trial:
     def _first_divergence(
         self, kind: CallKind, probed: Sequence[_Seen], layers: Reference
     ) -> str | None:
-        """The first wrong layer, or else the first wrong result. None: probed, all was right."""
+        """Names the first wrong layer, or else result. None if the probed run was all right."""
         found = []
         for call in self._calls(kind):
             order = [*layers.values[call], *self.reference.values[call]]
@@ -212,7 +212,7 @@ class Trial:
 
 
 def _copied(values: Observation, copies: Mapping[str, Tensor]) -> Observation:
-    """Reads the results as a caller's next op would: on its stream, with no wait of any kind."""
+    """Reads the results as the caller's next op would: on its stream, without synchronizing."""
     return {
         name: copies[name].copy_(value) if copies[name].shape == value.shape else value.clone()
         for name, value in values.items()

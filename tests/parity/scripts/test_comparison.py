@@ -131,6 +131,7 @@ def test_a_fault_is_named_by_the_first_tensor_that_it_changes(command, tensor, w
         ("no_optimizer", "eager", "the gradient of model.0.weight"),
         ("by_hand", "eager", "model.0.weight after the step"),
         ("between_modules", "eager", "the output of second"),
+        ("masked_embedding", "eager", "the output of embedding"),
         ("convolutions", "eager", "the gradient of model.6.weight"),
         ("pipeline", "eager", "the gradient of stage.0.0.weight"),
         ("handle", "eager", "the output[0] of row"),

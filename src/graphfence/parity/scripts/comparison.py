@@ -201,6 +201,9 @@ class _Experiment:
             pattern.append("its input differs already, so the cause comes before this call")
         if draw:
             pattern.append(f"{draw.op} at {draw.line} drew other random numbers than the reference")
+        own = (each for summary in baseline.summaries for each in summary.draws if each.in_forward)
+        if plan.mode != "eager" and (random := next(own, None)):
+            pattern.append(f"{random.op} at {random.line} is random, and may have drawn otherwise")
         if first.key.kind == "gradient":
             pattern += _other_gradients(first, comparison)
         cell = replace(_cell(plan, run, first, len(comparison.results)), pattern=tuple(pattern))

@@ -309,6 +309,9 @@ class _Matcher:
         if not tolerance and fit.call and is_half(self._tolerances.dtype):
             # Rounding can flip the choice of a token, and each run then goes on with its own text.
             raise _Unmatched(f"from call {fit.call} on, it is given other whole numbers")
+        if result.key.with_grad and self._gradients_agree(result.key.step):
+            # Such as a vocabulary-parallel embedding, whose foreign rows are masked afterwards.
+            raise _Unmatched("the ranks give it other inputs, though the gradients agree")
         return replace(result, input_differs=True)
 
 

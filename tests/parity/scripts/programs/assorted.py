@@ -137,6 +137,21 @@ def between_modules():
         second(hidden - FAULTY * hidden.mean(0))
 
 
+def masked_embedding():
+    """A vocabulary-parallel embedding. The fault: other ranks' words are not masked."""
+    table, ids = own(torch.randn(8, 4)), torch.tensor([0, 7, 3, 4, 6, 1])
+    embedding = nn.Embedding.from_pretrained(table, freeze=False)
+
+    def loss_of(_):
+        local = ids - rank * len(table)
+        is_own = (local >= 0) & (local < len(table)) | FAULTY
+        rows = embedding(local.clamp(0, len(table) - 1)) * is_own[:, None]
+        dist.all_reduce(rows.data)
+        return rows.square().mean()
+
+    train(embedding, loss_of)
+
+
 def convolutions():
     """Large enough for rounding to flip ReLUs and maxima. The fault: a gradient is 5% too large."""
     blocks = [(nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for _ in range(3)]
