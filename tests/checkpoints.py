@@ -92,6 +92,12 @@ MORE_FAMILIES = {
         "shared_intermediate_size": 53,
         "mamba_n_heads": 2,
     },
+    "ministral3": {
+        "head_dim": 12,
+        "sliding_window": 5,
+        # The factor on the queries changes every second token.
+        **rope("yarn", factor=2048.0, original_max_position_embeddings=2, llama_4_scaling_beta=0.4),
+    },
     "mixtral": {"head_dim": 8, "sliding_window": 5, **_EXPERTS},
     "olmo2": {"attention_bias": True},
     "olmo3": {**_WINDOWS, **_TWO_ROPES},

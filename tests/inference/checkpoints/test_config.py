@@ -108,6 +108,8 @@ def changes(config):
             yield name, not value if isinstance(value, bool) else value * 2 or type(value)(1)
     for name in sorted(UNDECLARED.keys() - declared):
         values = UNDECLARED[name]
+        if (config.model_type, name) == ("ministral3", "rope_scaling"):
+            values = [{**config.rope_parameters, "llama_4_scaling_beta": 0.9}]
         if (config.model_type, name) == ("phi3", "rope_scaling"):
             values = [{**config.rope_parameters, "short_factor": [2.0, 1.0, 3.0]}]
         yield from ((name, other) for other in values)

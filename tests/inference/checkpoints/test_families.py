@@ -20,7 +20,8 @@ from graphfence import LLM, InputError
 
 PROMPT = prompt_of(30)
 WITH_EXPERTS = ["gpt_oss", "granitemoe", "granitemoehybrid", "mixtral", "qwen3_moe"]
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+YARN_FIELDS = {"factor": 4.0, "original_max_position_embeddings": 1024}
+YARN = {"rope_type": "yarn", **YARN_FIELDS}
 LONGROPE = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 5.0]}
 
 
@@ -84,6 +85,13 @@ def test_a_config_as_its_makers_publish_it(family, fields, tmp_path):
     assert_is(tmp_path)
 
 
+def test_ministral_3_with_its_published_rope_past_its_first_period(tmp_path):
+    published = AutoConfig.for_model("ministral3").rope_parameters
+    lengths = {"original_max_position_embeddings": 8, "max_position_embeddings": 128}
+    fields = {"rope_parameters": published | lengths, "max_position_embeddings": 128}
+    assert_is(tmp_path, write_checkpoint(tmp_path, "ministral3", sliding_window=None, **fields))
+
+
 def test_granite_4_with_no_experts_and_no_rope(tmp_path):
     fields = {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "nope"}
     assert_is(tmp_path, write_checkpoint(tmp_path, "granitemoehybrid", **fields))
@@ -108,6 +116,7 @@ def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path, 
     [
         ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "mamba.*recurrent state"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("ministral3", rope("yarn", **YARN_FIELDS), "llama_4_scaling_beta = None"),
         ("gpt_oss", {"num_local_experts": 4}, "num_local_experts"),
         ("granitemoe", {"num_local_experts": 6}, "6 experts"),
         ("mixtral", {"num_local_experts": 6}, "num_local_experts"),

@@ -1,18 +1,34 @@
 """Grouped-query attention over a paged KV cache. The ranks divide its query heads."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
+from graphfence.inference.kernels.attention.scale_queries import scale_queries
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import Batch, HeadTable
-from graphfence.inference.layers.base import Mixer, State, StateSpec, SublayerModule
+from graphfence.inference.layers.base import Mixer, PositionTable, State, StateSpec, SublayerModule
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import Features, Parameters, linear, replicated, vector
 from graphfence.inference.layers.rope import Rope
 from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
+
+
+@dataclass(frozen=True, slots=True)
+class QueryScaling:
+    """Multiplies a query by `1 + beta * ln(1 + position // period)`, as Llama 4 introduced."""
+
+    beta: float
+    period: int
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        periods = range(-(-positions // self.period))
+        factors = [1 + self.beta * math.log1p(period) for period in periods]
+        index = torch.arange(positions, device=device) // self.period
+        return torch.tensor(factors, dtype=torch.float32, device=device)[index]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +39,7 @@ class Attention(Mixer):
     rope: Rope
     # The factor on a query's dot product with a key.
     scale: float
+    query_scaling: QueryScaling | None = None
     # How many of the latest tokens a query sees, or 0 for all.
     window: int = 0
     # Whether queries and keys get an RMS norm, and over which of their elements.
@@ -84,6 +101,11 @@ class Attention(Mixer):
         pages = StateSpec(heads=kv_heads, shape=(self.head_dim,), dtype=dtype, window=self.window)
         return {"keys": pages, "values": pages}
 
+    def position_tables(self) -> dict[str, PositionTable]:
+        if self.query_scaling is None:
+            return {"rotation": self.rope}
+        return {"rotation": self.rope, "query_factors": self.query_scaling}
+
     def exact_terms(self, exact: ExactChunks) -> int:
         return self.heads * self.head_dim // exact.of_head(self.head_dim)
 
@@ -137,6 +159,8 @@ class AttentionModule(SublayerModule[Attention]):
             queries = ops.qkv(
                 hidden, self.norm, self.qkv, norms, eps, rotation, batch, keys, values
             )
+        if spec.query_scaling is not None:
+            queries = scale_queries(queries, state["query_factors"], batch.positions)
         group, skipped = self.group_size, self.skipped_heads
         mixed = ops.attend(
             queries, keys, values, batch, spec.scale, spec.window, group, skipped, self.sinks

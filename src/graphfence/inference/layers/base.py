@@ -8,7 +8,7 @@ tensors. `build` turns one into the module that runs one rank's shard of it.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,16 @@ from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.layers.linear import RankContext, row_parallel
 from graphfence.inference.layers.norm import Norms
 from graphfence.inference.layers.parameters import Parameters, allocate
-from graphfence.inference.layers.rope import Rope
 from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
 
-# A mixer's state on one rank: a tensor for each of its `StateSpec`s, and its RoPE's "rotation".
+# A mixer's state on one rank: a tensor for each of its `StateSpec`s and `PositionTable`s.
 State = dict[str, Tensor]
+
+
+class PositionTable(Protocol):
+    """Constants with a row for each position. Layers whose descriptions are equal share one."""
+
+    def table(self, positions: int, device: torch.device) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,13 +95,16 @@ class Mixer(Sublayer):
     """Its module is called as `module(rank, hidden, batch, state)`, and returns the new stream."""
 
     heads: int
-    rope: Rope | None = None
     # An earlier layer whose state this one reads. It then declares no state of its own.
     state_of_layer: int | None = None
 
     @abstractmethod
     def state(self, shard: Shard, dtype: torch.dtype) -> dict[str, StateSpec]:
         """What the cache allocates for it on a rank whose activations have this `dtype`."""
+
+    def position_tables(self) -> dict[str, PositionTable]:
+        """The tables that the cache builds for it, as long as the longest sequence that fits."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Checks of the fields in `config.json`. Each error names the field and its value."""
 
+import math
 from collections.abc import Collection
 
 from graphfence.errors import InputError, one_line
@@ -22,6 +23,12 @@ def require_count(name: str, value: object) -> int:
             "write a whole number of 1 or more, with no point and no quotes"
         )
     return value
+
+
+def require_number(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        raise InputError(f"config.json has {name} = {shown(value)}: write a number, with no quotes")
+    return float(value)
 
 
 def unsupported(name: str, value: object) -> InputError:

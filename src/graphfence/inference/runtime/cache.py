@@ -116,11 +116,11 @@ class PagedCache:
             for state, name in users:
                 state[name] = longer
         positions = self._table_length(pool) * PAGE_TOKENS
-        ropes = [layer.mixer.rope for layer in self._spec.layers]
-        rotations = {rope: rope.table(positions, self._device) for rope in set(ropes) if rope}
-        for state, rope in zip(self.states, ropes, strict=True):
-            if rope is not None:
-                state["rotation"] = rotations[rope]
+        wanted = [layer.mixer.position_tables() for layer in self._spec.layers]
+        distinct = {each for tables in wanted for each in tables.values()}
+        built = {each: each.table(positions, self._device) for each in distinct}
+        for state, tables in zip(self.states, wanted, strict=True):
+            state.update({name: built[each] for name, each in tables.items()})
 
 
 def _extended(tensor: Tensor, dimension: int, size: int) -> Tensor:
