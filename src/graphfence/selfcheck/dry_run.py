@@ -89,7 +89,7 @@ def _generate(spec: Spec, dtype: torch.dtype, mode: str) -> None:
 
 def _plan(checkpoint: Checkpoint, ranks: int, dtype: torch.dtype) -> str:
     spec, layout = checkpoint.spec, checkpoint.quantization and checkpoint.quantization.layout
-    # Of any other layout, only the tensors say which matrices are narrow.
+    # In any other layout, only the weights themselves say which matrices are quantized.
     held = Weights(spec, SeededWeights(), repack=layout if layout == "mxfp4" else None)
     rows = []
     for shard in spec.shards(ranks):

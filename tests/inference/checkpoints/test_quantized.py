@@ -82,7 +82,7 @@ def test_targets_and_the_ignore_list_choose_each_module_s_format(tmp_path, caplo
     ]
     peer = write_compressed(tmp_path, groups, ["re:.*o_proj", "model.layers.0.self_attn.k_proj"])
     assert_gives(tmp_path, logits_of(peer, PROMPT))
-    assert "differ in format, and are widened: in 1 places" in caplog.text
+    assert "differ in format, and are dequantized: in 1 places" in caplog.text
     assert "no use" not in caplog.text
     downs = {"layers.0.down": "fp8", "layers.1.down": "int8"}
     others = {"layers.1.qkv": "int4", "head": "int4"}
@@ -175,6 +175,6 @@ def test_an_adapter_is_merged_into_the_values_and_the_rest_stays_narrow(tmp_path
     peer = get_peft_model(base, LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
     peer.save_pretrained(adapter := tmp_path / "lora")
     assert_gives(tmp_path / "base", logits_of(peer, PROMPT), adapter=adapter)
-    assert "the adapter changes 2 quantized matrices, which are widened" in caplog.text
+    assert "the adapter changes 2 quantized matrices, which are dequantized" in caplog.text
     kept = in_each_layer(qkv="fp8", gate_up="fp8", down="fp8")
     assert codes_of(tmp_path / "base", adapter=adapter) == kept

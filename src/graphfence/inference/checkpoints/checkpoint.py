@@ -1,4 +1,4 @@
-"""Opens a model by name: what is cheap to read and to refuse, before the weights."""
+"""Opens a model by name. It reads and checks the small files, before any weights are fetched."""
 
 import logging
 import os
@@ -125,7 +125,7 @@ def _open_lora(model: ModelFiles, adapter: str | None) -> Adapter | None:
 
 
 def _base_of(files: ModelFiles, lora: Adapter, revision: str | None) -> ModelFiles:
-    """The model under the adapter in `files`."""
+    """The files of the base model for the adapter in `files`."""
     # As in transformers, a hub repository's own weights never count: they may be merged already.
     in_folder = files.revision is None
     if in_folder and files.has(CONFIG) and has_weights(files):

@@ -74,7 +74,7 @@ class ModelFiles:
 
 
 def find_files(model: str, revision: str | None = None) -> ModelFiles:
-    """A folder has no revisions, and comes back with none."""
+    """Finds a folder, or downloads a hub model's small files. A folder has no `revision`."""
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         if not os.access(path, os.X_OK):
@@ -113,7 +113,7 @@ def _gguf_error(name: str) -> InputError:
 
 
 class _NotServed(InputError):
-    """The hub is out of reach, or will not let this user in."""
+    """The hub cannot be reached, or denies this user access to the model."""
 
 
 def _cached(hub_id: str, revision: str | None) -> Path | None:
@@ -126,7 +126,7 @@ def _cached(hub_id: str, revision: str | None) -> Path | None:
 
 
 def _require_cached(hub_id: str, snapshot: Path) -> None:
-    """Without a file that is known to exist and that changes the model, another model would run."""
+    """Refuses a cache that lacks a file which is known to exist and would change the model."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     with suppress(errors.CachedRepoTreeNotFoundError):

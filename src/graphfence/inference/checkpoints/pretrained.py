@@ -24,7 +24,7 @@ _ADAPTER, _INDEX = "adapter_config.json", "model.safetensors.index.json"
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """What the user named: folders, or hub ids whose files have been fetched."""
+    """The model and adapter as the user named them: folders, or hub ids already downloaded."""
 
     model: str
     revision: str | None = None
@@ -32,7 +32,7 @@ class Origin:
 
 
 class NoReference(InputError):
-    """transformers cannot run this model here, for a short `reason` that is nobody's fault."""
+    """transformers cannot run this model here. The short `reason` is not a fault of ours."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -40,7 +40,7 @@ class NoReference(InputError):
 
 
 def load_pretrained(origin: Origin, device: torch.device | str, dtype: torch.dtype) -> Any:
-    """With an adapter, peft's model. It is not merged."""
+    """Loads the model in transformers. With an adapter, this is peft's unmerged model."""
     base = _folder(origin.model, origin.revision)
     adapter = _folder(origin.adapter, None) if origin.adapter else base
     if not (adapter / _ADAPTER).exists():
@@ -59,7 +59,7 @@ def load_pretrained(origin: Origin, device: torch.device | str, dtype: torch.dty
             base = _folder(str(config.base_model_name_or_path), revision)
         model = _load_base(base, dtype)
         with safe_open(adapter / "adapter_model.safetensors", "pt") as file:
-            # Whoever trains new tokens resizes the model before peft sees it, and so must a loader.
+            # An adapter with new tokens was trained on a resized model, so resize this one too.
             for key in file.keys():  # noqa: SIM118
                 if ".embed_tokens." in key and key.endswith(".weight"):
                     rows = file.get_slice(key).get_shape()[0]
@@ -91,7 +91,7 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
         model = AutoModelForCausalLM.from_pretrained(
             readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
-    # Its grouped product of experts takes only rows of a multiple of 16 bytes.
+    # transformers' grouped product of experts needs rows that are a multiple of 16 bytes.
     stacked = (each for name, each in model.named_parameters() if ".experts." in name)
     if any(size % 8 for each in stacked for size in each.shape[1:]):
         model.set_experts_implementation("eager")
@@ -99,11 +99,11 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _dequantizing(stated: dict[str, Any]) -> dict[str, Any]:
-    """Asks for the weights' values in ordinary layers, whose activations are not quantized."""
+    """Has transformers dequantize the weights, so that it does not quantize the activations."""
     method = stated.get("quant_method")
     if method in ("gptq", "awq"):
         message = f"transformers runs {method} only with another library's 16-bit kernels"
-        raise NoReference(message, f"transformers cannot widen {method}")
+        raise NoReference(message, f"transformers cannot dequantize {method}")
     if method != "compressed-tensors":
         return stated | {"dequantize": True}
     if not find_spec("compressed_tensors"):
@@ -114,13 +114,13 @@ def _dequantizing(stated: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _in_utf8(folder: Path) -> Iterator[str]:
-    """Links to the files, but for their JSON: transformers refuses it as some editors save it."""
+    """Links to the files, with the JSON rewritten: transformers refuses what some editors save."""
     with TemporaryDirectory(prefix="graphfence-") as copy:
         for path in folder.iterdir():
             if path.name not in ("config.json", "generation_config.json", _ADAPTER, _INDEX):
                 Path(copy, path.name).symlink_to(path)
             elif path.name != _INDEX or not (folder / "model.safetensors").exists():
-                # An index from another tool may lack the metadata, which transformers adds to.
+                # An index from another tool may lack the metadata that transformers updates.
                 empty: dict[str, Any] = {"metadata": {}} if path.name == _INDEX else {}
                 Path(copy, path.name).write_text(json.dumps(empty | json.loads(path.read_bytes())))
         yield copy

@@ -31,7 +31,7 @@ _DTYPES = {
     **dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), torch.uint8),
 }
 _UNDESCRIBED = "with no scales that a quantization_config in config.json describes"
-# Where to look when a tensor is missing, and when it has another shape. The first match counts.
+# The config fields to name when a tensor is missing or misshapen. The first match counts.
 _CALLED_FOR_BY = {
     r"self_attn.*bias": "attention_bias",
     r"experts\.[1-9]": "num_local_experts or num_experts",
@@ -76,7 +76,7 @@ class Entry:
 
 @functools.lru_cache(maxsize=4)
 def _header(file: Path, *version: int) -> tuple[int, dict[str, Any]]:
-    """Where the data start, and the tensors. `safe_open` would parse them again for each block."""
+    """The offset of the data, and the header, which `safe_open` would parse for every block."""
     with file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
         return 8 + size, json.loads(stream.read(size))
@@ -126,7 +126,7 @@ def _first_match(table: Mapping[str, str], name: str) -> str:
 
 
 def has_weights(files: ModelFiles) -> bool:
-    """Pickled ones count, so that they are refused and not passed over."""
+    """Pickled weights count too, so that they are refused instead of being overlooked."""
     return any(
         map(files.has, (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"))
     )
@@ -175,7 +175,7 @@ def weight_files(files: ModelFiles) -> list[str]:
         raise InputError(f"{files.folder / _INDEX} has no weight_map")
     names = sorted(set(map(str, index["weight_map"].values())))
     for name in names:
-        # By the name alone: the hub's cache is made of links that lead out of the folder.
+        # Only the name is checked, since the hub's cache is made of links that leave the folder.
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
             raise InputError(
                 f"{_INDEX} names {one_line(name)}, which is outside the model's folder"

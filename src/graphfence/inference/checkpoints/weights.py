@@ -114,7 +114,9 @@ def _staying_quantized(
 ) -> dict[str, QuantizedEntry]:
     found = {name: e for name, e in stored.entries.items() if isinstance(e, QuantizedEntry)}
     if adapted := [found.pop(name) for name in (merged.updates if merged else ()) if name in found]:
-        log.warning("the adapter changes %d quantized matrices, which are widened", len(adapted))
+        log.warning(
+            "the adapter changes %d quantized matrices, which are dequantized", len(adapted)
+        )
     mixed = []
     for parameter in spec.parameters(spec.shards(1)[0]).values():
         names = [part.name for part in parameter.slices()]
@@ -122,7 +124,7 @@ def _staying_quantized(
             mixed.append(names[0])
     if mixed:
         log.warning(
-            "projections that run as one matrix differ in format, and are widened: "
+            "projections that run as one matrix differ in format, and are dequantized: "
             "in %d places, such as at %s",
             len(mixed),
             mixed[0],

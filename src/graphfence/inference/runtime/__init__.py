@@ -1,1 +1,1 @@
-"""One rank: its buffers, steps and modes."""
+"""What runs on one rank: its buffers, cache, passes, CUDA graphs and speculative decoding."""

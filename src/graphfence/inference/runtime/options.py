@@ -23,7 +23,7 @@ class Options:
     device: str
     dtype: str
     collectives: str
-    # None: the cache grows on demand, or a server takes what there is.
+    # With None the cache grows on demand, or for a server takes all the free memory.
     cache_tokens: int | None = None
     exact: bool = False
     # "ngram", or a model's name.

@@ -1,1 +1,1 @@
-"""Who runs next, and on which pages. Imports no torch."""
+"""Plans each step: which sequences run, and in which pages. It never imports torch."""

@@ -54,15 +54,15 @@ class SpeculativeScheduler(Scheduler[Owner]):
             running.drafts = drafts > 0
         return step if plan is step.plan else replace(step, plan=plan)
 
-    def finish_drafts(self, step: Step[Owner], given: list[int], confirmed: list[int]) -> int:
+    def finish_drafts(self, step: Step[Owner], accepted: list[int], confirmed: list[int]) -> int:
         """Takes back the rejected drafts, and returns how many tokens drafting gained.
 
-        For each sequence, `given` is how many tokens the device accepted, and `confirmed` how many
-        of those the host kept. A sequence that kept fewer can go on only if it has no other step
+        For each sequence, `accepted` counts the tokens that the device accepted, and `confirmed`
+        those that the host kept. A sequence that kept fewer can go on only if it has no other step
         in flight.
         """
         width = 1 + step.plan.drafts
-        for running, offered, kept in zip(step.choosing, given, confirmed, strict=True):
+        for running, offered, kept in zip(step.choosing, accepted, confirmed, strict=True):
             if not running.live:
                 continue
             running.planned -= width - kept

@@ -42,7 +42,7 @@ _CHOICES = {
     # The others, such as PiSSA's, also change the base weights.
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
-# These leave a trained adapter's output alone, or show in its tensors. Any other must be unset.
+# These fields change no output, or only through the tensors. Any other field must be unset.
 _HARMLESS = {
     "auto_mapping",
     "bias",
@@ -150,13 +150,13 @@ def _ending(pattern: str) -> str:
 
 
 def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
-    """The first pattern that matches wins."""
+    """The value of the first pattern that matches the module's name."""
     found = (value for key, value in (patterns or {}).items() if re.fullmatch(_ending(key), module))
     return next(found, default)
 
 
 def _among(names: str | list[str] | None, module: str) -> bool:
-    """One text is a regular expression. A list holds the last parts of names."""
+    """As in peft, a string is a regular expression, and a list holds the endings of names."""
     if isinstance(names, str):
         return re.fullmatch(names, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in names or ())

@@ -36,7 +36,7 @@ class MergedWeights:
         if (update := self.updates.get(name)) is None:
             self.stored.read_into(out, name, shape, block)
             return
-        # In float64, so that the one rounding does not depend on how the matrix is cut.
+        # The sum is in float64, so that its one rounding does not depend on the sharding.
         merged = torch.empty_like(out, dtype=torch.float64)
         self.stored.read_into(merged, name, shape, block)
         outputs, inputs = reversed(block) if name == EMBEDDING else block
@@ -47,13 +47,13 @@ class MergedWeights:
 
     @property
     def tied(self) -> bool:
-        """Whether the head is still the embedding. An update of either parts them."""
+        """Whether the head still equals the embedding. An update of either one unties them."""
         same = self.stored.entries[HEAD] == self.stored.entries[EMBEDDING]
         return same and not self.updates.keys() & {HEAD, EMBEDDING}
 
 
 def adapted_vocabulary(adapter: Adapter) -> int | None:
-    """The rows of the embedding that an adapter brings, as one with new tokens does."""
+    """The number of rows in the adapter's own embedding, which one with new tokens has."""
     entry = _copy(adapter, EMBEDDING) or _base(adapter, EMBEDDING)
     return entry.shape[0] if entry and len(entry.shape) == 2 else None
 
@@ -61,7 +61,7 @@ def adapted_vocabulary(adapter: Adapter) -> int | None:
 def merge(
     adapter: Adapter, base: StoredWeights, shapes: Mapping[str, tuple[int, ...]], tied: bool
 ) -> MergedWeights:
-    """`shapes` has every tensor of the model, with the head also where it is `tied`."""
+    """Applies the adapter. `shapes` has every tensor of the model, even a `tied` head."""
     _check_tensors(adapter, shapes)
     entries = dict(base.entries)
     entries |= {name: entry for name in shapes if (entry := _base(adapter, name))}
@@ -143,18 +143,18 @@ def _factor_keys(name: str) -> list[str]:
 
 
 def _whole_keys(name: str) -> list[str]:
-    """Plain, under a LoRA, and under a saved copy."""
+    """A parameter's possible names: plain, inside a LoRA layer, and beside a saved copy."""
     module, _, kind = name.rpartition(".")
     wrappers = ("", "base_layer.", "original_module.")
     return [f"{_PREFIX}{module}.{wrapper}{kind}" for wrapper in wrappers]
 
 
 def _base(adapter: Adapter, name: str) -> Entry | None:
-    """What the adapter puts in place of the model's own parameter."""
+    """The adapter's tensor that overwrites the model's own parameter, if there is one."""
     plain, under_lora, under_copy = map(adapter.tensors.get, _whole_keys(name))
     return under_copy if adapter.saves(_module(name)) else under_lora or plain
 
 
 def _copy(adapter: Adapter, name: str) -> Entry | None:
-    """What the adapter uses instead of that parameter."""
+    """The adapter's separate copy of a parameter (`modules_to_save`), if there is one."""
     return adapter.tensors.get(_whole_keys(name)[0]) if adapter.saves(_module(name)) else None

@@ -10,20 +10,20 @@ from graphfence.errors import InputError, one_line
 
 log = logging.getLogger(__name__)
 REPACKINGS = ("fp8", "int8", "int4", "lossless")
-_REMEDY = "use the unquantized checkpoint, with --weights to make it narrow"
-# The ways of compressed-tensors to store 8-bit floats and integers.
+_REMEDY = "use the unquantized checkpoint, with --weights to quantize it"
+# The formats in which compressed-tensors stores 8-bit floats and integers.
 _COMPRESSED = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 
 
 @dataclass(frozen=True, slots=True)
 class Coding:
-    """A scale covers so many `rows` and `columns`, where 0 is all of them."""
+    """How a module is quantized. One scale covers `rows` by `columns`, where 0 means all."""
 
     code: str
     rows: int = 1
     columns: int = 0
     zeros: bool = False
-    # Whether the columns' groups are scattered, so that a tensor must give them.
+    # Whether a group's columns are scattered (act-order), so that a tensor lists their groups.
     ordered: bool = False
 
 
@@ -40,7 +40,7 @@ class Quantization:
     repack: str | None = None
 
     def coding(self, *names: str) -> Coding | None:
-        """Of a module that goes by all of these names."""
+        """The coding of the module that has these names, or None if it is not quantized."""
         for pattern, coding in self.rules:
             if any(re.match(pattern, name) for name in names):
                 return coding
@@ -185,7 +185,7 @@ def _awq(stated: dict[str, Any]) -> Quantization:
 
 
 def _overridden(stated: dict[str, Any], widths: tuple[int, ...]) -> Iterator[Rule]:
-    """GPTQModel's `dynamic` gives some modules settings of their own, or with "-:" none."""
+    """GPTQModel's `dynamic` gives some modules their own settings. "-:" excludes a module."""
     for key, own in (*(stated.get("dynamic") or {}).items(), ("", {})):
         if key.startswith("-:"):
             yield key[2:], None

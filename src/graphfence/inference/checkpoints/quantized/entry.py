@@ -1,4 +1,4 @@
-"""A quantized matrix on disk, read a block at a time into the form that `kernels.formats` has."""
+"""A quantized matrix on disk, which is read a block at a time into one of our `Format`s."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Scheme:
     zeros: bool = False
 
     def format(self, columns: range, width: int, dtype: torch.dtype, orders: int = 0) -> Format:
-        """For some `columns` of `width`. With scattered groups, a shard has all their scales."""
+        """The format of some `columns` of `width`. With scattered groups it has every scale."""
         group = self.group if self.group < width else 0
         scaled = range(width) if orders else columns
         skew = scaled.start % group if group else 0
@@ -30,7 +30,7 @@ class Scheme:
 
 
 class Codes(NamedTuple):
-    """Some rows: a uint8 code for each column, and a scale and a zero for each group."""
+    """A block of rows: a uint8 code for each column, and a scale and a zero for each group."""
 
     codes: Tensor
     scales: Tensor
@@ -42,7 +42,7 @@ class Codes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """A stored tensor as [outputs, columns or groups], in which one row may stand for `run`.
+    """A stored tensor as [outputs, columns or groups], in which one row serves `run` outputs.
 
     A word holds a field at each of its `shifts`, along `axis`, once `added` has been added to it.
     """
@@ -92,7 +92,7 @@ def _covering(span: range, size: int) -> range:
 
 @dataclass(frozen=True, slots=True)
 class QuantizedEntry(Entry):
-    """To whoever only calls `read`, a float32 matrix. `order` has each column's group."""
+    """`read` dequantizes it to float32. `order`, if there is one, has each column's group."""
 
     scheme: Scheme
     codes: Table

@@ -1,4 +1,4 @@
-"""How each library lays a quantized module out in tensors, checked before any is loaded."""
+"""The tensors in which each library stores a quantized module. They are checked before loading."""
 
 import math
 import re
@@ -15,9 +15,9 @@ from graphfence.inference.checkpoints.stored import Entry
 from graphfence.inference.kernels.linear.formats import BITS
 
 _SCALES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# These hold powers of two.
+# Scales of these dtypes are exponents of 2.
 _EXPONENTS = {"F8_E8M0": "uint8", "U8": "uint8"}
-# What a quantized module can have. Any but the first tells that it is quantized.
+# The tensors that a quantized module can have. Any but the first shows that it is quantized.
 _PARTS = (
     *("weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point"),
     *("weight_g_idx", "weight_shape", "weight_blocks", "weight_scales"),
@@ -81,7 +81,7 @@ def _compressed_tensors(module: _Module, coding: Coding) -> _Tables:
 
 
 def _fp8(module: _Module, coding: Coding) -> _Tables:
-    # Whatever its name says, the scale is multiplied by.
+    # The codes are multiplied by the scale, even where its name says that it is an inverse.
     part = "weight_scale" if "weight_scale" in module.parts else "weight_scale_inv"
     scales = module.entry(part, _SCALES | _EXPONENTS)
     return Table(module.entry("weight", ["F8_E4M3"])), Table(scales), None
@@ -89,7 +89,7 @@ def _fp8(module: _Module, coding: Coding) -> _Tables:
 
 def _gptq(module: _Module, coding: Coding, less_one: bool) -> _Tables:
     shifts = _in_order(BITS[coding.code])
-    # Version 1 takes 1 from each zero of a word at once, so a zero of 0 borrows from the next.
+    # Version 1 subtracts 1 from all zero points of a word at once, so a 0 borrows from the next.
     ones = less_one * sum(1 << shift for shift in shifts)
     return (
         Table(module.entry("qweight", ["I32"]), True, shifts=shifts),
@@ -122,7 +122,7 @@ _LAYOUTS: dict[str | None, Callable[[_Module, Coding], _Tables]] = {
 def quantized_entries(
     entries: Mapping[str, Entry], shapes: Mapping[str, tuple[int, ...]], stated: Quantization
 ) -> dict[str, Entry]:
-    """`entries`, with one matrix in place of the tensors of each quantized module."""
+    """Returns `entries` with each quantized module's tensors replaced by one `QuantizedEntry`."""
     found = {name: entry for name, entry in entries.items() if not _OF_ACTIVATIONS.search(name)}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
@@ -166,7 +166,7 @@ def _matrix(module: _Module, stated: Quantization) -> QuantizedEntry:
 
 
 def _order(module: _Module, part: str, group: int) -> Entry | None:
-    """None if the columns' groups are consecutive."""
+    """The tensor with each column's group, or None if every group's columns are consecutive."""
     entry, columns = module.entry(part, ["I32", "I64"]), module.shape[1]
     module.check(entry, (columns,))
     order, usual = entry.read((range(columns),)), torch.arange(columns, device="cpu") // group
