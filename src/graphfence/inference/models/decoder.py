@@ -1,6 +1,7 @@
 """One rank's shard of a model: the embedding, the layers and the output head."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,10 +68,11 @@ class Decoder(nn.Module):
         rank = RankContext(self.ops, self.group, self.symmetric)
         hidden = self.ops.embed(tokens, self.embedding, self.first_token, self.spec.embedding_scale)
         hidden = self.group.sum_(hidden)
+        layer: Any
         for layer, batch, state in zip(self.layers, batches, states, strict=True):
             if trace is not None:
                 trace.append(hidden)
-            mixer, *feed_forwards = layer.children()
+            mixer, *feed_forwards = layer.values()
             hidden = mixed = mixer(rank, hidden, batch, state)
             for feed_forward in feed_forwards:
                 hidden = feed_forward(rank, mixed, residual=hidden)
