@@ -196,6 +196,17 @@ def test_a_script_with_nothing_to_compare_has_no_verdict(source, words, tmp_path
 
 
 @slow
+def test_a_script_that_rejects_added_errors_is_still_judged(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, torch\n"
+        "assert (torch.eye(8) @ torch.ones(8, 8) == 1).all()\n"
+        "torch.nn.Identity()(torch.ones(3) * int(os.environ['WORLD_SIZE']))\n"
+    )
+    report = compare_script([str(tmp_path / "script.py")], [1, 2])
+    assert first_wrong(report).tolerance == 1e-4 and "the dtype alone" in report.text()
+
+
+@slow
 def test_a_script_that_starts_its_own_ranks_is_refused(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch\ntorch.multiprocessing.spawn(print, nprocs=2)"

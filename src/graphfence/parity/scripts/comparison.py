@@ -161,9 +161,15 @@ class _Experiment:
 
     def _measure_noise(self) -> None:
         """Only needed once a tensor is further off than the tightest tolerance of its dtype."""
-        perturbed = self._run(replace(self._plan, perturbed=True), "to measure its rounding noise")
-        self._tolerances = measure_noise(self._reference, perturbed)
         self._noise_is_measured = True
+        try:
+            perturbed = self._run(replace(self._plan, perturbed=True), "to measure its noise")
+        except RunFailed as failure:
+            # A script that asserts its own results may not get through added errors.
+            self._note(f"tolerances follow the dtype alone, as the noise run failed: {failure}")
+            self._tolerances = Tolerances(self._reference, dtype_alone=True)
+        else:
+            self._tolerances = measure_noise(self._reference, perturbed)
 
     def _drift_as_written(self, plan: RunPlan, run: RecordedRun) -> ScriptRun | None:
         """Turning dropout off, or seeding all ranks alike, may be what kept replicas together."""

@@ -5,6 +5,7 @@ The changes stay in place, because the process ends with the script.
 
 import functools
 import inspect
+import itertools
 import random
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -12,7 +13,6 @@ from typing import Any
 
 import numpy
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 from graphfence.compat.timing import before_each_collective, stall
@@ -21,6 +21,8 @@ from graphfence.compat.timing import before_each_collective, stall
 _FIRST_SEED = 0x6772_6170
 # Longer than for a model's own runs, as a script does more in Python between a launch and a use.
 _STALL_SECONDS = 0.02
+# After this many, stalls are ten times shorter, or a deep model's run would mostly be waiting.
+_LONG_STALLS = 250
 _DROPOUTS = (
     *("dropout", "dropout1d", "dropout2d", "dropout3d"),
     *("alpha_dropout", "feature_alpha_dropout"),
@@ -89,11 +91,12 @@ def turn_dropout_off(on_dropout: Callable[[], None]) -> None:
 def delay_collectives(stack: ExitStack, is_late: Callable[[], bool]) -> None:
     """Holds this rank up before each collective while `is_late()`, so that races show on peers."""
 
+    stalls = itertools.count()
+
     def delay(device: torch.device) -> None:
         if is_late():
-            stall(device, _STALL_SECONDS)
+            stall(device, _STALL_SECONDS / (1 if next(stalls) < _LONG_STALLS else 10))
 
     for kind in ("cpu", "cuda") if torch.backends.cuda.is_built() else ("cpu",):
         device = torch.device(kind)
-        if dist.is_available():
-            stack.enter_context(before_each_collective(functools.partial(delay, device), device))
+        stack.enter_context(before_each_collective(functools.partial(delay, device), device))

@@ -25,6 +25,8 @@ class Tolerances:
     noise: Mapping[Key, float] = field(default_factory=dict)
     # The worst noise among outputs, among gradients and among parameters, by step.
     worst: Mapping[tuple[str, int], float] = field(default_factory=dict)
+    # The noise could not be measured, so the dtype's tolerance has to leave room for it.
+    dtype_alone: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,7 +35,7 @@ class Tolerances:
 
     def of(self, key: Key) -> float:
         dtype, own = self.dtype, self.noise.get(key, 0.0)
-        tolerance = tolerance_for(dtype, own, loosest=math.inf)
+        tolerance = tolerance_for(dtype, None if self.dtype_alone else own, loosest=math.inf)
         # In 16 bits one small tensor is one sample of the rounding, and may be a lucky one.
         if is_half(dtype) or key not in self.noise:
             worst = self.worst.get((_family(key), key.step), 0.0)
