@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 
 import pytest
-from checkpoints import write_config
+from checkpoints import write_config, write_tokenizer
 from commands import run_in_process
 
 FILES = {
     "program.py": "print(1)\n",
     "data.json": "{}",
+    "template": "{{ messages }}",
     "in.jsonl": '{"prompt": [1]}\n',
     "known": "# graphfence baseline, version 1\n",
     "model/model.safetensors": "weights",
@@ -30,6 +31,7 @@ COMMANDS = [
     "generate model --input in.jsonl --output OUT | in.jsonl",
     "generate model --input in.jsonl --output OUT | model/model.safetensors",
     "generate random:micro --prompt a --json-schema data.json --json OUT | data.json",
+    "bench model --chat-template template --json OUT | template",
     "generate random:micro --prompt a --draft draft --json OUT | draft/config.json",
 ]
 
@@ -41,6 +43,7 @@ def _among_inputs(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     write_config(Path("model"))
+    write_tokenizer(Path("model"))
 
 
 @pytest.mark.parametrize("case", COMMANDS)
@@ -53,6 +56,12 @@ def test_an_input_is_refused_as_an_output_under_any_name(case, capsys):
         assert run_in_process(*command.replace("OUT", output).split()) == 2
         assert "are the same file" in capsys.readouterr().err
     assert Path(name).read_bytes() == before
+
+
+def test_a_module_that_the_program_may_import_is_not_overwritten(capsys):
+    Path("helper.py").write_text("x = 1\n")
+    assert run_in_process("check", "--json=helper.py", "program.py") == 2
+    assert "overwrite the Python file helper.py" in capsys.readouterr().err
 
 
 def test_two_outputs_that_do_not_exist_yet_must_differ(capsys):

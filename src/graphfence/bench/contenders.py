@@ -46,12 +46,12 @@ class Setup:
     shard_of: int = 1
     # The keywords of `LLM.generate` that choose tokens.
     sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
-    # The batch and its longest sequence, if every call is such a rectangle.
+    # The batch size and the final sequence length, if they are the same in every call.
     rectangle: tuple[int, int] | None = None
 
 
 def in_turn(setup: Setup, peers: Sequence[str]) -> Iterator[tuple[str, Generate]]:
-    """Refuses now what cannot run. Let go of each before asking for the next."""
+    """Validates all contenders, then loads one at a time. Drop each before taking the next."""
     if setup.ranks > 1 and setup.shard_of > 1:
         raise InputError("--shard-of times one rank alone: leave out either it or --ranks")
     if setup.options.draft is not None and setup.shard_of > 1:
@@ -73,7 +73,7 @@ def in_turn(setup: Setup, peers: Sequence[str]) -> Iterator[tuple[str, Generate]
 
 
 def _contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
-    """Loading waits until the result is entered."""
+    """Returns a context manager that loads the contender when it is entered."""
     if name not in (OURS, *PEERS):
         raise InputError(f"there is no peer {name!r}: use any of {', '.join(PEERS)}")
     if name in (*_INDUCTORS, "transformers") and setup.ranks > 1:
@@ -122,14 +122,14 @@ def _ours(setup: Setup, name: str) -> Iterator[Generate]:
 
 
 def weights_of(name: str, weights: Weights) -> Weights:
-    """As that contender holds them."""
+    """The weights in the format in which the contender `name` holds them."""
     if name in (*_INDUCTORS, "transformers", "wide"):
         return replace(weights, quantized={}, repack="int8" if name == "inductor-int8" else None)
     return weights
 
 
 def weight_bytes(setup: Setup, weights: Weights, batch: int) -> int:
-    """What a decode step reads of the largest shard."""
+    """The bytes of weights that one decode step reads on the largest shard."""
     group = Group(0, setup.ranks * setup.shard_of)
     dtype = setup.options.torch_dtype
     if weights.repack != "lossless":
@@ -162,7 +162,7 @@ def _engine(setup: Setup, name: str) -> Engine:
 
 @contextmanager
 def _transformers(setup: Setup) -> Iterator[Generate]:
-    """On a GPU with its static cache, which it compiles. On a CPU as it comes."""
+    """Runs transformers: with its compiled static cache on a GPU, and its defaults on a CPU."""
     options = setup.options
     find_weights(setup.checkpoint)
     model = transformers_model(setup.checkpoint, options.device, options.torch_dtype)

@@ -28,7 +28,7 @@ class MixedLoad:
         return [draw.choices(range(vocabulary), k=n) for n in lengths[::2]], lengths[1::2]
 
     def draining(self, vocabulary: int) -> tuple[list[list[int]], list[int]]:
-        """A warm-up, which compiles for each size of a batch on its way down to one request."""
+        """A warm-up whose requests finish one by one, so that every batch size gets compiled."""
         count = min(self.requests, 4 * SMALL_BATCH)
         prompts, _ = MixedLoad(count, self.shortest, self.shortest).draw(vocabulary, seed=1)
         return prompts, [min(1 + index**2 // count, self.longest) for index in range(count)]
@@ -78,7 +78,7 @@ def compare_mixed(setup: Setup, peers: Sequence[str], load: MixedLoad) -> MixedC
 def _least_seconds(
     setup: Setup, prompts: list[int], counts: list[int], bandwidth: float, operations: float
 ) -> float:
-    """Reading the cache, multiplying the prompts, and decoding.
+    """A lower bound on the time: reading the KV cache, prefilling, and decoding.
 
     Decoding multiplies each new token, and reads the weights for each step of the longest output.
     """

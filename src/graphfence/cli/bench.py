@@ -55,7 +55,7 @@ def bench(
     from graphfence.inference.engine.environment import device_name
 
     opened, model = flags.open(), flags.model
-    refuse_overwrites({"--json": json}, {"a file of the model": opened.paths()})
+    refuse_overwrites({"--json": json}, flags.paths(opened))
     checkpoint, options, ranks = opened.checkpoint, opened.options, opened.ranks
     if against is None:
         narrow = checkpoint.quantization

@@ -70,8 +70,8 @@ def generate(
         settings = setting_flags.settings() | ({"chat": True} if chat else {})
         settings |= {} if logprobs is None else {"logprobs": logprobs}
         builder = RequestBuilder(model_flags.open(), settings, setting_flags.system)
-        inputs: dict[str, Sequence[Path | str]]
-        inputs = {"a file of the model": builder.model.paths(), **setting_flags.paths()}
+        inputs: dict[str, Sequence[Path | str | None]]
+        inputs = {**model_flags.paths(builder.model), **setting_flags.paths()}
         if source is not None:
             source_file, target_file = _file_or_stream(source), _file_or_stream(target)
             refuse_overwrites(

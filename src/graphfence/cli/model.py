@@ -1,6 +1,8 @@
 """The options that say which model runs, and how."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphfence.cli import options as shared
@@ -27,6 +29,10 @@ class ModelFlags:
     draft_tokens: shared.DraftTokensOption = None
     generation_config: shared.GenerationConfigOption = None
     chat_template: shared.ChatTemplateOption = None
+
+    def paths(self, opened: "Model") -> dict[str, Sequence[Path | None]]:
+        """The files that these flags make a run read, for `refuse_overwrites`."""
+        return {"a file of the model": opened.paths(), "--chat-template": [self.chat_template]}
 
     def open(self) -> "Model":
         from graphfence.inference.engine.model import open_model

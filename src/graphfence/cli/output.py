@@ -53,6 +53,11 @@ def refuse_overwrites(
                 f"{name} and {taken[identity]} are the same file, {one_line(path)}, which would "
                 f"be overwritten: give another file for {name}"
             )
+        # Nobody can tell beforehand which modules a program will import.
+        if os.path.realpath(path).endswith(".py") and path.exists():
+            raise InputError(
+                f"{name} would overwrite the Python file {one_line(path)}: give another file"
+            )
         # Standard output is appended to, even where the shell has redirected it to a file.
         if not _is_stream(path):
             taken[identity] = name

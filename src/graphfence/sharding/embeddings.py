@@ -15,7 +15,7 @@ from graphfence.sharding.shards import Rule, Sharded, shard_of
 
 
 class ScaledEmbedding(VocabParallelEmbedding):
-    """Gemma's, which multiplies what it looks up."""
+    """An embedding that scales the rows that it looks up, as Gemma's does."""
 
     embed_scale: Tensor
 
@@ -43,7 +43,7 @@ def is_scaled(table: Any) -> bool:
         return False
     tokens = torch.arange(table.num_embeddings, device=table.weight.device)
     scale = torch.as_tensor(table.embed_scale).to(table.weight)
-    # Every row, since some embeddings treat a few tokens in a way of their own.
+    # Every row is compared, since some embeddings treat a few tokens specially.
     return all(
         torch.equal(table.forward(some), F.embedding(some, table.weight) * scale)
         for some in tokens.split(4096)

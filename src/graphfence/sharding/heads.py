@@ -19,7 +19,7 @@ class Heads:
     kv_held: range
 
     def counters(self) -> dict[str, int]:
-        """What the attributes that count heads, where a layer has them, are on this rank."""
+        """This rank's values for the attributes in which attention layers count their heads."""
         query, kv = len(self.held), len(self.kv_held)
         return {
             "num_heads": query,
@@ -30,7 +30,7 @@ class Heads:
 
 
 def heads_of(block: nn.Module, features: int, group: Group) -> Heads | None:
-    """For a block whose output projection takes `features`. None if it is not attention."""
+    """This rank's heads of a block whose output projection takes `features`, if it has heads."""
     width = next((vars(block)[name] for name in _WIDTHS if vars(block).get(name)), None)
     if not isinstance(width, int) or features % width:
         return None
@@ -41,7 +41,7 @@ def heads_of(block: nn.Module, features: int, group: Group) -> Heads | None:
     if group.size <= kv_count:
         kv = split(kv_count, group.size)[group.rank]
         return Heads(count, range(kv.start * shared, kv.stop * shared), kv_count, kv)
-    # transformers gives each KV head equally many query heads, so a rank stays within one's.
+    # transformers gives each KV head equally many query heads, so a rank gets one KV head.
     teams = split(group.size, kv_count)
     head, team = next(each for each in enumerate(teams) if group.rank in each[1])
     own = split(shared, len(team))[team.index(group.rank)]

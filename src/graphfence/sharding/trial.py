@@ -22,7 +22,7 @@ from graphfence.sharding.experts import expert_shards
 from graphfence.sharding.layers import ColumnParallelLinear, RowParallelLinear
 
 _TOKENS = 7
-# By the version of transformers.
+# The name of a model's KV cache depends on the version of transformers.
 _CACHE_NAMES = ("cache", "past_key_values")
 
 
@@ -51,7 +51,7 @@ class Trial:
             raise InputError(f"it cannot be tried on input_ids ({_said(error)})") from error
 
     def compare(self, names: list[str]) -> None:
-        """Refuses the model as it is now, if it does not compute what it did."""
+        """Raises if the model, now sharded, does not compute what the whole model did."""
         try:
             with self._replaying(names, lambda _, output: output.clone()), torch.no_grad():
                 outputs = self._run()
@@ -81,7 +81,7 @@ class Trial:
             raise InputError("these experts' shards do not add up to their output")
 
     def shared_sources(self, names: list[str], rows: list[str]) -> list[Tensor | str]:
-        """What the inputs of `rows` depend on that is whole, and whose gradient is not summed.
+        """Finds the unsharded values that feed `rows` with no sum of their gradients on the way.
 
         Each is a parameter, or the name of a layer for its output.
         """
@@ -106,7 +106,7 @@ class Trial:
         return [leaves.get(leaf, leaf) for leaf in _leaves(inputs)]
 
     def _run(self, steps: int = 2) -> list[Tensor]:
-        """A prompt, and then one more token with the cache."""
+        """Runs a prompt, and then decodes one more token with the KV cache."""
         model, outputs = self._model, []
         table = model.get_input_embeddings().weight
         tokens = torch.arange(3, 3 + _TOKENS, device=table.device)[None]
@@ -125,7 +125,7 @@ class Trial:
     def _record(self, name: str, layer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         like = type(layer).forward(layer, *args, **kwargs)
         noise = torch.randn(like.shape, generator=self._noise, device="cpu")
-        # Were it even, a norm over one rank's many features would be too close to that over all.
+        # With uniform noise, a norm over one rank's features would be too close to the true norm.
         ramp = torch.linspace(0.5, 1.5, like.shape[-1], device="cpu")
         output = ((noise + 0.5) * ramp).to(like)
         kept = tuple(each.clone() if isinstance(each, Tensor) else each for each in args)
@@ -183,7 +183,7 @@ def _agree(got: Any, wanted: Tensor) -> bool:
 
 
 def _leaves(values: list[Tensor]) -> Iterator[Tensor]:
-    """Those that a backward pass from `values` reaches with no sum over the ranks on the way."""
+    """The leaves that a backward pass from `values` reaches without a sum over the ranks."""
     nodes: list[Any] = [value.grad_fn for value in values]
     seen = {None}
     while nodes:

@@ -1,4 +1,4 @@
-"""A model that is opened and not yet loaded, so that mistakes are found before the wait."""
+"""A model that is opened but not loaded, so that mistakes show before the weights are read."""
 
 import logging
 import os
@@ -125,7 +125,7 @@ def _not_a_name(model: object) -> InputError:
 
 @dataclass(slots=True)
 class RequestBuilder:
-    """Makes the requests of prompts that share settings. A prompt's own override them."""
+    """Builds the requests of one call. A prompt's own settings override the call's."""
 
     model: Model
     settings: Mapping[str, Any]
