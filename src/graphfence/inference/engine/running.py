@@ -99,10 +99,7 @@ def result_fields(generation: Generation) -> dict[str, Any]:
     """A finished generation as JSON: its output, or its error with any text that came before."""
     if generation.error is None:
         output = generation.output()
-        names = [
-            each.name for each in fields(output) if each.name != "reasoning" or output.reasoning
-        ]
-        return {name: getattr(output, name) for name in names}
+        return {field.name: getattr(output, field.name) for field in fields(output)}
     so_far = {"partial_text": generation.text} if generation.text else {}
     return {"error": str(generation.error), **so_far}
 
