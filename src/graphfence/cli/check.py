@@ -15,7 +15,7 @@ import typer
 from graphfence.checker.analysis.findings import RULES
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.analysis.phrases import counted
-from graphfence.checker.report.baseline import entries_of, read_baseline, render_baseline
+from graphfence.checker.report.baseline import Baseline, entries_of, read_baseline, render_baseline
 from graphfence.checker.report.fields import json_fields
 from graphfence.checker.report.sarif import sarif_fields
 from graphfence.checker.report.text import render_text
@@ -66,7 +66,8 @@ def check(
         typer.Option(metavar="A:B", help="Check only optimizer steps A to B - 1, counted from 0."),
     ] = None,
     replicas: Annotated[
-        bool, typer.Option("--replicas", help="Also find parameters that drift apart on the ranks.")
+        bool,
+        typer.Option("--replicas", help="Compare replicas at every step, not only the first 3."),
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     model: Annotated[
@@ -95,18 +96,19 @@ def check(
         raise InputError(f"--timeout {timeout:g}: give a number of seconds above 0")
     if baseline and write_baseline:
         raise InputError("give --write-baseline to accept findings, or --baseline to check them")
-    known = read_baseline(Path(os.path.expanduser(baseline))) if baseline else {}
+    known = read_baseline(Path(os.path.expanduser(baseline))) if baseline else Baseline()
     # Read now, so that a file that is no baseline is refused, and not overwritten.
     is_there = write_baseline and write_baseline.is_file() and write_baseline.stat().st_size
-    before = read_baseline(write_baseline) if write_baseline and is_there else {}
+    before = read_baseline(write_baseline).entries if write_baseline and is_there else {}
     settings = Settings(
         replicas=replicas,
         strict=strict,
         ignored=_rules(ignore or []),
         steps=_steps(steps),
         timeout=timeout,
-        known=tuple(known),
-        surveys=write_baseline is not None,
+        known=tuple(known.entries),
+        baseline_version=known.version,
+        writes_baseline=write_baseline is not None,
     )
     arguments = runnable(program, module) if program and not any_command else program or []
     refuse_overwrites(
@@ -149,7 +151,7 @@ def check(
     report, signalled = _outcome(run, ranks)
     text, code = render_text(report), report.exit_code
     # A run that did not get to its end has not shown that the other findings are gone.
-    entries = (before if report.incomplete else {}) | entries_of(report)
+    entries = {**(before if report.incomplete else {}), **entries_of(report)}
     if write_baseline:
         text += f"\nthe baseline {write_baseline} gets {counted(len(entries), 'finding')}"
         code = 3 if report.incomplete else 0

@@ -1,11 +1,14 @@
 """The detector against a brute-force closure of happens-before, on random runs."""
 
+import cProfile
 import gc
+import pstats
 import random
 import tracemalloc
 from dataclasses import dataclass
 from itertools import combinations
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +16,7 @@ from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis.detector import Detector
 from graphfence.checker.analysis.findings import Location
 from graphfence.checker.analysis.regions import Region
+from graphfence.checker.tracing.tracer import Tracer
 
 SIZE = 8
 STREAMS = ["s0", "s1", "s2"]
@@ -195,3 +199,52 @@ def test_history_that_is_dropped_for_its_size_is_owned_up_to():
     assert not detector.lost_history
     detector.feed(ev.Op("main", "s1", "fill", (access._replace(region=Region(0, 1, 1)),)))
     assert detector.lost_history
+
+
+def launches_on_rows(detector, rows, wait=False):
+    place = Location("run", 1)
+    for token, row in enumerate(rows):
+        region = Region(row, row + 1, 1)
+        uses = (ev.Use(1, 0, 100_000, region, True, "a row", place),)
+        detector.feed(ev.Launch("main", None, token, "sum", uses, place, "gloo"))
+        if wait:
+            detector.feed(ev.Wait("main", None, token, place))
+        yield uses[0]._replace(writes=False, location=Location("run", 2))
+
+
+def test_the_oldest_of_many_collectives_in_flight_on_one_buffer_is_remembered():
+    detector = Detector(0)
+    first, *_ = launches_on_rows(detector, range(5000))
+    detector.feed(ev.Op("main", None, "mul", (first,)))
+    assert [finding.rule for finding in detector.ledger.findings.values()] == ["use-before-wait"]
+    assert not detector.lost_history
+
+
+def test_dropped_history_that_could_hide_a_race_leaves_no_verdict():
+    tracer = Tracer(0, print, print)
+    first, *_ = launches_on_rows(tracer.detector, range(5000), wait=True)
+    tracer.emit(ev.Op("main", None, "mul", (first,)))
+    assert tracer.report().verdict == "clean"
+    tracer.emit(ev.Op("other thread", None, "mul", (first,)))
+    assert tracer.report().verdict == "incomplete"
+
+
+@pytest.mark.parametrize("distinct", [False, True], ids=["one view", "a view each"])
+def test_the_work_for_unwaited_collectives_is_linear(distinct):
+    def calls(count):
+        detector, profile = Detector(0), cProfile.Profile()
+        with profile:
+            for read in launches_on_rows(detector, range(count) if distinct else [0] * count):
+                detector.feed(ev.Op("main", None, "add", (read,)))
+            detector.finish()
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 11 * calls(40)
+
+
+def test_with_a_baseline_a_missing_edge_hides_no_other_race():
+    detector = Detector(0)
+    detector.ledger.keeps_followers = True
+    for stream, start, line in (("s0", 0, 1), ("s0", 4, 2), ("s1", 0, 3), ("s1", 4, 4)):
+        detector.feed(ev.Op("main", stream, "fill", (use("cuda", start, start + 4, True, line),)))
+    assert [finding.follows for finding in detector.ledger.findings.values()] == [False, True]

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from graphfence.checker.analysis.calls import Call, Captured, Ended, Left, Replayed, Stuck
+from graphfence.checker.analysis.calls import Call, Captured, Dropped, Ended, Left, Replayed, Stuck
 from graphfence.checker.analysis.findings import Location
 from graphfence.checker.analysis.matching import Matcher
 
@@ -103,3 +103,13 @@ def test_a_silenced_mismatch_does_not_hide_the_next():
     matcher = matched([call("a", source=ignore), call("c")], [call("b"), call("d")])
     assert len(matcher.silenced) == 1
     assert "c on rank 0; d on rank 1" in matcher.mismatch().message
+
+
+def test_ranks_that_hang_after_a_dropped_handle_are_blamed_on_it_and_others_go_on():
+    sends, recvs = [call("send", peer=1) for _ in "ab"], [call("recv", peer=0) for _ in "ab"]
+    receiver = [*blocked_in(*recvs), Dropped(recvs[0].token)]
+    finding = matched(blocked_in(*sends), receiver).cancelled()
+    assert (finding.rule, finding.ranks, finding.sites[0].op) == ("never-waited", (1,), "recv")
+    assert matched(sends, receiver).cancelled() is None
+    assert matched(blocked_in(*sends), blocked_in(*recvs)).cancelled() is None
+    assert matched([*sends, Ended("KeyError")], receiver).cancelled() is None

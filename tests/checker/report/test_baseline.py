@@ -39,10 +39,15 @@ def mark(finding):
     return report(finding).findings[0].fingerprint
 
 
+def with_baseline(text, folder):
+    (folder / "known").write_text(text)
+    baseline = read_baseline(folder / "known")
+    return Settings(known=tuple(baseline.entries), baseline_version=baseline.version)
+
+
 def test_a_stored_baseline_is_still_written_and_read(tmp_path):
-    assert render_baseline(entries_of(report(race()))) == STORED
-    (tmp_path / "known").write_text(STORED)
-    judged = Settings(known=tuple(read_baseline(tmp_path / "known"))).judge(report(race()))
+    assert render_baseline(entries_of(report(race()))) == STORED.replace("version 1", "version 2")
+    judged = with_baseline(STORED, tmp_path).judge(report(race()))
     assert (judged.exit_code, json_fields(judged)["known"]) == (0, 1)
     assert render_text(judged).endswith("graphfence: clean (1 known)")
 
@@ -105,7 +110,7 @@ def test_the_file_is_sorted_whatever_the_order_of_the_findings():
 )
 def test_a_baseline_is_read_as_editors_save_it(saved, tmp_path):
     (tmp_path / "known").write_bytes(saved)
-    assert list(read_baseline(tmp_path / "known")) == [mark(race())]
+    assert list(read_baseline(tmp_path / "known").entries) == [mark(race())]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,7 @@ def test_a_baseline_is_read_as_editors_save_it(saved, tmp_path):
     [
         (b"", "is not a baseline"),
         (STORED.encode("utf-16"), "not UTF-8"),
-        (STORED.replace("version 1", "version 2").encode(), "has version 2"),
+        (STORED.replace("version 1", "version 3").encode(), "has version 3"),
         (f"{STORED}<<<<<<< HEAD\n".encode(), "line 3 of the baseline"),
         (STORED[:-9].encode(), "line 2 of the baseline"),
     ],
@@ -137,3 +142,17 @@ def test_a_warning_fails_a_run_only_if_it_is_strict(settings, code, verdict):
     assert (judged.exit_code, json_fields(judged)["findings"]) == (code, [])
     assert len(json_fields(judged)["warnings"]) == ("warning" in verdict)
     assert render_text(judged).endswith(f"graphfence: {verdict}")
+
+
+def test_an_entry_of_version_1_inside_graphfence_survives_a_change_of_its_code(tmp_path):
+    stored = (
+        "# graphfence baseline, version 1\n"
+        "use-before-wait graphfence/parallel/layers.py in forward: y = a | b | "
+        "lib/sync.py in step: y = x + 1 [0123456789abcdef]  # why\n"
+    )
+    moved = race("/venv/site-packages/graphfence/sharding/linear.py").sites[0]
+    settings = with_baseline(stored, tmp_path)
+    for read, known in (("y = x + 1", 1), ("y = x + 2", 0)):
+        finding = race(read=read)
+        finding = replace(finding, sites=(moved, finding.sites[1]))
+        assert settings.judge(report(finding)).known == known

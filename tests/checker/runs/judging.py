@@ -19,9 +19,11 @@ from rank_pool import on_ranks
 
 from graphfence.checker.report.text import render_text
 from graphfence.checker.runs.checking import CheckError, checked_block
-from graphfence.checker.runs.settings import Settings
+from graphfence.checker.runs.settings import Settings, Waits
 
 CASES = Path(__file__).parents[2] / "cases"
+# For programs that hang for good: they are stopped as soon as that is seen.
+HASTY = Settings(waits=Waits(sample=0.05, stuck=0.1, confirm=0.2))
 
 
 def finds(*rules, ranks=2, device="cpu", replicas=False):
@@ -71,6 +73,14 @@ def report_of(program, name="", device="cpu", replicas=False):
             reports.append(error.report)
     if device == "cuda":
         torch.cuda.synchronize()
+    return reports[0]
+
+
+def judged_with(settings, program, *args):
+    """On a rank: the report of `program(*args)` under these settings."""
+    reports = []
+    with checked_block(reports.append, settings=settings):
+        program(*args)
     return reports[0]
 
 

@@ -1,7 +1,7 @@
 """Every program in tests/cases gets the verdict that its fault calls for."""
 
 import pytest
-from checker.runs.judging import CASES, assert_case_judged, run_case
+from checker.runs.judging import CASES, HASTY, assert_case_judged, run_case
 from rank_pool import on_ranks
 
 from graphfence.checker.runs.job import check_program
@@ -30,6 +30,10 @@ RULES = {
     "graph_weight_rebound": ("stale-graph",),
     "graph_workspace_grown": ("stale-graph",),
     "kernel_escapes_capture": ("escapes-capture",),
+    "batch_keeps_one_handle": ("never-waited", "use-before-wait"),
+    "dtensor_slice_write": ("lost-write",),
+    "forward_around_ddp": ("replica-drift",),
+    "layerdrop_sharded": ("rank-mismatch", "deadlock"),
     "gather_list_aliased": ("overlapping-buffers",),
     "reduce_into_temporary": ("lost-result",),
     "custom_op_hidden_write": ("hidden-write",),
@@ -42,10 +46,11 @@ RULES = {
 # These hang or crash their ranks, and so get ranks of their own.
 FATAL = (
     *("early_eos", "rank_specialised_graph", "input_freed_in_flight", "captured_graph_break"),
-    "group_own_list",
+    *("group_own_list", "batch_keeps_one_handle"),
 )
 # The ranks that a case needs, or that are enough for one that takes long.
 RANKS = {"group_own_list": [4], "custom_op_hidden_write": [2], "bare_gloo_backend": []}
+RANKS |= {"batch_keeps_one_handle": [2], "layerdrop_sharded": [2], "forward_around_ddp": [2]}
 
 
 def rules_of(path):
@@ -54,7 +59,7 @@ def rules_of(path):
 
 def judged(path, ranks):
     if rules_of(path) and path.stem.startswith(FATAL):
-        return check_program([str(path)], ranks)
+        return check_program([str(path)], ranks, settings=HASTY)
     return on_ranks(run_case, path, ranks=ranks, device=path.parent.name)[0]
 
 
@@ -93,7 +98,7 @@ def for_nccl(path, folder):
 # The others are about Gloo itself, or have a kernel for the CPU alone.
 NOT_ON_NCCL = (
     *("strided_broadcast_bad", "side_worker_join_bad", "reduce_leftover_bad", "bare_gloo_backend"),
-    *("group_own_list", "custom_op_hidden_write", "asyncio_future"),
+    *("group_own_list", "custom_op_hidden_write", "asyncio_future", "batch_keeps_one_handle_bad"),
 )
 
 

@@ -55,7 +55,7 @@ def test_the_example_gets_its_finding_and_the_compiler_is_blamed(capfd):
     assert "the source is correct" in capfd.readouterr().out
     assert ">graphfence: 1 finding</h1>" in Path("report.html").read_text()
     (result,) = json.loads(Path("report.sarif").read_text())["runs"][0]["results"]
-    assert list(result["partialFingerprints"].values()) == [finding["fingerprint"]]
+    assert result["partialFingerprints"]["graphfence/v1"] == finding["fingerprint"]
 
 
 def test_a_module_runs_as_python_would_run_it_and_a_slow_rank_is_no_deadlock(capfd):

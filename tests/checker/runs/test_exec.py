@@ -234,3 +234,32 @@ def test_a_timeout_keeps_the_findings_says_where_the_ranks_were_and_leaves_none(
 def test_a_failing_command_is_never_clean(command, words, folder):
     code, report = check("--exec", "sh", "-c", command)
     assert (code, report["incomplete"]) == (3, [f"the command {words}"])
+
+
+def test_the_fake_back_end_and_a_daemon_that_ends_with_its_parent_are_clean(folder):
+    body = """
+        import multiprocessing, torch, torch.distributed as dist
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        def serve(pipe):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.barrier()
+            pipe.send("ready")
+            pipe.recv()
+        ours, theirs = multiprocessing.Pipe()
+        fork = multiprocessing.get_context("fork")
+        fork.Process(target=serve, args=[theirs], daemon=True).start()
+        ours.recv()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+        dist.all_reduce(x := torch.ones(2), async_op=True).wait()
+        x + 1
+        dist.all_reduce(x)
+        x + 2
+    """
+    code, report = check("--exec", sys.executable, "-c", dedent(body))
+    assert (code, report["coverage"]["collectives"]) == (0, 3), report
+
+
+@pytest.mark.slow
+def test_saving_a_checkpoint_from_a_helper_process_is_clean(folder):
+    code, report = check(Path(__file__).parents[2] / "cases" / "async_save_process_ok.py")
+    assert code == 0, report

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from checker.runs.judging import assert_judged, run_case
+from checker.runs.judging import HASTY, assert_judged, run_case
 from rank_pool import on_ranks
 
 from graphfence.checker.analysis.findings import RULES
@@ -34,6 +34,6 @@ def test_the_fault_is_found_and_the_fix_is_clean(rule, tmp_path):
         path = tmp_path / device / f"{name}.py"
         path.write_text(START.format(device=device, backend=backend) + snippet)
         if rules and rule in FATAL:
-            assert_judged(check_program([str(path)], 2), rules)
+            assert_judged(check_program([str(path)], 2, settings=HASTY), rules)
         else:
             assert_judged(on_ranks(run_case, path, device=device)[0], rules)

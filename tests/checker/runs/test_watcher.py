@@ -11,7 +11,7 @@ from graphfence.checker.report.text import render_text
 from graphfence.checker.runs import watcher as watching
 from graphfence.checker.runs.channel import Inbox, Outbox
 from graphfence.checker.runs.folder import Folder
-from graphfence.checker.runs.settings import Settings
+from graphfence.checker.runs.settings import Settings, Waits
 
 LINES = {"grads": 1, "loss": 2, "stop": 3}
 
@@ -68,11 +68,10 @@ def test_a_known_mismatch_hides_no_later_one():
 
 
 @pytest.mark.parametrize("other", [["stop"], []])
-def test_ranks_that_hang_after_an_ignored_fault_are_stopped_with_no_verdict(other, monkeypatch):
-    monkeypatch.setattr(watching, "_HANG_SECONDS", 0)
+def test_ranks_that_hang_after_an_ignored_fault_are_stopped_with_no_verdict(other):
     ignored = ("rank-mismatch", "deadlock")
     last = [(0, Stuck(((0,),))), (1, Ended())]
-    watcher = watched(["grads"], other, last=last, ignored=ignored)
+    watcher = watched(["grads"], other, last=last, ignored=ignored, waits=Waits(hang=0))
     assert [watcher.poll(), watcher.poll()] == [False, True]
     judged = report(watcher, ignored=ignored)
     assert judged.verdict == "incomplete" and "hung" in judged.incomplete[0]

@@ -7,8 +7,8 @@ from rank_pool import DEVICES, on_ranks
 from torch.distributed import _functional_collectives as functional
 
 from graphfence.checker.runs.checking import checked_block
+from graphfence.checker.runs.observer import Window
 from graphfence.checker.runs.settings import Settings
-from graphfence.checker.runs.window import Window
 from graphfence.checker.tracing.tracer import Tracer
 
 

@@ -1,4 +1,4 @@
-"""What is remembered of an access, and of a collective until it is over."""
+"""What the detector remembers of an access, and of a collective until it is over."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -7,7 +7,7 @@ from graphfence.checker.analysis.events import Launch, Use
 from graphfence.checker.analysis.findings import Location, Site
 from graphfence.checker.analysis.order import Lane
 
-# The ops in place that do not depend on what they replace.
+# The in-place ops whose result does not depend on the values that they replace.
 _OVERWRITES = frozenset(
     f"{prefix}{name}_"
     for prefix in ("", "_foreach_")
@@ -20,7 +20,11 @@ _OVERWRITES = frozenset(
 
 @dataclass(slots=True, eq=False)
 class Flight:
-    """A collective. `blamed` once it is party to a race: what else hits it has the same cause."""
+    """A collective that has been launched.
+
+    It is `blamed` once it is part of a race, and whatever else hits it is then taken to have the
+    same cause. `causes` has the keys of the findings that name it, which get its wait added.
+    """
 
     launch: Launch
     lane: Lane
@@ -30,12 +34,17 @@ class Flight:
     wait: Site | None = None
     waited_on_stream: bool = False
     blamed: bool = False
-    cause: object = None
+    is_reported: bool = False
+    causes: tuple[object, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
 class Access:
-    """`freed` once the allocation is gone; `void` once the allocator vouches that it is over."""
+    """One read or write, at a tick of its lane.
+
+    It is `freed` once its allocation is gone, `void` once the allocator guarantees that it is over,
+    and `raced` once a later access has been found to race with it.
+    """
 
     use: Use
     name: str
@@ -47,6 +56,7 @@ class Access:
     replay: Location | None = None
     freed: bool = False
     void: bool = False
+    raced: bool = False
 
     @property
     def updates(self) -> bool:

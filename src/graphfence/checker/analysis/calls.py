@@ -14,7 +14,8 @@ class Call(NamedTuple):
     `form` is the text that all members must agree on, and `layout` the order of the dimensions in
     memory. `peer` is the other end of a send or recv (None: any). `sends` and `recvs` are an
     all-to-all's elements for each member. `after` has the tokens of the rank's earlier calls that
-    its stream holds this one behind. `terms` has parts of the form by name.
+    its stream holds this one behind. `terms` has parts of the form by name. `module` is the module
+    that FSDP launches it for.
     """
 
     token: int
@@ -33,6 +34,11 @@ class Call(NamedTuple):
     recvs: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     terms: tuple[tuple[str, str], ...] = ()
+    module: str = ""
+
+    @property
+    def described(self) -> str:
+        return f"{self.shown} for {self.module}" if self.module else self.shown
 
 
 class Made(NamedTuple):
@@ -63,6 +69,12 @@ class Stuck(NamedTuple):
     threads: tuple[tuple[int, ...], ...]
 
 
+class Dropped(NamedTuple):
+    """The handle of this send or recv was dropped with no wait, which cancels it on Gloo."""
+
+    token: int
+
+
 class Left(NamedTuple):
     """The rank is destroying a group, and will launch nothing more on it."""
 
@@ -82,20 +94,20 @@ class Outlasting(NamedTuple):
 
 
 class Used(NamedTuple):
-    """A copy that a collective filled was read. `path` stands for the launch's call stack."""
+    """New values in a copy were read. `path` stands for the call stack that wrote them."""
 
     path: int
 
 
 class Unused(NamedTuple):
-    """Such a copy was dropped unread, which is this finding unless any rank says `Used`."""
+    """Such a copy was dropped unread. The finding stands unless a rank says `Used` for its path."""
 
-    path: int
+    path: int | None
     finding: Finding
 
 
 class Replicas(NamedTuple):
-    """An optimizer's parameters before its first step. `origins` are their broadcasts' lines."""
+    """An optimizer's parameters before its first step, with the lines that broadcast them."""
 
     optimizer: int
     names: tuple[str, ...]
@@ -105,13 +117,27 @@ class Replicas(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """Digests of those parameters right after a step, and before the next or at the end."""
+    """Digests of those parameters right `after` a step, and `later`, before the next or at the end.
+
+    `forwards` has the lines that used them before the step, and `forward_indices` each one's own.
+    """
 
     optimizer: int
     step: int
     after: tuple[int, ...]
     later: tuple[int, ...]
     site: Site
+    forwards: tuple[Location, ...] = ()
+    forward_indices: tuple[int | None, ...] = ()
+
+
+class Probed(NamedTuple):
+    """The digest of the parameter with this index, between the given step and the next."""
+
+    optimizer: int
+    step: int
+    parameter: int
+    digest: int
 
 
 Record = (
@@ -120,6 +146,7 @@ Record = (
     | Captured
     | Replayed
     | Stuck
+    | Dropped
     | Left
     | Ended
     | Outlasting
@@ -127,4 +154,5 @@ Record = (
     | Unused
     | Replicas
     | Stepped
+    | Probed
 )

@@ -10,9 +10,10 @@ from typing import Any
 from graphfence.checker.analysis import events as ev
 from graphfence.checker.analysis import verdicts
 from graphfence.checker.analysis.accesses import Access, Flight, share_bytes
-from graphfence.checker.analysis.calls import Record
+from graphfence.checker.analysis.calls import Dropped, Record
 from graphfence.checker.analysis.escapes import Escapes
 from graphfence.checker.analysis.findings import Finding, Location, Site, Span
+from graphfence.checker.analysis.gathers import Gathers
 from graphfence.checker.analysis.ledger import Ledger
 from graphfence.checker.analysis.leftovers import Leftovers
 from graphfence.checker.analysis.memory import Memory
@@ -38,6 +39,17 @@ class Scope:
     flights: list[Flight] = field(default_factory=list)
 
 
+@dataclass(frozen=True, slots=True)
+class _Watched:
+    """The union of some host storages, without the cost of building it after every event."""
+
+    spaces: set[ev.Space]
+    tables: list[Any]
+
+    def __contains__(self, space: object) -> bool:
+        return space in self.spaces or any((space, 0) in table for table in self.tables)
+
+
 class Detector:
     """Two overlapping accesses, one a write, with no path between them, are a race."""
 
@@ -50,7 +62,9 @@ class Detector:
         self.rank = rank
         self.ledger = Ledger(on_finding)
         self.graphs = Staleness(self.ledger.add)
-        self.results = Results(publish)
+        self.results, self.gathers = Results(publish), Gathers(publish)
+        self._publish = publish
+        self._capture_lost_history = False
         self._leftovers, self._turns = Leftovers(), Turns()
         self._live = Scope()
         self._captures: dict[int, Scope] = {}
@@ -58,7 +72,7 @@ class Detector:
         self._replays = Replays()
         self._tokens: dict[int, tuple[Scope, Clock]] = {}
         self._flights: dict[int, Flight] = {}
-        self._abandoned: dict[tuple[Location, str], tuple[Flight, int]] = {}
+        self._abandoned: dict[object, tuple[Flight, int]] = {}
         self._unsettled: Clock = {}
         self._lent: set[ev.Space] = set()
         self._enqueued: deque[tuple[int, int, int]] = deque(maxlen=1024)
@@ -81,6 +95,8 @@ class Detector:
             ev.Replay: self._replay,
             ev.DropGraph: self._drop_graph,
             ev.Copied: self.results.copied,
+            ev.Gathering: self.gathers.gathering,
+            ev.Gathered: lambda event: self.gathers.gathered(event, self.rank),
             ev.Rebind: lambda event: self.graphs.rebind(event, self.rank),
             ev.Frozen: self.graphs.freeze,
             ev.Outdated: self.graphs.outdate,
@@ -103,20 +119,23 @@ class Detector:
         pending = [(self._flights[token], 1) for token in tokens]
         lanes = [*self._live.order.threads.values(), *self._live.order.streams.values()]
         for flight, count in [*self._abandoned.values(), *pending]:
-            others = (lane for lane in lanes if lane is not flight.lane)
-            ordered = flight.capture is not None or any(
-                lane.knows(flight.lane.slot, flight.tick) for lane in others
-            )
-            if flight.launch.owed == "wait" or not (ordered and flight.lane.is_stream):
-                self.ledger.never_waited(flight, count)
+            others = [lane for lane in lanes if lane is not flight.lane]
+            end = flight.lane.slot, flight.tick
+            # On a stream, anything that is ordered after the collective is as good as a wait.
+            needs_wait = flight.launch.owed == "wait" or not flight.lane.is_stream
+            is_ordered = flight.capture is not None or any(lane.knows(*end) for lane in others)
+            if needs_wait or not is_ordered:
+                follows = not needs_wait and any(lane.assumes(*end) for lane in others)
+                self.ledger.never_waited(flight, count, follows=follows)
 
     @property
     def lost_history(self) -> bool:
-        """Whether an access went unchecked against history that had been dropped for its size."""
-        return self._live.memory.lost_history or self._replays.lost_history
+        """Whether something could have raced with history that had been dropped for its size."""
+        parts = (self._live.memory, self._replays, self._turns)
+        return self._capture_lost_history or any(part.lost_history for part in parts)
 
-    def at_stake(self, thread: str) -> set[ev.Space]:
-        """With this one thread and no stream, the host storages whose accesses still matter."""
+    def at_stake(self, thread: str) -> "set[ev.Space] | _Watched":
+        """With only this thread and no stream: the host storages whose accesses still matter."""
         lane = self._live.order.lane(thread, None)
         while self._unsettled:
             slot, tick = self._unsettled.popitem()
@@ -125,8 +144,19 @@ class Detector:
                 break
         else:
             self._lent = set()
-        watched = (*self.results.copies, *self.results.originals, *self._leftovers.watched)
-        return self._lent.union(space for space, _ in watched) if watched else self._lent
+        results, gathers = self.results, self.gathers
+        tables = (results.copies, results.originals, gathers.copies, gathers.originals)
+        watched = [table for table in (*tables, self._leftovers.watched) if table]
+        return _Watched(self._lent, watched) if watched else self._lent
+
+    def unread(self) -> set[ev.Allocation]:
+        """The copies whose new values nothing has read yet."""
+        return {*self.results.copies, *self.gathers.unread()}
+
+    def settle_unread(self, held: Collection[ev.Allocation]) -> None:
+        """Later reads will not be seen. The program may still read the copies that are `held`."""
+        self.results.finish(held)
+        self.gathers.finish(held)
 
     def capture_on(self, stream: str) -> int | None:
         return self._capturing.get(stream, self._live).graph
@@ -186,6 +216,8 @@ class Detector:
             self.graphs.capture(scope.graph, access)
         if self.results.copies or self.results.originals:
             self.results.touch(access)
+        if self.gathers.copies or self.gathers.originals:
+            self.gathers.touch(access)
         if self._leftovers.watched:
             self._add(self._leftovers.touch(access))
         for earlier in races:
@@ -198,14 +230,18 @@ class Detector:
         if verdict is None:
             return
         finding, flight = verdict
-        self.ledger.add(finding, flight)
+        follows = later.lane.assumes(earlier.lane.slot, earlier.tick)
+        self.ledger.add(finding, flight, follows=follows)
         if self.ledger.passes_over(finding):
             return
-        if flight is None:
+        if flight is not None:
+            if later.flight is not None:
+                later.flight.blamed = True
+        elif self.ledger.keeps_followers:
+            later.lane.assume_after(earlier.lane)
+        else:
             # Go on as if the missing edge were there, so that it is reported once.
             join(later.lane.clock, earlier.lane.clock)
-        elif later.flight is not None:
-            later.flight.blamed = True
 
     def _launch(self, event: ev.Launch) -> None:
         scope, lane = self._enter(event.thread, event.stream)
@@ -236,7 +272,8 @@ class Detector:
         if event.spoils:
             self._leftovers.leave(flight)
         self._flights[event.token] = flight
-        self._tokens[event.token] = scope, dict(lane.clock)
+        # A collective's own lane takes no further step, so its clock needs no copy.
+        self._tokens[event.token] = scope, lane.clock if event.backend else dict(lane.clock)
         self.ledger.show(flight)
         if scope is not self._live:
             scope.flights.append(flight)
@@ -286,7 +323,10 @@ class Detector:
         self._tokens.pop(event.token, None)
         flight = self._flights.pop(event.token, None)
         if flight is not None and flight.wait is None:
-            key = flight.launch.location, flight.lane.name
+            launch = flight.launch
+            if launch.name in ("send", "recv") and launch.backend is not None:
+                self._publish(Dropped(launch.token))
+            key = launch.location, launch.location.stack, flight.lane.name
             self._abandoned[key] = flight, self._abandoned.get(key, (flight, 0))[1] + 1
 
     def _start(self, event: ev.Start) -> None:
@@ -316,6 +356,7 @@ class Detector:
         self._lent.discard(event.space)
         self.graphs.deallocate(event, self.rank)
         self.results.deallocate((event.space, event.base))
+        self.gathers.deallocate((event.space, event.base))
         self._leftovers.watched.pop((event.space, event.base), None)
 
     def _gap(self, _: ev.Gap) -> None:
@@ -359,6 +400,7 @@ class Detector:
             self.ledger.add(finding)
         self._replays.footprints[event.graph] = Footprint(scope.accesses)
         self.graphs.end(event.graph, self._replays.footprints[event.graph])
+        self._capture_lost_history |= scope.memory.lost_history
         scope.accesses, scope.flights, scope.memory = [], [], Memory()
         scope.escapes = Escapes()
 
@@ -378,3 +420,4 @@ class Detector:
             self._race(earlier, later)
         self.graphs.replay(event.graph, self._site("replay", event.location, lane, "replay"))
         self.results.replay(self._replays.footprints[event.graph])
+        self.gathers.replay(self._replays.footprints[event.graph])

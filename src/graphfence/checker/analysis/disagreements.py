@@ -1,13 +1,14 @@
-"""Whether the calls of several ranks fit together, and the words for when they do not."""
+"""Decides whether the calls of several ranks fit together, and words the findings if not."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from graphfence.checker.analysis.calls import NEW_GROUP, Call
 from graphfence.checker.analysis.findings import Finding, Site
 from graphfence.checker.analysis.phrases import name_ranks
 
-# By the first of a call's terms in which the ranks differ.
+# The remedy for each term of a call. The first term in which the ranks differ is used.
 _REMEDIES = {
     "reduction": "pass the same reduction on every rank",
     "root": "name the same root on every rank, by its rank in the whole job",
@@ -26,6 +27,8 @@ def differs(rank: int, calls: Mapping[int, Call]) -> bool:
     mine, first = calls[rank], next(iter(calls.values()))
     if (mine.form, mine.layout) != (first.form, first.layout):
         return True
+    if mine.module and len(_modules(calls)) > 1:
+        return True
     return bool(mine.sends) and any(
         _split(calls, rank, other) or _split(calls, other, rank) for other in calls
     )
@@ -37,15 +40,23 @@ def mismatch(calls: Mapping[int, Call]) -> Finding:
         message = f"the ranks of {group} disagree: {_who_does_what(calls)}"
         if all(call.name == NEW_GROUP for call in calls.values()):
             message = f"the ranks make different groups at one turn: {_who_does_what(calls)}"
-        remedy = _remedy(list(calls.values()))
+        aspect, remedy = _difference(list(calls.values()))
+    elif len(_modules(calls)) > 1:
+        message = f"FSDP pairs different modules on the ranks of {group}: {_who_does_what(calls)}"
+        aspect = "module"
+        remedy = (
+            "run the same sharded modules in the same order on every rank: draw a random choice of "
+            "layers from one seed, or shard only a module that contains all the choices"
+        )
     elif len({call.layout for call in calls.values()}) > 1:
-        rule = "strided-buffer"
+        rule, aspect = "strided-buffer", "layout"
         message = f"the ranks of {group} order the same elements differently in memory"
         remedy = "pass tensor.contiguous() on every rank"
     else:
         message = next(filter(None, (_split(calls, a, b) for a in calls for b in calls)))
+        aspect = "splits"
         remedy = "exchange the split sizes first, so that each rank expects what it is sent"
-    return _finding(rule, message, _sites(calls), calls, remedy)
+    return replace(_finding(rule, message, _sites(calls), calls, remedy), aspect=aspect)
 
 
 def coalesced(sites: Sequence[Site]) -> Finding:
@@ -60,6 +71,15 @@ def unanswered(calls: Mapping[int, Call], missing: Collection[int]) -> Finding:
     message = f"{_who_does_what(calls)} had no counterpart on {name_ranks(missing)} by the end"
     remedy = "every rank of a group must launch the same collectives, and receive what it is sent"
     return _finding("rank-mismatch", message, _sites(calls), [*calls, *missing], remedy)
+
+
+def cancelled(rank: int, call: Call) -> Finding:
+    message = (
+        f"the handle of this {call.name} is dropped with no wait, which cancels the message, and "
+        "the ranks then hang"
+    )
+    remedy = "keep every handle, also each one of a batch, until its wait() has returned"
+    return _finding("never-waited", message, _sites({rank: call}), [rank], remedy)
 
 
 def deadlock(waits: Mapping[int, tuple[Call, tuple[int, ...]]], finished: set[int]) -> Finding:
@@ -84,15 +104,17 @@ def deadlock(waits: Mapping[int, tuple[Call, tuple[int, ...]]], finished: set[in
     return _finding("deadlock", "; ".join(clauses), _sites(calls), absent.union(calls), remedy)
 
 
-def _remedy(calls: Sequence[Call]) -> str:
+def _difference(calls: Sequence[Call]) -> tuple[str, str]:
+    """Returns the terms in which the calls differ, and the remedy for the first of them."""
     if len({call.name for call in calls} - {"send", "recv"}) > 1:
-        return "every rank of a group must launch the same collectives, in the same order"
+        remedy = "every rank of a group must launch the same collectives, in the same order"
+        return "operation", remedy
     terms = [dict(call.terms) for call in calls]
-    differing = (term for term in _REMEDIES if len({each.get(term) for each in terms}) > 1)
-    remedy = _REMEDIES.get(next(differing, ""), "pass the same arguments on every rank")
+    differing = [term for term in _REMEDIES if len({each.get(term) for each in terms}) > 1]
+    remedy = _REMEDIES[differing[0]] if differing else "pass the same arguments on every rank"
     if calls[0].peer is None and len({call.location for call in calls}) > 1:
         remedy += "; if these lines are not meant to meet, a rank has skipped a call before"
-    return remedy
+    return " ".join(differing), remedy
 
 
 def _split(calls: Mapping[int, Call], sender: int, receiver: int) -> str:
@@ -104,6 +126,10 @@ def _split(calls: Mapping[int, Call], sender: int, receiver: int) -> str:
     return f"rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}"
 
 
+def _modules(calls: Mapping[int, Call]) -> set[str]:
+    return {call.module for call in calls.values() if call.module}
+
+
 def _group(call: Call) -> str:
     return f"group {call.group.partition('@')[0]}"
 
@@ -111,18 +137,18 @@ def _group(call: Call) -> str:
 def _who_does_what(calls: Mapping[int, Call]) -> str:
     alike: dict[str, list[int]] = defaultdict(list)
     for rank, call in sorted(calls.items()):
-        alike[call.shown].append(rank)
+        alike[call.described].append(rank)
     return "; ".join(f"{shown} on {name_ranks(ranks)}" for shown, ranks in alike.items())
 
 
 def _sites(calls: Mapping[int, Call]) -> tuple[Site, ...]:
     alike: dict[object, list[int]] = defaultdict(list)
     for rank, call in sorted(calls.items()):
-        alike[call.location, call.shown, call.layout].append(rank)
+        alike[call.location, call.described, call.layout].append(rank)
     sites = []
     for ranks in alike.values():
         call = calls[ranks[0]]
-        detail = f"{name_ranks(ranks)}: {call.shown}{call.layout and f', {call.layout}'}"
+        detail = f"{name_ranks(ranks)}: {call.described}{call.layout and f', {call.layout}'}"
         sites.append(Site("launch", call.location, ranks[0], call.lane, call.at, detail, call.name))
     return tuple(sites)
 

@@ -86,6 +86,21 @@ class Copied(NamedTuple):
     originals: tuple[Allocation, ...]
 
 
+class Gathering(NamedTuple):
+    """DTensor begins to redistribute this shard, for a view or an in-place op."""
+
+    shard: Allocation
+
+
+class Gathered(NamedTuple):
+    """The redistribution is over. `op` gets `copy` in place of the shard, if a copy was made."""
+
+    thread: str
+    op: str
+    shard: Allocation
+    copy: Use | None
+
+
 class Wait(NamedTuple):
     thread: str
     stream: str | None
@@ -242,6 +257,8 @@ Event = (
     | Replay
     | DropGraph
     | Copied
+    | Gathering
+    | Gathered
     | Rebind
     | Frozen
     | Outdated

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
-# What is hazardous and not certain.
+# These rules are hazards that are not certain faults. They fail a run only with --strict.
 WARNINGS = ("unordered-launch", "reduce-leftover")
 RULES = (
     "use-before-wait",
@@ -20,10 +21,17 @@ RULES = (
     "stale-graph",
     "overlapping-buffers",
     "lost-result",
+    "lost-write",
     "hidden-write",
     "replica-drift",
     *WARNINGS,
 )
+# Under these rules a correct helper gets a finding from what its caller passes or leaves out.
+_CALLERS_FAULT = (
+    *("never-waited", "rank-mismatch", "deadlock", "strided-buffer", "overlapping-buffers"),
+    *("lost-result", "lost-write", "replica-drift"),
+)
+_LIBRARY_CALLERS = 3
 
 _IGNORE = re.compile(r"#\s*graphfence:\s*ignore\[([^\]]*)\]")
 
@@ -121,8 +129,12 @@ class Column(NamedTuple):
 class Finding:
     """One cause, however often it was hit. `counts` has an entry for each of `ranks`.
 
-    `tests` are those that hit it, and `history` is what led to a fault across ranks. The
-    `fingerprint` is given when the ranks' reports are merged.
+    `tests` are the tests that hit it, and `history` shows what led to a fault across ranks.
+
+    The last four fields serve baselines. `aspect` says what differs between the ranks, in words
+    that do not depend on their number. A finding `follows` if it is reported only when an earlier
+    one is in the baseline, such as a second access to a collective that has already raced.
+    `fingerprint` names the cause and `entry` the variant; both are set when reports are merged.
     """
 
     rule: str
@@ -134,12 +146,15 @@ class Finding:
     buffer: Buffer | None = None
     tests: tuple[str, ...] = ()
     history: tuple[Column, ...] = ()
+    aspect: str = ""
+    follows: bool = False
     fingerprint: str = ""
+    entry: str = ""
 
     @property
     def parties(self) -> list[Site]:
-        """The wait is only context."""
-        return [site for site in self.sites if site.role != "wait"] or list(self.sites)
+        """The sites that are at fault. A wait, or a replica's use, is shown only for context."""
+        return [site for site in self.sites if site.role not in ("wait", "use")] or list(self.sites)
 
     @property
     def cause(self) -> tuple[object, ...]:
@@ -149,6 +164,24 @@ class Finding:
         """
         origins = frozenset(site.origin[:2] for site in self.parties)
         return self.rule, origins, self.silenced
+
+    @property
+    def callers(self) -> list[tuple[Frame, ...]]:
+        """The call stacks that a baseline tells apart: the user's frames and a few of libraries."""
+        if self.rule not in _CALLERS_FAULT:
+            return []
+        stacks = []
+        for site in self.parties:
+            frames = [frame for frame in site.location.stack if frame.kind != "base"]
+            # Library frames outside the user's are those of a launcher or of pytest.
+            inner = takewhile(lambda frame: frame.kind == "library", frames[:_LIBRARY_CALLERS])
+            stacks.append((*inner, *(frame for frame in frames if frame.kind == "user")))
+        return stacks
+
+    @property
+    def variant(self) -> tuple[object, ...]:
+        """The cause, with the way it was reached. A baseline accepts each variant separately."""
+        return self.cause, frozenset(self.callers), self.aspect
 
     @property
     def silenced(self) -> bool:

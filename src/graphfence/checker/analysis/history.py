@@ -45,7 +45,7 @@ class History:
             if call is None:
                 return ""
             group = f" on group {call.group.partition('@')[0]}" * (len(groups) > 1)
-            return f"{call.shown}{group} at {place(call.location)}"
+            return f"{call.described}{group} at {place(call.location)}"
 
         def agree(number: int) -> bool:
             calls = [launches.get(number) for launches in ranks.values()]

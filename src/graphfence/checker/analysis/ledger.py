@@ -1,4 +1,4 @@
-"""What one rank has to show for its run: findings, once per cause, and a bounded timeline."""
+"""One rank's results: its findings, once per variant, and a bounded timeline."""
 
 from collections import deque
 from collections.abc import Callable, Collection
@@ -9,49 +9,69 @@ from graphfence.checker.analysis.accesses import Flight
 from graphfence.checker.analysis.findings import WARNINGS, Buffer, Finding, Location, Site, Span
 
 SPANS_AT_EACH_END = 150
-# Locations are as many as the lines of the program, unless it generates code without end.
+# There are as many locations as the program has lines, unless it generates code without end.
 _WAIT_SITES = 4096
 TESTS_NAMED = 20
 
 
 class Ledger:
-    """A run may set the `ignored` rules, and the functions that know what the events do not."""
+    """Collects findings. A run sets the public attributes to what the events cannot tell.
+
+    With `keeps_followers`, findings that only follow from an earlier one are kept too, so that a
+    baseline that holds the earlier one does not hide them.
+    """
 
     def __init__(self, on_finding: Callable[[Finding], None]) -> None:
         self.findings: dict[object, Finding] = {}
         self.wait_sites: dict[Location, Site] = {}
         self.ignored: Collection[str] = ()
+        self.keeps_followers = False
         self.name_of: Callable[[Buffer], str] = lambda _: ""
         self.test_at: Callable[[float], str] = lambda _: ""
         self.is_checked_at: Callable[[float], bool] = lambda _: True
         self._on_finding = on_finding
         self._blamed: dict[object, Flight] = {}
+        self._raced_launches: set[Location] = set()
         self._first: list[Flight | Span] = []
         self._latest: deque[Flight | Span] = deque(maxlen=SPANS_AT_EACH_END)
 
-    def add(self, finding: Finding, flight: Flight | None = None) -> None:
-        """A collective is blamed for one finding at most, and counts once towards it."""
+    def add(self, finding: Finding, flight: Flight | None = None, *, follows: bool = False) -> None:
+        """Records a hit. A collective is blamed for one finding, and counts once towards it."""
+        if finding.rule in WARNINGS:
+            flight = None
+        follows |= flight is not None and flight.is_reported
+        if follows and not self.keeps_followers:
+            return
         moments = [site.at for site in finding.parties]
         if finding.rule in self.ignored or not any(map(self.is_checked_at, moments)):
             return
-        cause = finding.cause
-        known = self.findings.get(cause)
-        if flight is not None and finding.rule not in WARNINGS:
-            if flight.cause is not None or (flight.blamed and known is None):
-                return
-            if not finding.silenced:
-                flight.blamed, flight.cause = True, cause
-            self._blamed.setdefault(cause, flight)
+        key = finding.variant
+        known = self.findings.get(key)
+        is_new = known is None or known.follows
+        follows |= flight is not None and flight.blamed and is_new
+        if follows and (known is not None or not self.keeps_followers):
+            return
+        if flight is not None and not follows:
+            self._blame(flight, key, finding)
         tests = tuple(filter(None, [self.test_at(max(moments))]))
-        if known is not None:
+        if known is not None and not is_new:
             counts = (known.counts[0] + finding.counts[0],)
             tests = tuple(dict.fromkeys(known.tests + tests))[:TESTS_NAMED]
-            self.findings[cause] = replace(known, counts=counts, tests=tests)
+            self.findings[key] = replace(known, counts=counts, tests=tests)
             return
         if flight is not None and flight.wait is not None:
             finding = _with_wait(finding, flight.wait)
-        finding = self.findings[cause] = replace(self._named(finding), tests=tests)
+        elif flight is not None and follows:
+            flight.causes += (key,)
+        finding = self.findings[key] = replace(self._named(finding), tests=tests, follows=follows)
         self._on_finding(finding)
+
+    def _blame(self, flight: Flight, key: object, finding: Finding) -> None:
+        if not finding.silenced:
+            flight.blamed = flight.is_reported = True
+            flight.causes += (key,)
+        if self._blamed.setdefault(key, flight) is flight:
+            self._raced_launches.add(flight.launch.location)
 
     def passes_over(self, finding: Finding) -> bool:
         """Whether the user will not hear of it, so that it must hide no other finding."""
@@ -66,15 +86,14 @@ class Ledger:
     def waited(self, flight: Flight, wait: Site) -> None:
         if len(self.wait_sites) < _WAIT_SITES:
             self.wait_sites[flight.launch.location] = wait
-        if flight.cause is not None:
-            known = self.findings[flight.cause]
-            self.findings[flight.cause] = _with_wait(known, wait)
+        for key in flight.causes:
+            self.findings[key] = _with_wait(self.findings[key], wait)
 
-    def never_waited(self, flight: Flight, count: int) -> None:
-        """A missing wait that has already shown as a race is not reported again."""
-        raced = (blamed.launch.location for blamed in self._blamed.values())
-        if not flight.blamed and flight.launch.location not in raced:
-            self.add(verdicts.never_waited(flight, count))
+    def never_waited(self, flight: Flight, count: int, *, follows: bool) -> None:
+        """A missing wait that has already shown as a race only follows from that race."""
+        follows |= flight.blamed or flight.launch.location in self._raced_launches
+        if self.keeps_followers or not follows:
+            self.add(verdicts.never_waited(flight.site, flight.launch.owed, count), follows=follows)
 
     def show(self, item: Flight | Span) -> None:
         (self._first if len(self._first) < SPANS_AT_EACH_END else self._latest).append(item)

@@ -1,17 +1,19 @@
 """Compares the launches of all ranks, and finds the first mismatch or deadlock."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from graphfence.checker.analysis import disagreements
 from graphfence.checker.analysis.calls import (
     Call,
     Captured,
+    Dropped,
     Ended,
     Left,
     Made,
     Outlasting,
+    Probed,
     Record,
     Replayed,
     Replicas,
@@ -26,6 +28,7 @@ from graphfence.checker.analysis.results import Losses
 
 # These cannot end on one rank before all have begun. NCCL may buffer the others.
 _NEEDS_ALL = ("all_", "reduce_scatter", "barrier")
+_RECENT_MESSAGES = 4096
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +49,10 @@ class Meeting:
 
 
 class Matcher:
-    """Holds only the meetings that are not over yet."""
+    """Pairs up the ranks' calls, and keeps only the meetings that are not over yet.
+
+    The ranks go on past a fault that `excused` accepts, which is then kept in `silenced`.
+    """
 
     def __init__(self, excused: Callable[[Finding], bool] = lambda f: f.silenced) -> None:
         self._excused = excused
@@ -55,7 +61,11 @@ class Matcher:
         self.silenced: dict[object, Finding] = {}
         self._launched: Counter[tuple[int, str, tuple[int, ...]]] = Counter()
         self._collectives: dict[tuple[str, tuple[int, ...], int], Meeting] = {}
-        self._messages: dict[tuple[str, int, int], list[Meeting]] = defaultdict(list)
+        # Unpaired messages by group, receiver and tag, and then by operation and sender.
+        self._messages: dict[tuple[str, int, int], dict[tuple[str, int | None], deque[Meeting]]]
+        self._messages = defaultdict(dict)
+        self._recent_messages: dict[tuple[int, int], Call] = {}
+        self._cancelled: dict[tuple[int, str, int | None], Call] = {}
         self._any_source: set[tuple[str, int, int]] = set()
         self._open: dict[Meeting, None] = {}
         self._by_token: dict[tuple[int, int], list[Meeting]] = {}
@@ -64,7 +74,7 @@ class Matcher:
         self._disputed: Meeting | None = None
         self._made: dict[tuple[str, str], Meeting] = {}
         self._outlasting: dict[int, tuple[int, ...]] = {}
-        self._losses, self._drifts = Losses(), Drifts()
+        self._losses, self.drifts = Losses(), Drifts()
 
     def add(self, rank: int, record: Record) -> None:
         match record:
@@ -77,27 +87,30 @@ class Matcher:
             case Captured(graph):
                 self._graphs.pop((rank, graph), None)
             case Replayed(graph, token):
-                for call in self._graphs[rank, graph]:
-                    self._join(rank, call._replace(token=token))
+                for captured in self._graphs[rank, graph]:
+                    self._join(rank, captured._replace(token=token))
             case Stuck(threads) if threads:
                 self.stuck[rank] = record
             case Stuck():
                 self.stuck.pop(rank, None)
+            case Dropped(token):
+                if (call := self._recent_messages.get((rank, token))) is not None:
+                    self._cancelled.setdefault((rank, call.group, call.peer), call)
             case Left(group):
                 self._left.add((rank, group))
             case Outlasting(tokens):
                 self._outlasting[rank] = tokens
             case Used() | Unused():
                 self._losses.add(record)
-            case Replicas() | Stepped():
-                self._drifts.add(rank, record)
+            case Replicas() | Stepped() | Probed():
+                self.drifts.add(rank, record)
             case Ended():
                 self.ended.setdefault(rank, record)
                 self.stuck.pop(rank, None)
 
     def findings(self) -> list[Finding]:
         """The faults across ranks that the ranks go on past."""
-        return [*self.silenced.values(), *self._losses.findings(), *self._drifts.findings()]
+        return [*self.silenced.values(), *self._losses.findings(), *self.drifts.findings()]
 
     def mismatch(self) -> Finding | None:
         """The first disagreement. It names more ranks as they arrive."""
@@ -120,17 +133,53 @@ class Matcher:
         return disagreements.deadlock(waits, gone) if waits else None
 
     def unmatched(self) -> Finding | None:
-        """The first call that can have no counterpart, whether or not its rank is blocked yet."""
+        """The first call that can have no counterpart. One that is not excused comes first."""
+        first = None
+        for finding in self.all_unmatched():
+            if not self._excused(finding):
+                return finding
+            first = first or finding
+        return first
+
+    def all_unmatched(self) -> Iterator[Finding]:
+        """Yields a finding for each call stack whose calls can have no counterpart."""
+        if not (self.ended or self._left):
+            return
+        stacks: set[object] = set()
         for meeting in self._open:
             gone = self._gone(meeting)
             if not gone.isdisjoint(self._outlasting) and self._may_meet_outside(meeting):
                 continue
-            if len(meeting.calls) + len(set(meeting.missing) - gone) < meeting.size:
-                if self._finished().issuperset(meeting.calls):
-                    return disagreements.unanswered(meeting.calls, gone)
+            if len(meeting.calls) + len(set(meeting.missing) - gone) >= meeting.size:
+                continue
+            key = frozenset((each.location, each.location.stack) for each in meeting.calls.values())
+            if key in stacks:
+                continue
+            stacks.add(key)
+            if self._finished().issuperset(meeting.calls):
+                yield disagreements.unanswered(meeting.calls, gone)
+            else:
                 waits = {rank: self._described(rank, meeting) for rank in meeting.calls}
-                return disagreements.deadlock(waits, gone)
+                yield disagreements.deadlock(waits, gone)
+
+    def cancelled(self) -> Finding | None:
+        """A message that lost its handle, if its two ranks now hang on a message between them."""
+        if any(ended.error for ended in self.ended.values()):
+            # An exception drops handles as it unwinds.
+            return None
+        for (rank, group, peer), call in sorted(self._cancelled.items(), key=lambda x: x[0][0]):
+            ends = set(call.members) if peer is None else {rank, peer}
+            if ends <= self.stuck.keys() | self.ended.keys() and any(
+                awaited.group == group and awaited.peer in (*ends, None)
+                for end in ends
+                for awaited in self._awaited_messages(end)
+            ):
+                return disagreements.cancelled(rank, call)
         return None
+
+    def _awaited_messages(self, rank: int) -> Iterator[Call]:
+        for tokens in self.stuck.get(rank, Stuck(())).threads:
+            yield from filter(None, (self._recent_messages.get((rank, token)) for token in tokens))
 
     def retire(self) -> None:
         """Forgets the meetings that every member has reached."""
@@ -187,7 +236,7 @@ class Matcher:
         if self._disputed is None and disagreements.differs(rank, meeting.calls):
             finding = disagreements.mismatch(meeting.calls)
             if self._excused(finding):
-                self.silenced[finding.cause] = finding
+                self.silenced[finding.variant] = finding
             else:
                 self._disputed = meeting
 
@@ -206,15 +255,19 @@ class Matcher:
         if call.peer is None:
             # Which message such a recv takes is not known, so from here on they are only counted.
             self._any_source.add(key)
+        self._recent_messages[rank, call.token] = call
+        if len(self._recent_messages) > _RECENT_MESSAGES * len(call.members):
+            del self._recent_messages[next(iter(self._recent_messages))]
         loose, waiting = key in self._any_source, self._messages[key]
-        for meeting in waiting:
-            ((other, first),) = meeting.calls.items()
-            if first.name != call.name and (loose or (other, first.peer) == (call.peer, rank)):
-                waiting.remove(meeting)
-                break
+        sender, other = (rank, "recv") if call.name == "send" else (call.peer, "send")
+        fitting = (each for each in waiting if each[0] == other and (loose or each[1] == sender))
+        if (queue := next(fitting, None)) is not None:
+            meeting = waiting[queue].popleft()
+            if not waiting[queue]:
+                del waiting[queue]
         else:
             meeting = Meeting(call.members if call.peer is None else (rank, call.peer), 2)
-            waiting.append(meeting)
+            waiting.setdefault((call.name, sender), deque()).append(meeting)
         if not waiting:
             del self._messages[key]
         meeting.calls[rank] = call

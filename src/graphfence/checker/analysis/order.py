@@ -6,7 +6,8 @@ from itertools import count
 
 from graphfence.checker.analysis.events import shown
 
-# Slot -> the latest tick of that slot that is known to be over.
+# For each slot, the latest tick that is known to be over. The key `~slot` has the latest tick that
+# is only assumed to be, because the missing edge has been reported as a race.
 Clock = dict[int, int]
 _SPARE_LANES = 4096
 
@@ -36,6 +37,14 @@ class Lane:
 
     def knows(self, slot: int, tick: int) -> bool:
         return self.clock.get(slot, 0) >= tick
+
+    def assume_after(self, other: "Lane") -> None:
+        for slot, tick in list(other.clock.items()):
+            key = min(slot, ~slot)
+            self.clock[key] = max(self.clock.get(key, 0), tick)
+
+    def assumes(self, slot: int, tick: int) -> bool:
+        return self.knows(~slot, tick)
 
 
 class Order:

@@ -5,10 +5,17 @@ from typing import Literal
 
 from graphfence.checker.analysis.findings import Finding, Span
 
+# What a rank notes under --replicas if it took no step. Merging drops it if another rank did.
+NO_STEPS = "that no replica drifted, since no optimizer took a step"
+
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
-    """How much was seen, summed over ranks; what could not be seen; what was taken on trust."""
+    """How much was seen, summed over ranks, what could not be seen, and what was assumed.
+
+    `optimizer_steps` counts the checked steps of jobs with several ranks, and `uncompared` names
+    the parameters that were not compared across ranks after them.
+    """
 
     collectives: int = 0
     ops: int = 0
@@ -19,6 +26,8 @@ class Coverage:
     streams: int = 0
     unseen: tuple[str, ...] = ()
     trusted: tuple[str, ...] = ()
+    optimizer_steps: int = 0
+    uncompared: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,17 +4,20 @@ Each rank makes claims for a parameter. Ranks that make the same claim hold repl
 alone do not make one, since shards and pipeline stages start from the same zeros, ones or seed.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 from zlib import crc32
 
-from graphfence.checker.analysis.calls import Replicas, Stepped
+from graphfence.checker.analysis.calls import Probed, Replicas, Stepped
 from graphfence.checker.analysis.findings import Finding, Site
 from graphfence.checker.analysis.phrases import name_ranks
 
-# How far one rank may be ahead of another, and still be compared with it.
+# How many steps are kept once all ranks have taken them, and how many for a rank that is behind.
 STEPS_KEPT = 256
+_STEPS_AWAITED = 4096
 _NAMED = 3
 
 
@@ -61,7 +64,7 @@ def claims(parameters: Sequence[Parameter], launched: Collection[str]) -> list[t
 
 @dataclass(slots=True)
 class _Drift:
-    """What differs at the earliest step at which anything is known to."""
+    """The parameters, by index, that differ at the earliest step at which any is known to."""
 
     stepped: Stepped
     rank: int
@@ -70,40 +73,96 @@ class _Drift:
     ranks: set[int] = field(default_factory=set)
 
 
+@dataclass(slots=True)
+class _Claim:
+    """The ranks that hold one replica, and for each recent step the ranks by their digests."""
+
+    ranks: set[int] = field(default_factory=set)
+    steps: dict[int, dict[tuple[int, int], set[int]]] = field(default_factory=dict)
+    dropped_step: int = 0
+
+    def trim(self) -> None:
+        if len(self.steps) > STEPS_KEPT:
+            oldest = next(iter(self.steps))
+            is_complete = sum(map(len, self.steps[oldest].values())) >= len(self.ranks)
+            if is_complete or len(self.steps) > _STEPS_AWAITED:
+                del self.steps[oldest]
+                self.dropped_step = oldest
+
+
 class Drifts:
-    """The watcher's side. Replicas that the program evens out before its next step are sound."""
+    """The watcher's side. Replicas that the program evens out before its next step are correct."""
 
     def __init__(self) -> None:
+        self.lost_history = False
         self._began: dict[tuple[int, int], Replicas] = {}
-        self._first: dict[tuple[int, str], dict[int, tuple[int, int, int]]] = {}
+        self._claims: dict[tuple[int, str], _Claim] = defaultdict(_Claim)
         self._drifts: dict[int, _Drift] = {}
+        self._ever_drifted: dict[int, set[str]] = defaultdict(set)
+        # For each optimizer and step, the index and digest of the parameter that each rank probed.
+        self._probes: dict[int, dict[int, dict[int, tuple[int, int]]]] = defaultdict(dict)
 
-    def add(self, rank: int, record: Replicas | Stepped) -> None:
+    def add(self, rank: int, record: Replicas | Stepped | Probed) -> None:
         if isinstance(record, Replicas):
             self._began[rank, record.optimizer] = record
-            return
+            for claim in chain.from_iterable(record.claims):
+                self._claims[record.optimizer, claim].ranks.add(rank)
+        elif isinstance(record, Probed):
+            probes = self._probes[record.optimizer].setdefault(record.step, {})
+            probes[rank] = record.parameter, record.digest
         # The optimizer may be older than the job.
-        if (began := self._began.get((rank, record.optimizer))) is None:
-            return
-        for index, (after, later) in enumerate(zip(record.after, record.later, strict=True)):
-            for claim in began.claims[index]:
-                steps = self._first.setdefault((record.optimizer, claim), {})
-                other, *theirs = steps.setdefault(record.step, (rank, after, later))
-                if len(steps) > STEPS_KEPT:
-                    del steps[next(iter(steps))]
-                if other != rank and after != theirs[0] and later != theirs[1]:
-                    self._note(rank, other, record, began, index)
+        elif (began := self._began.get((rank, record.optimizer))) is not None:
+            self._compare(rank, record, began)
 
     def findings(self) -> list[Finding]:
-        return [_drifted(drift) for drift in self._drifts.values()]
+        return [
+            replace(_drifted(drift), aspect=" ".join(sorted(self._ever_drifted[optimizer])))
+            for optimizer, drift in self._drifts.items()
+            if not self._is_evened_out(drift)
+        ]
 
-    def _note(self, rank: int, other: int, stepped: Stepped, began: Replicas, index: int) -> None:
-        drift = self._drifts.get(stepped.optimizer)
+    def uncompared(self) -> tuple[str, ...]:
+        """The names of the parameters that no other rank is known to hold a replica of."""
+        names = (
+            name
+            for (_, optimizer), began in sorted(self._began.items(), key=lambda item: item[0])
+            for name, claims in zip(began.names, began.claims, strict=True)
+            if all(len(self._claims[optimizer, claim].ranks) < 2 for claim in claims)
+        )
+        return tuple(dict.fromkeys(names))
+
+    def _compare(self, rank: int, stepped: Stepped, began: Replicas) -> None:
+        for index, (after, later) in enumerate(zip(stepped.after, stepped.later, strict=True)):
+            for name in began.claims[index]:
+                claim = self._claims[stepped.optimizer, name]
+                if stepped.step <= claim.dropped_step:
+                    self.lost_history = True
+                    continue
+                by_digests = claim.steps.setdefault(stepped.step, {})
+                alike = by_digests.setdefault((after, later), set())
+                alike.add(rank)
+                for (their_after, their_later), others in by_digests.items():
+                    if after != their_after and later != their_later and others != {rank}:
+                        self._note(rank, alike | others, stepped, index)
+                claim.trim()
+
+    def _note(self, rank: int, ranks: set[int], stepped: Stepped, index: int) -> None:
+        began, drift = self._began[rank, stepped.optimizer], self._drifts.get(stepped.optimizer)
+        self._ever_drifted[stepped.optimizer].add(began.names[index])
         if drift is None or stepped.step < drift.stepped.step:
             drift = self._drifts[stepped.optimizer] = _Drift(stepped, rank, began)
         if stepped.step == drift.stepped.step:
             drift.names[index] = began.names[index]
-            drift.ranks |= {rank, other}
+            drift.ranks |= ranks
+
+    def _is_evened_out(self, drift: _Drift) -> bool:
+        """Whether the ranks drift on purpose and come together again later, as in local SGD."""
+        for step, probes in self._probes[drift.stepped.optimizer].items():
+            if step > drift.stepped.step and drift.ranks <= probes.keys():
+                (index, _), *others = {probes[rank] for rank in drift.ranks}
+                if index in drift.names and not others:
+                    return True
+        return False
 
 
 def _drifted(drift: _Drift) -> Finding:
@@ -111,13 +170,18 @@ def _drifted(drift: _Drift) -> Finding:
     more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     step = replace(drift.stepped.site, detail=f"step {drift.stepped.step}")
     start = drift.began.origins[min(drift.names)] or step.location
+    sites = [Site("start", start, drift.rank, step.lane, drift.began.at, "equal"), step]
+    indices = drift.stepped.forward_indices
+    if indices and (index := indices[min(drift.names)]) is not None:
+        line = drift.stepped.forwards[index]
+        sites.insert(1, replace(step, role="use", location=line, detail=names[0], op=""))
     return Finding(
         "replica-drift",
         tuple(sorted(drift.ranks)),
         (1,) * len(drift.ranks),
         f"{', '.join(names[:_NAMED])}{more} began equal on {name_ranks(drift.ranks)}, and "
         f"differ{'s' * (len(names) == 1)} after step {drift.stepped.step}",
-        (Site("start", start, drift.rank, step.lane, drift.began.at, "equal"), step),
-        "reduce its gradient over these ranks before the step, and give every rank the same "
-        "clipping, learning rate and optimizer state",
+        tuple(sites),
+        "reduce its gradient over these ranks before the step (under DDP, by calling the wrapper "
+        "and not its .module), and give every rank the same clipping, learning rate and state",
     )

@@ -16,7 +16,7 @@ from graphfence.checker.analysis.replays import Footprint
 
 
 def path_to(location: Location) -> int:
-    """The same number on every rank that came to a launch through the same lines."""
+    """Returns a number that is the same on every rank that came through the same lines."""
     lines = [(frame.function, frame.line) for frame in location.stack if frame.kind != "base"]
     return crc32(repr((location.line, lines)).encode())
 
@@ -90,7 +90,7 @@ class Results:
             self._judge(fill)
 
     def finish(self, held: Collection[Allocation]) -> None:
-        """The program may yet read the copies that it holds. Only a handle holds the others."""
+        """Takes the `held` copies for used, as the program may still read them. Drops the rest."""
         for allocation in held:
             if allocation in self.copies:
                 self._use(self.copies[allocation].path)
@@ -126,7 +126,7 @@ class Results:
 
 
 class Losses:
-    """The watcher's side."""
+    """The watcher's side, which hears all ranks before it calls a result or a write lost."""
 
     def __init__(self) -> None:
         self._used: set[int] = set()
@@ -145,4 +145,5 @@ class Losses:
             self._used |= paths if len(paths) > 1 else set()
 
     def findings(self) -> list[Finding]:
-        return [each.finding for each in self._unused if each.path not in self._used]
+        standing = (each.finding for each in self._unused if each.path not in self._used)
+        return list({(each.ranks, each.variant): each for each in standing}.values())

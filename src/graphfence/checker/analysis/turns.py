@@ -23,10 +23,16 @@ class _Turn(NamedTuple):
 
 
 class Turns:
-    """A lock around both launches keeps them apart, and still lets either go first."""
+    """Remembers the latest launch on each channel.
+
+    A lock around two launches does not order them here, because either thread may get it first.
+    """
 
     def __init__(self) -> None:
         self._latest: dict[str, _Turn] = {}
+        # The latest dropped turn for each operation and peer, whatever its tag was.
+        self._dropped: dict[str, _Turn] = {}
+        self.lost_history = False
         # For each lock that a thread holds, what the thread knew before it took the lock.
         self._before: dict[str, dict[int, Clock]] = defaultdict(dict)
 
@@ -49,7 +55,10 @@ class Turns:
         last = self._latest.pop(channel, None)
         self._latest[channel] = _Turn(thread, lane.slot, lane.now, frozenset(held), site)
         if len(self._latest) > _CHANNELS:
-            del self._latest[next(iter(self._latest))]
+            oldest = next(iter(self._latest))
+            self._dropped[_without_tag(oldest)] = self._latest.pop(oldest)
+        if last is None and (dropped := self._dropped.get(_without_tag(channel))):
+            self.lost_history |= not lane.knows(dropped.slot, dropped.tick)
         if last is None or last.thread == thread:
             return None
         past = next((past for lock, past in held.items() if lock in last.locks), lane.clock)
@@ -63,3 +72,7 @@ class Turns:
             "group, in an order that may differ from rank to rank"
         )
         return Finding("unordered-launch", (site.rank,), (1,), message, (last.site, site), remedy)
+
+
+def _without_tag(channel: str) -> str:
+    return channel.rpartition(" ")[0] or channel

@@ -1,4 +1,4 @@
-"""Puts a name, the words and a remedy on what the detector has found within one rank."""
+"""Gives a rule, a message and a remedy to each fault that the detector finds within one rank."""
 
 from graphfence.checker.analysis.accesses import Access, Flight
 from graphfence.checker.analysis.events import Use
@@ -82,12 +82,12 @@ def freed(flight: Flight, owned: Use, free: Site) -> Finding:
     )
 
 
-def never_waited(flight: Flight, count: int) -> Finding:
+def never_waited(launch: Site, owed: str, count: int) -> Finding:
+    message = f"nothing waits for this {launch.op}"
     remedy = "keep the handle, and call its wait() before the buffers are used or dropped"
-    if flight.launch.owed == "wait":
+    if owed == "wait":
         remedy = "pass the output to wait_tensor or call its wait(), or drop the collective"
-    message = f"nothing waits for this {flight.launch.name}"
-    return Finding("never-waited", (flight.site.rank,), (count,), message, (flight.site,), remedy)
+    return Finding("never-waited", (launch.rank,), (count,), message, (launch,), remedy)
 
 
 def crosses_capture(flight: Flight, *others: Site) -> Finding:

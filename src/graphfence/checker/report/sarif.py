@@ -9,6 +9,7 @@ from graphfence.checker.analysis.blame import help_for
 from graphfence.checker.analysis.findings import WARNINGS, Finding, Frame, Site
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.analysis.phrases import installed_as, place
+from graphfence.checker.report.rules import DESCRIPTIONS
 from graphfence.checker.report.text import headline
 
 _SCHEMA = (
@@ -33,12 +34,26 @@ def sarif_fields(report: Report) -> dict[str, Any]:
         ],
     }
     run = {
-        "tool": {"driver": {"name": "graphfence", "rules": [{"id": rule} for rule in rules]}},
+        "tool": {"driver": {"name": "graphfence", "rules": [_rule(rule) for rule in rules]}},
         "invocations": [invocation],
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().removesuffix("/") + "/"}},
         "results": [_result(finding, root, report.strict) for finding in findings],
     }
     return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _rule(name: str) -> dict[str, Any]:
+    fault, effect, remedy = DESCRIPTIONS[name]
+    silencing = f"To silence a finding, put `# graphfence: ignore[{name}]` on one of its lines."
+    return {
+        "id": name,
+        "name": name.title().replace("-", ""),
+        "shortDescription": {"text": fault},
+        "fullDescription": {"text": f"{fault} {effect}"},
+        "help": {"text": f"{remedy} {silencing}", "markdown": f"{remedy}\n\n{silencing}"},
+        "defaultConfiguration": {"level": "warning" if name in WARNINGS else "error"},
+        "properties": {"tags": ["correctness"]},
+    }
 
 
 def _result(finding: Finding, root: Path, strict: bool) -> dict[str, Any]:
@@ -47,6 +62,7 @@ def _result(finding: Finding, root: Path, strict: bool) -> dict[str, Any]:
     main = next((frame for frame in frames if _is_inside(frame, root)), frames[0])
     sites = [f"{site.role}: {place(site.origin)}" for site in finding.sites]
     tests = [f"test: {test}" for test in finding.tests]
+    digest, _, number = finding.fingerprint.partition("-")
     words = [headline(finding), *sites, *tests, f"help: {help_for(finding)}"]
     return {
         "ruleId": finding.rule,
@@ -64,7 +80,12 @@ def _result(finding: Finding, root: Path, strict: bool) -> dict[str, Any]:
             }
             for number, site in enumerate(finding.sites, 1)
         ],
-        "partialFingerprints": {"graphfence/v1": finding.fingerprint},
+        "partialFingerprints": {
+            "graphfence/v1": finding.fingerprint,
+            # GitHub matches alerts across commits by this key alone. Our fingerprint is a hash of
+            # the lines' text, and unlike a hash of one line it tells two faults on it apart.
+            "primaryLocationLineHash": f"{digest}:{number or 1}",
+        },
         "occurrenceCount": sum(finding.counts),
     }
 

@@ -8,7 +8,7 @@ from graphfence.checker.analysis.outcome import Coverage, Report
 from graphfence.checker.analysis.phrases import counted, name_ranks, place
 
 # How many of each are shown. The JSON has all.
-_LIBRARY_FRAMES, _CALLERS, _TESTS = 5, 2, 3
+_LIBRARY_FRAMES, _CALLERS, _TESTS, _PARAMETERS = 5, 2, 3, 6
 Row = tuple[str, str, str]
 
 
@@ -25,6 +25,7 @@ def closing_lines(report: Report) -> list[str]:
     return [
         f"seen {where} {counted(report.ranks, 'rank')}: {_seen(coverage)}",
         *(f"not seen: {what}" for what in coverage.unseen),
+        *_uncompared(coverage.uncompared),
         *(f"taken on trust: {what}" for what in coverage.trusted),
         *(f"incomplete: {reason}" for reason in report.incomplete),
         _verdict(report),
@@ -119,9 +120,16 @@ def _seen(coverage: Coverage) -> str:
         "stream": coverage.streams,
         "CUDA graph": coverage.cuda_graphs,
         "replay": coverage.replays,
+        "optimizer step": coverage.optimizer_steps,
     }
     shown = always | {noun: count for noun, count in if_any.items() if count}
     return ", ".join(counted(count, noun) for noun, count in shown.items())
+
+
+def _uncompared(names: Sequence[str]) -> list[str]:
+    more = f" and {len(names) - _PARAMETERS:,} more" if len(names) > _PARAMETERS else ""
+    listed = ", ".join(names[:_PARAMETERS]) + more
+    return [f"not compared, as no other rank is known to hold a replica: {listed}"] if names else []
 
 
 def _verdict(report: Report) -> str:

@@ -18,16 +18,15 @@ from graphfence.checker.analysis.calls import Record
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.analysis.phrases import name_ranks
 from graphfence.checker.report.merge import merge
-from graphfence.checker.runs.channel import CODEC, Inbox, Outbox
-from graphfence.checker.runs.polling import POLL_SECONDS, within
+from graphfence.checker.runs.channel import CODEC, Found, Inbox, Outbox
 from graphfence.checker.runs.settings import Settings
+from graphfence.checker.runs.supervisor import supervise
+from graphfence.checker.runs.waiting import POLL_SECONDS, Countdown, pauses, within
 from graphfence.checker.runs.watcher import Watcher
 from graphfence.checker.tracing.taps import OWN_THREADS
 from graphfence.compat.groups import default_store
 
-# For a rank that raised to be joined by the others, and for one that is stuck to leave by itself.
-_GRACE_SECONDS = 1.5
-# Between looks at the store while the program runs, each of which takes time from it.
+# The time between polls while the program runs, since each poll takes time from it.
 _BUSY_SECONDS = 0.15
 SILENCE_SECONDS = 30.0
 
@@ -45,6 +44,7 @@ class Block:
         self._verdict: Report | None = None
         self._lost = ""
         self._leaving, self._closed = threading.Event(), False
+        self._judged = threading.Event()
         self._thread = threading.Thread(target=self._serve, name=OWN_THREADS, daemon=True)
 
     def __enter__(self) -> Self:
@@ -57,7 +57,7 @@ class Block:
         self._leaving.set()
         self._thread.join()
 
-    def publish(self, record: Record) -> None:
+    def publish(self, record: Record | Found) -> None:
         if outbox := self._connect():
             self._guarded(outbox.publish, record)
 
@@ -67,7 +67,7 @@ class Block:
             self._guarded(outbox.share, report)
 
     def verdict(self) -> Report:
-        """The report of all ranks, for which this one waits as long as they show signs of life."""
+        """Returns the report of all ranks. It waits for as long as their heartbeats go on."""
         self._leaving.set()
         if self._store is not None:
             self._guarded(self._await_verdict, self._store)
@@ -98,8 +98,7 @@ class Block:
 
     def _await_verdict(self, store: dist.Store) -> None:
         beats: dict[int, tuple[int, float]] = {}
-        while self._verdict is None and not self._lost:
-            time.sleep(POLL_SECONDS)
+        while not (self._lost or self._judged.wait(_BUSY_SECONDS)):
             now = time.monotonic()
             for rank in range(self._ranks):
                 beat = store.add(f"beat/{rank}", 0)
@@ -115,35 +114,42 @@ class Block:
                 self._connect()
             time.sleep(POLL_SECONDS)
         if self._store is not None:
-            self._guarded(self._converse, self._store)
+            self._guarded(self._reach_verdict, self._store)
 
-    def _converse(self, store: dist.Store) -> None:
-        inbox = Inbox(store, self._ranks)
+    def _reach_verdict(self, store: dist.Store) -> None:
+        inbox, grace = Inbox(store, self._ranks), self._settings.waits.after_failure
         watcher = Watcher(inbox, self._settings) if self._rank == 0 else None
-        deadline = float("inf")
-        while not store.check(["verdict"]):
-            if self._closed:
-                return
+        after_failure, coming = Countdown(grace), pauses()
+
+        def is_over() -> bool:
             store.add(f"beat/{self._rank}", 1)
-            if watcher is not None:
-                fatal = watcher.poll()
-                if any(ended.error for ended in watcher.matcher.ended.values()):
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-                if fatal or watcher.all_ended or time.monotonic() > deadline:
-                    store.set("verdict", CODEC.dumps(_conclusion(watcher, inbox)))
-                    break
+            if watcher is None:
+                return store.check(["verdict"])
+            if any(ended.error for ended in watcher.matcher.ended.values()):
+                after_failure.start()
+            return watcher.all_ended or after_failure.is_over
+
+        def pause() -> None:
             if self._leaving.wait(_BUSY_SECONDS):
-                time.sleep(POLL_SECONDS)
+                time.sleep(next(coming))
+
+        def stop_reason() -> str:
+            return "the block was left" if self._closed else ""
+
+        polled = [] if watcher is None else [watcher]
+        if supervise(*polled, is_over=is_over, stop_reason=stop_reason, pause=pause):
+            return
+        if watcher is not None:
+            store.set("verdict", CODEC.dumps(_conclusion(watcher, inbox)))
         stop, report = CODEC.loads(store.get("verdict"))
         store.add("read", 1)
-        # Rank 0 may be the store's server, and must not leave before all have read it.
-        if watcher is not None and within(
-            _GRACE_SECONDS, lambda: store.add("read", 0) == self._ranks
-        ):
+        # Rank 0 may be the store's server, and must not leave before all ranks have the verdict.
+        if watcher is not None and within(grace, lambda: store.add("read", 0) == self._ranks):
             inbox.clear()
             store.delete_key("verdict")
         self._verdict = report = self._settings.judge(report)
-        if stop and not within(_GRACE_SECONDS, self._leaving.is_set):
+        self._judged.set()
+        if stop and not self._leaving.wait(grace):
             self._abandon(report, self._rank == 0)
             # The launcher stops all ranks when one exits, so rank 0 gets time to print.
             time.sleep(0.3)

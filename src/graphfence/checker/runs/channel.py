@@ -6,6 +6,7 @@ is one write, so what a rank has published outlives the rank.
 
 import _thread
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from graphfence.checker.analysis.calls import Call, Record
@@ -48,9 +49,15 @@ class Testing(NamedTuple):
     name: str
 
 
+class Found(NamedTuple):
+    """A new finding, sent ahead of the rank's next report, because the fault may kill the rank."""
+
+    finding: Finding
+
+
 Message = Record | Joined | Testing
 _PARTS = (Report, Coverage, Finding, Site, Span, Location, Frame, Buffer, Column)
-CODEC = Codec([*get_args(Message), _Place, *_PARTS])
+CODEC = Codec([*get_args(Message), Found, _Place, *_PARTS])
 
 
 class Outbox:
@@ -60,7 +67,7 @@ class Outbox:
         self._written = 0
         self._places: dict[int, _Place] = {}
 
-    def publish(self, record: Message) -> None:
+    def publish(self, record: Message | Found) -> None:
         with self._lock:
             if isinstance(record, Call):
                 number = self._number(record.location)
@@ -75,7 +82,7 @@ class Outbox:
             self._append(self._places[id(location)])
         return self._places[id(location)].number
 
-    def _append(self, record: Message | _Place) -> None:
+    def _append(self, record: Message | Found | _Place) -> None:
         line = CODEC.dumps(record)
         append(self._store, _page_key(self._rank, self._written), line)
         self._written += 1
@@ -96,6 +103,7 @@ class Inbox:
         self._store, self.ranks = store, ranks
         self._read = [0] * ranks
         self._places: dict[tuple[int, object], Location] = {}
+        self._found: list[list[Finding]] = [[] for _ in range(ranks)]
 
     def poll(self) -> Iterator[tuple[int, Message]]:
         """The new records. Ranks take turns by the page, so that none runs far ahead."""
@@ -109,6 +117,8 @@ class Inbox:
                     record = CODEC.loads(line)
                     if isinstance(record, _Place):
                         self._places[rank, record.number] = record.location
+                    elif isinstance(record, Found):
+                        self._found[rank].append(record.finding)
                     elif isinstance(record, Call):
                         yield rank, record._replace(location=self._places[rank, record.location])
                     else:
@@ -119,8 +129,16 @@ class Inbox:
                     behind.remove(rank)
 
     def reports(self) -> list[Report]:
-        keys = [_report_key(rank) for rank in range(self.ranks)]
-        return [CODEC.loads(self._store.get(key)) for key in keys if self._store.check([key])]
+        """Each rank's latest report, with the findings that it has made since."""
+        reports = []
+        for rank, found in enumerate(self._found):
+            key = _report_key(rank)
+            report = CODEC.loads(self._store.get(key)) if self._store.check([key]) else Report(1)
+            reported = {(finding.variant, finding.follows) for finding in report.findings}
+            reported |= {(variant, True) for variant, _ in reported}
+            later = (each for each in found if (each.variant, each.follows) not in reported)
+            reports.append(replace(report, findings=(*report.findings, *later)))
+        return reports
 
     def ask_where(self) -> None:
         self._store.set("where", "")

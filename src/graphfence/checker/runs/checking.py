@@ -43,7 +43,8 @@ def checking(*, replicas: bool = False, strict: bool = False) -> AbstractContext
     they mismatch or deadlock and cannot leave it, the report is printed and the process exits with
     code 1. Inside `graphfence check` or another such block, the outer one does the reporting.
 
-    `replicas` also compares parameters between ranks. With `strict`, a warning raises too.
+    Replicas are compared in each optimizer's first steps, and with `replicas` in all of them. With
+    `strict`, a warning raises too.
     """
     return checked_block(settings=Settings(replicas, strict))
 

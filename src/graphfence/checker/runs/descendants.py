@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from graphfence.checker.runs.polling import within
+from graphfence.checker.runs.waiting import within
 
 
 class Descendants:
-    """With the roots. Those that have been seen stay known when their parent has gone."""
+    """Some root processes and all below them. A process stays known after its parent has gone."""
 
     def __init__(self) -> None:
         self.known: set[psutil.Process] = set()
@@ -46,7 +46,7 @@ def is_alive(process: psutil.Process | None) -> bool:
 
 
 def has_torch(process: psutil.Process) -> bool:
-    """Only Linux tells."""
+    """Whether the process has loaded PyTorch. Only Linux shows this."""
     try:
         return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
     except OSError:
@@ -61,7 +61,7 @@ def command_of(process: psutil.Process | None) -> str:
 
 
 def end(processes: Iterable[psutil.Process], grace: float) -> None:
-    """SIGTERM, and SIGKILL for those that are left after `grace` seconds."""
+    """Sends SIGTERM, and then SIGKILL to the processes that are left after `grace` seconds."""
     left = list(processes)
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         for process in left:

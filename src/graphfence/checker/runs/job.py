@@ -2,8 +2,8 @@
 
 import re
 import sys
-import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from torch.distributed import PrefixStore, Store
@@ -14,21 +14,20 @@ from graphfence.checker.report.merge import merge
 from graphfence.checker.runs.channel import Inbox
 from graphfence.checker.runs.command import check_command
 from graphfence.checker.runs.ending import ANSWER_SECONDS, NO_ANSWER, Ending, positions
-from graphfence.checker.runs.polling import within
 from graphfence.checker.runs.process_tree import ProcessTree
 from graphfence.checker.runs.settings import DEFAULTS, Settings
+from graphfence.checker.runs.supervisor import supervise
 from graphfence.checker.runs.torchrun import CUT_SHORT, TorchrunJob
+from graphfence.checker.runs.waiting import Countdown, within
 from graphfence.checker.runs.watcher import Watcher
-from graphfence.distributed.launch.own_launch import STARTS_ITS_RANKS
+from graphfence.distributed.launch.own_launch import STARTS_ITS_RANKS, StartsItsRanksError
 from graphfence.distributed.launch.rank import is_rank
 from graphfence.distributed.launch.ranks import Exit, Ranks, cause_is_pending, first_to_fail
 from graphfence.errors import InputError
 
 RUNNER = ("-u", "-m", "graphfence.checker.runs.runner")
 _PREFIX = "graphfence/check"
-_POLL_SECONDS = 0.05
-# After one rank has failed, the others may still reach a finding, or turn out to have failed first.
-_AFTER_FAILURE_SECONDS = 1.5
+# How long ranks that have run their last line may take to exit.
 _SHUTDOWN_SECONDS = 15.0
 _OUR_FRAME = re.compile(
     r'  File "(<frozen runpy>|.*contextlib\.py'
@@ -38,6 +37,8 @@ _OUR_FRAME = re.compile(
 
 
 class Job(Protocol):
+    """The running ranks, whether this command or torchrun has started them."""
+
     count: int
 
     def exits(self) -> list[Exit]: ...
@@ -57,11 +58,8 @@ def check_program(
     """
     if is_rank():
         return _as_a_worker(program, ranks, env, settings)
-    try:
+    with suppress(StartsItsRanksError):
         return _on_this_host(program, ranks, env, settings)
-    except InputError as error:
-        if str(error) != STARTS_ITS_RANKS:
-            raise
     print(f"graphfence: {STARTS_ITS_RANKS}, so it runs again, once", file=sys.stderr, flush=True)
     return check_command([sys.executable, *program], env, settings)
 
@@ -91,7 +89,7 @@ def _as_a_worker(
         if job.rank:
             return ending.deliver(job.follow(ending))
         parts = _watch(job, job.store, process_tree, ending, settings)
-        return ending.deliver(job.lead(_judged([*parts, *job.families()], ranks, settings)))
+        return ending.deliver(job.lead(_judged([*parts, *job.process_reports()], ranks, settings)))
 
 
 def _judged(parts: Sequence[Report], ranks: int, settings: Settings) -> Report:
@@ -105,13 +103,19 @@ def _watch(
 ) -> list[Report]:
     inbox = Inbox(store, job.count)
     watcher = Watcher(inbox, settings)
-    exits = _until_over(job, watcher, process_tree, ending, store)
-    if exits is None:
+    reason = supervise(
+        process_tree,
+        watcher,
+        is_over=_JobEnd(job, watcher, process_tree, settings).has_come,
+        stop_reason=lambda: ending.reason() or _told(store),
+    )
+    exits = job.exits()
+    if reason:
         where = [*_location(job, inbox), *process_tree.location()]
         watcher.conclude(cut_short=True)
         process_tree.stop()
         job.stop()
-        return watcher.parts(inbox.reports(), [ending.reason() or _told(store), *where])
+        return watcher.parts(inbox.reports(), [reason, *where])
     if len(exits) < job.count:
         process_tree.stop()
     job.stop()
@@ -120,7 +124,7 @@ def _watch(
         watcher.matcher.add(end.rank, Ended(f"exit code {end.code}" if end.code else ""))
     fatal, reports = watcher.conclude(), inbox.reports()
     if fatal is not None and not settings.excuses(fatal):
-        # What the ranks died of then, if they did, is only its echo.
+        # If ranks crashed after that fault, it is only a consequence.
         return watcher.parts(reports)
     if not any(end.code for end in exits):
         hung = len(exits) < job.count and watcher.all_ended
@@ -128,10 +132,12 @@ def _watch(
         return [*watcher.parts(reports), Report(0, notes=notes)]
     failure = first_to_fail(exits)
     if failure.raised is not None and failure.raised.bad_input:
+        if failure.raised.class_name == StartsItsRanksError.__name__:
+            raise StartsItsRanksError(failure.raised.summary)
         raise InputError(failure.raised.summary)
     parts = watcher.parts(reports, [failure.describe().splitlines()[0]])
     explained = any(f.rule == "crosses-capture" for part in parts for f in part.findings)
-    if failure.raised is None or explained or failure.raised.summary.startswith("MissingHook"):
+    if failure.raised is None or explained:
         return parts
     return [*parts, Report(0, notes=(_programs_part(failure.raised.traceback),))]
 
@@ -148,33 +154,35 @@ def _location(job: Job, inbox: Inbox) -> list[str]:
 
 
 def _told(store: Store) -> str:
-    """Why another worker of torchrun has to stop, if one has."""
+    """Returns the reason why another worker of torchrun has to stop, if one has."""
     return store.get(CUT_SHORT).decode() if store.check([CUT_SHORT]) else ""
 
 
 def _programs_part(traceback: str) -> str:
-    """Without our frames, unless the error was raised in one of them."""
+    """Returns the traceback without our frames, except one that raised the error."""
     innermost = traceback.rfind('  File "')
     return (_OUR_FRAME.sub("", traceback[:innermost]) + traceback[innermost:]).rstrip()
 
 
-def _until_over(
-    job: Job, watcher: Watcher, process_tree: ProcessTree, ending: Ending, store: Store
-) -> list[Exit] | None:
-    """None, if the run is cut short."""
-    failed = ended = float("inf")
-    while not (ending.reason() or _told(store)):
-        exits, now = job.exits(), time.monotonic()
-        process_tree.poll()
-        if watcher.poll() or now > ended + _SHUTDOWN_SECONDS:
-            return exits
-        if len(exits) == job.count and (now > failed or process_tree.has_settled()):
-            return exits
-        if now > failed + _AFTER_FAILURE_SECONDS and not cause_is_pending(exits, failed):
-            return exits
+class _JobEnd:
+    """Decides when there is nothing more to wait for."""
+
+    def __init__(
+        self, job: Job, watcher: Watcher, process_tree: ProcessTree, settings: Settings
+    ) -> None:
+        self._job, self._watcher, self._process_tree = job, watcher, process_tree
+        self._after_failure = Countdown(settings.waits.after_failure)
+        self._shutdown = Countdown(_SHUTDOWN_SECONDS)
+
+    def has_come(self) -> bool:
+        exits, failure = self._job.exits(), self._after_failure
         if any(end.code for end in exits):
-            failed = min(failed, now)
-        elif watcher.all_ended:
-            ended = min(ended, now)
-        time.sleep(_POLL_SECONDS)
-    return None
+            failure.start()
+        elif self._watcher.all_ended:
+            self._shutdown.start()
+        all_exited = len(exits) == self._job.count
+        if all_exited and (failure.has_started or self._process_tree.has_settled()):
+            return True
+        if failure.is_over and not cause_is_pending(exits, failure.started_at):
+            return True
+        return self._shutdown.is_over

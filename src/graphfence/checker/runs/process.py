@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,14 +11,17 @@ import torch
 import torch.distributed as dist
 
 from graphfence.checker.analysis.calls import Call, Record
+from graphfence.checker.analysis.findings import UNKNOWN
 from graphfence.checker.analysis.outcome import Report
-from graphfence.checker.runs.boot.sitecustomize import announce
-from graphfence.checker.runs.channel import Joined, Outbox, Testing
+from graphfence.checker.analysis.phrases import place
+from graphfence.checker.runs import daemons
+from graphfence.checker.runs.boot.graphfence_startup import announce
+from graphfence.checker.runs.channel import Found, Joined, Outbox, Testing
 from graphfence.checker.runs.folder import Folder
-from graphfence.checker.runs.location import location
 from graphfence.checker.runs.observer import Observer
 from graphfence.checker.runs.settings import SETTINGS, Settings
 from graphfence.checker.runs.which_test import LoggedTests
+from graphfence.checker.tracing import places
 from graphfence.checker.tracing.patching import Patches
 from graphfence.compat import groups
 from graphfence.distributed.launch.exiting import before_exit
@@ -25,21 +29,26 @@ from graphfence.distributed.launch.own_launch import serve_own_ports
 
 # One process plays all the ranks of these.
 _SIMULATED = ("fake", "threaded")
+_THREADS_SHOWN = 4
 
 
 class Process:
-    """With `is_rank`, the command itself has started it, and knows its job.
+    """The checker's agent in one process.
 
-    A fork is most often a data loader's worker. So it is checked only once it joins a job.
+    `folder` is shared by the whole check. `own` is this process's folder in it, or None for a rank
+    that the command started itself, whose `outbox` is the job's store. A fork is usually a data
+    loader's worker, so it is checked only once it joins a job.
     """
 
-    def __init__(self, folder: str, outbox: Outbox, settings: Settings, is_rank: bool) -> None:
+    def __init__(self, folder: str, outbox: Outbox, settings: Settings, own: Folder | None) -> None:
         self.error = ""
         self._folder, self._outbox, self._settings = folder, outbox, settings
-        self._is_rank, self._has_job = is_rank, False
+        self._own, self._has_job = own, False
         self._is_forked = False
         self._tests, self._test = LoggedTests(), ""
-        Patches(on_missing=sys.exit).around(*groups.MAKE_GROUP, self._make_group)
+        patches = Patches(on_missing=sys.exit)
+        patches.around(*groups.MAKE_GROUP, self._make_group)
+        daemons.ask_before_terminating(patches, folder, seconds=settings.waits.linger)
         self._observe()
         os.register_at_fork(after_in_child=self._forked)
 
@@ -52,7 +61,7 @@ class Process:
             reason = "a forked process used CUDA and no process group: start it with spawn"
             self._outbox.share(Report(0, incomplete=(reason,)))
 
-    def publish(self, record: Record) -> None:
+    def publish(self, record: Record | Found) -> None:
         if self._is_forked:
             return
         if isinstance(record, Call):
@@ -64,13 +73,15 @@ class Process:
             self._outbox.share(report)
 
     def _observe(self) -> None:
-        rank = int(os.environ["RANK"]) if self._is_rank else 0
+        rank = int(os.environ["RANK"]) if self._own is None else 0
         self._observer = Observer(rank, self, self._settings, on_tick=self._answer)
         self._observer.tracer.detector.ledger.test_at = self._tests.at
 
     def _answer(self) -> None:
         if self._outbox.is_asked_where():
-            self._outbox.tell_where(location())
+            self._outbox.tell_where(_where())
+        if self._own is not None and self._has_job:
+            daemons.end_if_asked(self._own, self.end)
 
     def _tell_test(self, moment: float) -> None:
         if (test := self._tests.at(moment)) != self._test:
@@ -78,15 +89,16 @@ class Process:
             self._outbox.publish(Testing(moment, test))
 
     def _forked(self) -> None:
-        self._outbox = Outbox(Folder(announce(self._folder, "forked")), 0)
-        self._is_forked, self._is_rank, self._has_job = True, False, False
+        self._own = Folder(announce(self._folder, "forked"))
+        self._outbox = Outbox(self._own, 0)
+        self._is_forked, self._has_job = True, False
         self._had_cuda = torch.cuda.is_initialized()
         self.error = self._test = ""
 
     def _make_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         size, rank, members, backend, store = args[:5]
         self._has_job = True
-        if members or self._is_rank:
+        if members or self._own is None:
             return original(*args, **kwargs)
         if self._is_forked:
             self._observer.close()
@@ -95,12 +107,13 @@ class Process:
             # Once more, through the new taps.
             return getattr(*groups.MAKE_GROUP)(*args, **kwargs)
         self.error = self._test = ""
+        daemons.offer_to_end(self._own)
         self._outbox.publish(Joined(self._job(size, rank, str(backend), store), rank, size))
         self._tell_test(time.time())
         return original(*args, **kwargs)
 
     def _job(self, size: int, rank: int, backend: str, store: dist.Store) -> str:
-        """A name that the ranks of a default group agree on, also in a store that is used again."""
+        """Returns a name that the ranks of a default group agree on, even in a reused store."""
         tracer = self._observer.tracer
         if backend in _SIMULATED:
             tracer.unseen(f"whether the ranks agree on the {backend} back end")
@@ -114,14 +127,26 @@ class Process:
             return ""
 
 
+def _where() -> str:
+    """Says at which line the main thread is, and each other thread that the process waits for."""
+    clauses = []
+    for thread in [thread for thread in threading.enumerate() if not thread.daemon]:
+        location = places.locate(places.frame_of(thread.ident or 0))
+        if location is not UNKNOWN:
+            who = "" if thread is threading.main_thread() else f"with thread {thread.name} "
+            inside = f" (in {place(location.origin)})" if location.within else ""
+            clauses.append(f"{who}at {place(location)}  {location.source}{inside}")
+    return "; ".join(clauses[:_THREADS_SHOWN]) or "inside Python or PyTorch"
+
+
 def follow(folder: str, own: str) -> None:
-    """For a process that something other than the command has started."""
+    """Starts the checker in a process that something other than the command has started."""
     if not os.path.isdir(own):
         return
     settings, port = SETTINGS.loads(Folder(folder).get("settings"))
     if port and os.environ.get("TORCHELASTIC_RUN_ID") == "graphfence":
         serve_own_ports(port)
-    process, leave = Process(folder, Outbox(Folder(own), 0), settings, False), sys.exit
+    process, leave = Process(folder, Outbox(Folder(own), 0), settings, Folder(own)), sys.exit
 
     def end(error: str) -> None:
         # pytest leaves a failed test's exception there too, which did not reach the top.

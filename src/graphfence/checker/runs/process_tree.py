@@ -19,18 +19,17 @@ from graphfence.checker.runs.descendants import command_of, has_torch, is_alive
 from graphfence.checker.runs.ending import ANSWER_SECONDS, NO_ANSWER, positions
 from graphfence.checker.runs.folder import Folder
 from graphfence.checker.runs.member import Job, Member
-from graphfence.checker.runs.polling import within
 from graphfence.checker.runs.settings import SETTINGS, Settings
+from graphfence.checker.runs.waiting import Countdown, within
 from graphfence.checker.runs.watcher import without_echo
 
-# Importing torch takes longer than two of these.
+# The time between scans for unchecked processes. Importing torch takes longer than two of them.
 _SCAN_SECONDS = 0.3
-_LINGER_SECONDS = 5.0
 _CLEAN_UP_SECONDS = 2.0
 
 
 class ProcessTree:
-    """`folder` is how a process finds us."""
+    """The processes below a command. They report through files in `folder`."""
 
     def __init__(self, settings: Settings) -> None:
         self.folder = tempfile.mkdtemp(prefix="graphfence-")
@@ -43,12 +42,13 @@ class ProcessTree:
         self._jobs: dict[str, Job] = {}
         self._sizes: list[int] = []
         self._parts: list[Report] = []
+        self._across: list[Report] = []
         self._fatal: list[Finding] = []
         self._descendants = descendants.Descendants()
         self._suspects: set[object] = set()
         self._unseen: dict[str, None] = {}
         self._incomplete: dict[str, None] = {}
-        self._scanned, self._settling = -math.inf, math.inf
+        self._scanned, self._lingering = -math.inf, Countdown(settings.waits.linger)
         self._stopping = False
 
     def __enter__(self) -> Self:
@@ -58,11 +58,11 @@ class ProcessTree:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def serves(self, port: int) -> None:
-        """The port of the store that the command serves to its own ranks."""
+        """Publishes the settings, with the port of the store that the command serves its ranks."""
         Folder(self.folder).set("settings", SETTINGS.dumps((self._settings, port)))
 
     def below(self, pids: Collection[int], checked: bool) -> None:
-        """The processes that the command itself has started, `checked` if as its ranks."""
+        """Adopts the processes that the command has started. They are `checked` if its ranks."""
         self._descendants.adopt(pids)
         self._checked = pids if checked else ()
 
@@ -73,21 +73,23 @@ class ProcessTree:
             while self._read(member) and not alive:
                 pass
             if not alive:
-                self._bury(self._members.pop(name))
+                self._collect(self._members.pop(name))
         for name, job in list(self._jobs.items()):
             if job.is_whole and not self._stopping:
-                self._referee(name, job)
+                self._watch_job(name, job)
         if time.monotonic() > self._scanned + _SCAN_SECONDS:
             self._scan()
 
     def has_settled(self) -> bool:
-        """Once the program has ended: whether what it started has too, or has had its time."""
-        self._settling = min(self._settling, time.monotonic())
+        """After the program's end: whether its processes have ended too, or have had their time."""
+        if not self._lingering.has_started:
+            self._lingering.start()
+            self.poll()
         busy = (m for m in self._members.values() if not m.ended and (m.job or m.kind == "started"))
-        return not any(busy) or time.monotonic() > self._settling + _LINGER_SECONDS
+        return not any(busy) or self._lingering.is_over
 
     def location(self) -> list[str]:
-        """Of the ranks, or if there are none, of the other processes that use PyTorch."""
+        """Says where each rank is, or if there are none, each other process that uses PyTorch."""
         self.poll()
         live = [member for member in self._members.values() if not member.ended]
         asked = [m for m in live if m.job] or [m for m in live if m.kind == "started"]
@@ -104,7 +106,7 @@ class ProcessTree:
         return lines
 
     def stop(self) -> None:
-        """Ends all that the program has started. What they die of is no finding."""
+        """Ends every process that the program has started, without counting that as a failure."""
         self._stopping = True
         self.poll()
         for job in self._jobs.values():
@@ -114,7 +116,7 @@ class ProcessTree:
         descendants.end({*self._descendants.known, *members}, _CLEAN_UP_SECONDS)
 
     def parts(self) -> list[Report]:
-        """What there is to merge, at the end. Ranks that have outlived the program are ended."""
+        """Returns the reports to merge, after ending any ranks that have outlived the program."""
         self.poll()
         for job in self._jobs.values():
             if job.running and not job.is_stopped:
@@ -125,7 +127,7 @@ class ProcessTree:
         self._stopping = True
         self.poll()
         while self._members:
-            self._bury(self._members.popitem()[1])
+            self._collect(self._members.popitem()[1])
         for name in list(self._jobs):
             self._close(name)
         coverage = Coverage(unseen=tuple(self._unseen))
@@ -135,7 +137,7 @@ class ProcessTree:
             incomplete=tuple(self._incomplete),
             jobs=len(self._sizes),
         )
-        return [own, *(without_echo(part, self._fatal) for part in self._parts)]
+        return [own, *self._across, *(without_echo(part, self._fatal) for part in self._parts)]
 
     def _discover(self) -> None:
         for name in sorted(set(os.listdir(self._processes)) - self._members.keys()):
@@ -158,20 +160,20 @@ class ProcessTree:
         return len(records)
 
     def _leave(self, member: Member, failure: str) -> None:
-        """A test may fail its ranks on purpose, and is the judge of that."""
+        """Notes a rank's end. A test may fail its ranks on purpose, so that keeps the verdict."""
         job, words = member.job, f"rank {member.rank}{_of(member)} {failure}"
         if job is not None and failure and not job.is_stopped:
             job.failures[words] = not (member.test or (member.has_left and member.ended is None))
         member.leave(Ended(failure))
 
-    def _bury(self, member: Member) -> None:
+    def _collect(self, member: Member) -> None:
         self._leave(member, "was killed")
         self._parts += member.inbox.reports()
         if (failed := member.path / "failed").exists():
             self._incomplete[f"a process could not be checked: {failed.read_text('utf-8')}"] = None
         shutil.rmtree(member.path, ignore_errors=True)
 
-    def _referee(self, name: str, job: Job) -> None:
+    def _watch_job(self, name: str, job: Job) -> None:
         if not job.running:
             self._close(name)
         elif job.watcher.poll() and not job.is_stopped:
@@ -184,15 +186,15 @@ class ProcessTree:
         self._sizes.append(job.ranks)
         fatal = job.watcher.conclude(cut_short=job.is_stopped) if job.is_whole else None
         self._fatal += filter(None, [fatal])
-        # What the ranks die of after a fault between them is only its echo.
+        # Crashes after a fault between the ranks are only consequences of that fault.
         if fatal is None or self._settings.excuses(fatal):
-            for words, is_grave in job.failures.items():
-                if is_grave:
+            for words, blocks_verdict in job.failures.items():
+                if blocks_verdict:
                     self._incomplete[words] = None
                 else:
                     self._unseen[f"the end of a job: {words}"] = None
         if job.is_whole:
-            self._parts.append(job.watcher.across())
+            self._across.append(job.watcher.across())
         elif job.has_launched:
             self._incomplete[
                 f"only {name_ranks(job.members)} of a job of {counted(job.ranks, 'rank')} could be "
@@ -200,7 +202,7 @@ class ProcessTree:
             ] = None
 
     def _scan(self) -> None:
-        """Finds processes that have torch and not us. A fork looks like one for a moment."""
+        """Finds processes with torch and no checker. A new fork looks like one for a moment."""
         self._descendants.refresh()
         self._discover()
         followed = {*self._checked, *(member.pid for member in self._members.values())}

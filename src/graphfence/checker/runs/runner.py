@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
-from graphfence.checker.runs.boot import sitecustomize as boot
+from graphfence.checker.runs.boot import graphfence_startup as boot
 from graphfence.checker.runs.channel import Outbox
 from graphfence.checker.runs.folder import Folder
 from graphfence.checker.runs.settings import SETTINGS
@@ -44,7 +44,7 @@ class _Rank:
             return
         share_gpus()
         settings, port = SETTINGS.loads(Folder(self._folder).get("settings"))
-        self._process = Process(self._folder, self._outbox(), settings, True)
+        self._process = Process(self._folder, self._outbox(), settings, own=None)
         serve_own_ports(int(self.address["MASTER_PORT"]))
         if port:
             refuse_own_ranks()
@@ -65,8 +65,8 @@ class _Rank:
 
 
 def _pass_on(folder: str) -> None:
-    """What the program starts is checked too."""
-    # These would be of a test or a check that runs this one.
+    """Makes the processes that the program starts part of this check."""
+    # These would belong to an outer test or check, which has started this one.
     for name in (PYTEST_VARIABLE, boot.TESTS_VARIABLE, boot.FOLDER_VARIABLE):
         os.environ.pop(name, None)
     os.environ.update(boot.inherited(os.environ, folder))

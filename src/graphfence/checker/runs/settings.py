@@ -1,18 +1,45 @@
-"""What the user has asked of a check."""
+"""What the user has asked of a check, and how long the checker waits for things."""
 
 from dataclasses import dataclass, replace
 
-from graphfence.checker.analysis.findings import Finding
+from graphfence.checker.analysis.findings import WARNINGS, Finding
 from graphfence.checker.analysis.outcome import Report
-from graphfence.checker.report.fingerprints import unnumbered
+from graphfence.checker.report.fingerprints import unnumbered, variant_suffix
+from graphfence.checker.report.merge import combined
 from graphfence.codec import Codec
+
+_OLD_BASELINE = (
+    "that nothing new hides behind a known finding: a baseline of version 1 cannot tell, so write "
+    "it again with --write-baseline"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Waits:
+    """The checker's waits, in seconds. Tests shorten them."""
+
+    # Between a rank's looks at its own threads.
+    sample: float = 0.25
+    # How long a rank must stay blocked on the same calls before it tells the watcher.
+    stuck: float = 1.25
+    # How long a fault across ranks must stand before the job is stopped. Meanwhile the other ranks
+    # arrive at a mismatch, and a rank that left its group on the way out of a crash says so.
+    confirm: float = 1.0
+    # How long the ranks may hang after a fault that is known or ignored.
+    hang: float = 5.0
+    # After one rank has failed, the others may still reach a finding, or turn out to have failed
+    # first. A rank of a checking() block gets the same time to leave it after a fatal fault.
+    after_failure: float = 1.5
+    # How long the processes that a program has started may outlive it.
+    linger: float = 5.0
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """`steps` has the first step to check, and the first not to or None.
+    """The options of a check.
 
-    `known` has a baseline's fingerprints. With `surveys`, a baseline is being written.
+    `replicas` compares parameters at every step, not only the first few. `steps` has the first step
+    to check, and the first not to check or None. `known` has the keys of a baseline's entries.
     """
 
     replicas: bool = False
@@ -21,26 +48,49 @@ class Settings:
     steps: tuple[int, int | None] = (0, None)
     timeout: float | None = None
     known: tuple[str, ...] = ()
-    surveys: bool = False
+    baseline_version: int = 2
+    writes_baseline: bool = False
+    waits: Waits = Waits()
+
+    @property
+    def uses_baseline(self) -> bool:
+        return bool(self.known) or self.writes_baseline
 
     def excuses(self, fault: Finding) -> bool:
-        """Whether the ranks are to go on past this fault between them, if they can."""
-        if fault.silenced or fault.rule in self.ignored or self.surveys:
+        """Whether the ranks should go on past this fault between them, if they can."""
+        if fault.silenced or fault.rule in self.ignored or self.writes_baseline:
             return True
-        return bool(self.known) and unnumbered(fault) in self.known
+        if not self.known:
+            return False
+        name = unnumbered(fault)
+        return name in self.known or name + variant_suffix(fault) in self.known
 
     def judge(self, report: Report) -> Report:
-        """The merged report, without what is ignored or known."""
-        heard = [f for f in report.findings + report.warnings if f.rule not in self.ignored]
-        new = [finding for finding in heard if finding.fingerprint not in self.known]
+        """Returns the merged report without what is ignored or known, and with each cause once."""
+        keys, is_old = set(self.known), self.baseline_version == 1
+        known, new = set(), []
+        for finding in report.findings + report.warnings:
+            if finding.rule in self.ignored:
+                continue
+            # Version 1 stored neither variants nor followers, so its entries stand for theirs.
+            if finding.entry in keys or finding.fingerprint in keys:
+                known.add(finding.fingerprint)
+            elif not (finding.follows and is_old):
+                new.append(finding)
+        if not self.writes_baseline:
+            if any(not (finding.follows or finding.rule in WARNINGS) for finding in new):
+                new = [finding for finding in new if not finding.follows]
+            new = combined(new, key=lambda finding: finding.cause)
+        trusted = report.coverage.trusted + ((_OLD_BASELINE,) if known and is_old else ())
         return replace(
             report,
-            findings=tuple(finding for finding in report.findings if finding in new),
-            warnings=tuple(finding for finding in report.warnings if finding in new),
+            findings=tuple(finding for finding in new if finding.rule not in WARNINGS),
+            warnings=tuple(finding for finding in new if finding.rule in WARNINGS),
+            coverage=replace(report.coverage, trusted=trusted),
             strict=self.strict,
-            known=len(heard) - len(new),
+            known=len(known),
         )
 
 
 DEFAULTS = Settings()
-SETTINGS = Codec([Settings])
+SETTINGS = Codec([Settings, Waits])

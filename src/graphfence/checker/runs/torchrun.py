@@ -20,8 +20,9 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 from graphfence.checker.analysis.outcome import Report
 from graphfence.checker.runs.channel import CODEC, append, lines_of
 from graphfence.checker.runs.ending import Ending, Interrupted
-from graphfence.checker.runs.polling import POLL_SECONDS, within
 from graphfence.checker.runs.process_tree import ProcessTree
+from graphfence.checker.runs.supervisor import supervise
+from graphfence.checker.runs.waiting import Countdown, within
 from graphfence.codec import Codec
 from graphfence.distributed.launch.rank import PARENT_VARIABLE, Raised, job_store, raised_by
 from graphfence.distributed.launch.ranks import Exit
@@ -76,11 +77,12 @@ class TorchrunJob:
         self.store.set("stop", "")
 
     def lead(self, report: Report) -> Report:
+        """Rank 0's worker hands the report to the others."""
         self.store.set("verdict", CODEC.dumps(report))
         return report
 
-    def families(self) -> list[Report]:
-        """The parts of the report on what the ranks have started, which each worker follows."""
+    def process_reports(self) -> list[Report]:
+        """Collects from each worker the reports on the processes that its rank has started."""
         parts, keys = (
             self._process_tree.parts(),
             [f"process_tree/{rank}" for rank in range(1, self.count)],
@@ -92,14 +94,17 @@ class TorchrunJob:
         return parts
 
     def follow(self, ending: Ending) -> Report:
-        deadline = float("inf")
-        while not self.store.check(["stop"]) and time.monotonic() < deadline:
-            self._process_tree.poll()
+        """Any other worker looks after its own rank, and then returns the report of rank 0."""
+        after_signal = Countdown(2 * _FAREWELL_SECONDS)
+
+        def is_over() -> bool:
             self._tell_exit()
-            if ending.number and deadline == float("inf"):
+            if ending.number and not after_signal.has_started:
                 self.store.set(CUT_SHORT, ending.reason())
-                deadline = time.monotonic() + 2 * _FAREWELL_SECONDS
-            time.sleep(POLL_SECONDS)
+                after_signal.start()
+            return self.store.check(["stop"]) or after_signal.is_over
+
+        supervise(self._process_tree, is_over=is_over)
         if not self._told:
             self._process_tree.stop()
         self._kill()

@@ -15,11 +15,8 @@ from graphfence.checker.runs.channel import Joined, Message, Testing
 from graphfence.checker.runs.settings import Settings
 from graphfence.checker.runs.which_test import Tests
 
-# How long a fault across ranks must stand before the job is stopped. Meanwhile the other ranks
-# arrive at a mismatch, and a rank that left its group on the way out of a crash says so.
-_CONFIRM_SECONDS = 1.0
-# And how long the ranks may hang after a fault that is known or ignored.
-_HANG_SECONDS = 5.0
+_HUNG = "the ranks hung after a {} that is known or ignored, and were stopped"
+_FAR_BEHIND = "a rank was so many optimizer steps behind that its replicas could not be compared"
 
 
 class Source(Protocol):
@@ -36,7 +33,7 @@ class Watcher:
         self._history = History()
         self._tests: dict[int, Tests] = defaultdict(Tests)
         self._since: float | None = None
-        self._hung = False
+        self._hung = self._ran_to_end = False
         self._calls = 0
 
     @property
@@ -46,14 +43,14 @@ class Watcher:
     def poll(self) -> bool:
         """Says whether the ranks have a mismatch or a deadlock, and have to be stopped."""
         self._read()
-        fault = self._fault()
+        fault, waits = self._fault(), self._settings.waits
         if excused := fault is None or self._settings.excuses(fault):
             fault = self._hanging_on(fault)
         if fault is None:
             self._since = None
         elif self._since is None:
             self._since = time.monotonic()
-        elif time.monotonic() - self._since >= (_HANG_SECONDS if excused else _CONFIRM_SECONDS):
+        elif time.monotonic() - self._since >= (waits.hang if excused else waits.confirm):
             self.fatal, self._hung = self.fatal or fault, excused
         return self.fatal is not None
 
@@ -65,15 +62,25 @@ class Watcher:
         while self._read():
             pass
         self.fatal = self.fatal or (self.matcher.mismatch() if cut_short else self._fault())
+        self._ran_to_end = not cut_short
         return self.fatal
 
     def across(self) -> Report:
-        """What no single rank can know."""
-        passed = [f for f in self.matcher.findings() if f is not self.fatal]
-        findings = tuple(map(self._explained, filter(None, [*passed, self.fatal])))
-        rule = self.fatal and self.fatal.rule
-        hung = (f"the ranks hung after a {rule} that is known or ignored, and were stopped",)
-        return Report(0, findings, incomplete=hung * self._hung)
+        """Returns the part of the report that no single rank can know."""
+        faults = [*self.matcher.findings(), *filter(None, [self.fatal])]
+        if self.fatal and self._ran_to_end and self._settings.excuses(self.fatal):
+            # A baseline needs every call that had no counterpart, not only the first.
+            others = (replace(each, follows=True) for each in self.matcher.all_unmatched())
+            faults += [other for other in others if other.variant != self.fatal.variant]
+        distinct = {id(fault): fault for fault in faults}.values()
+        drifts = self.matcher.drifts
+        incomplete = [_HUNG.format(self.fatal.rule)] if self._hung and self.fatal else []
+        return Report(
+            ranks=0,
+            findings=tuple(map(self._explained, distinct)),
+            coverage=Coverage(uncompared=drifts.uncompared()),
+            incomplete=(*incomplete, *([_FAR_BEHIND] if drifts.lost_history else [])),
+        )
 
     def parts(self, reports: Sequence[Report], incomplete: Sequence[str] = ()) -> list[Report]:
         """What there is to merge, given the ranks' own `reports`."""
@@ -95,10 +102,13 @@ class Watcher:
         return len(records)
 
     def _fault(self) -> Finding | None:
-        return self.matcher.mismatch() or self.matcher.deadlock() or self.matcher.unmatched()
+        matcher = self.matcher
+        return (
+            matcher.mismatch() or matcher.deadlock() or matcher.unmatched() or matcher.cancelled()
+        )
 
     def _hanging_on(self, excused: Finding | None) -> Finding | None:
-        """A comment's word is taken that the ranks will go on. A baseline makes no such claim."""
+        """Returns the excused fault that all ranks hang on, unless a comment says they go on."""
         stuck, ended = self.matcher.stuck, self.matcher.ended
         if not stuck or len(stuck.keys() | ended.keys()) < self._source.ranks:
             return None
@@ -111,9 +121,11 @@ class Watcher:
 
 
 def without_echo(part: Report, fatal: Iterable[Finding]) -> Report:
-    """A launch that no peer answers has no wait either, and that is one fault."""
+    """Drops `never-waited` for a launch that no peer answered, which is the same fault."""
     places = {site.location for fault in fatal for site in fault.sites}
-    echoes = [
-        f for f in part.findings if f.rule == "never-waited" and f.sites[0].location in places
-    ]
-    return replace(part, findings=tuple(f for f in part.findings if f not in echoes))
+    kept = (
+        finding
+        for finding in part.findings
+        if finding.rule != "never-waited" or finding.sites[0].location not in places
+    )
+    return replace(part, findings=tuple(kept))

@@ -8,7 +8,7 @@ import os
 import time
 from bisect import bisect_right
 
-from graphfence.checker.runs.boot.sitecustomize import FOLDER_VARIABLE, TESTS_VARIABLE
+from graphfence.checker.runs.boot.graphfence_startup import FOLDER_VARIABLE, TESTS_VARIABLE
 
 PYTEST_VARIABLE = "PYTEST_CURRENT_TEST"
 _open = open

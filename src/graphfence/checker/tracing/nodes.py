@@ -34,15 +34,15 @@ class _Made:
 _threads: dict[int, _Made] = {}
 
 
-def note_forward() -> None:
-    """To be called for each op that a dispatch mode sees."""
+def note_forward() -> bool:
+    """Call this for each op that a dispatch mode sees. Returns whether the op has a new node."""
     count, made = next_node_number(), _threads.get(get_ident())
     if made is None:
         if len(_threads) >= _THREADS:
             _threads.pop(min(_threads.copy().items(), key=lambda item: item[1].count)[0], None)
         made = _threads[get_ident()] = _Made()
     elif made.count == count:
-        return
+        return False
     made.count = count
     frame: FrameType | None = sys._getframe(1)
     if not torch.is_grad_enabled():
@@ -51,8 +51,9 @@ def note_forward() -> None:
         code = frame.f_code
         if kind_of(code.co_filename) in _OUTSIDE and PROGRAM not in frame.f_globals:
             made.nodes[(count - 1) % _NODES] = count - 1, code, frame.f_lasti
-            return
+            break
         frame = frame.f_back
+    return True
 
 
 def _applier(frame: FrameType | None) -> FrameType | None:

@@ -1,7 +1,9 @@
 """What the program's own objects say of a parameter: its name, and who else should hold it."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from graphfence.checker.analysis.findings import Location
 from graphfence.checker.analysis.replicas import Parameter
 from graphfence.checker.tracing.frames import kind_of
 from graphfence.checker.tracing.tensor_names import all_modules
@@ -23,15 +26,44 @@ _EXPERT = {"allreduce": False, "expert": True, "is_expert": True}
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The values that this rank holds, if it holds any."""
+    """Returns the values that this rank holds, or None if it holds none."""
     local: Any = tensor.detach()
     local = local.to_local() if _is_dtensor(local) else local
     holds = is_plain(local) and has_bytes(local) and local.numel()
     return local if holds and local.untyped_storage().nbytes() else None
 
 
+class ForwardUses:
+    """Remembers the line at which a forward pass first uses each parameter after a compared step.
+
+    Once steps are no longer compared, the last lines are never taken, so an op costs one lookup.
+    """
+
+    def __init__(self, locate: Callable[[], Location]) -> None:
+        self._locate = locate
+        self._lines: dict[int, tuple[weakref.ref[torch.Tensor], Location]] = {}
+
+    def note(self, arguments: Sequence[Any]) -> None:
+        """Takes the arguments of an op for which autograd has made a node."""
+        for argument in arguments:
+            if type(argument) is nn.Parameter and id(argument) not in self._lines:
+                forget = partial(self._lines.pop, id(argument))
+                self._lines[id(argument)] = weakref.ref(argument, forget), self._locate()
+
+    def take(
+        self, parameters: Sequence[torch.Tensor], wanted: Sequence[bool]
+    ) -> tuple[tuple[Location, ...], tuple[int | None, ...]]:
+        """Returns the distinct lines, and for each wanted parameter the index of its own."""
+        distinct: dict[Location, int] = {}
+        indices: list[int | None] = []
+        for parameter, is_wanted in zip(parameters, wanted, strict=True):
+            _, line = self._lines.pop(id(parameter), (None, None))
+            indices.append(distinct.setdefault(line, len(distinct)) if line and is_wanted else None)
+        return tuple(distinct), tuple(indices)
+
+
 class Origins:
-    """Searches the heap for modules only when it meets a parameter for the first time."""
+    """Describes parameters. It searches the heap for modules only when it meets a new parameter."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
@@ -104,7 +136,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def _variables(frame: FrameType) -> dict[int, str]:
-    """The user's names for modules and tensors. The first that a scope binds is no loop's."""
+    """The user's names for modules and tensors. The first name wins, as a loop's comes later."""
     names: dict[int, str] = {}
     for scope in _scopes(frame):
         for name, value in list(scope.items()):

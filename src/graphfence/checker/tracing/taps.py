@@ -17,6 +17,7 @@ from graphfence.checker.tracing.cuda.graphs import GraphTap
 from graphfence.checker.tracing.cuda.streams import StreamTap
 from graphfence.checker.tracing.kernels.inductor import InductorTap
 from graphfence.checker.tracing.kernels.triton_kernels import tap_triton
+from graphfence.checker.tracing.ops.dtensors import tap_dtensors
 from graphfence.checker.tracing.ops.eager import OpTap
 from graphfence.checker.tracing.ops.host import tap_host_access
 from graphfence.checker.tracing.patching import Patches, hide_taps_from_dynamo
@@ -36,8 +37,10 @@ _tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 @dataclass(frozen=True, slots=True)
 class Taps:
-    """`finish` says that the program has run to its end, so that a missing wait is final,
-    or that the block has and the program goes on.
+    """What the taps offer while they are in place.
+
+    `finish(goes_on)` says that the program has run to its end, so a missing wait is final. With
+    `goes_on`, only a checked block has ended.
     """
 
     stalls: Stalls
@@ -45,8 +48,8 @@ class Taps:
 
 
 @contextmanager
-def tapped(tracer: Tracer, follows_steps: bool = False) -> Iterator[Taps]:
-    """Steps are only followed on request, since a hook on them splits a compiled optimizer."""
+def tapped(tracer: Tracer, *, every_step: bool = False) -> Iterator[Taps]:
+    """Reports this process's activity to `tracer`. `every_step` compares replicas at all steps."""
     hide_taps_from_dynamo()
     current = threading.current_thread()
     tracer.local.lane = tracer.new_lane(current.name)
@@ -65,15 +68,14 @@ def tapped(tracer: Tracer, follows_steps: bool = False) -> Iterator[Taps]:
     stalls, threads = Stalls(tracer), ThreadTap(tracer)
     waits = WaitTap(tracer, stalls)
     futures = FutureTap(tracer, waits, threads, stalls)
-    replicas = ReplicaTap(tracer) if tracer.replicas else None
+    replicas = ReplicaTap(tracer, every_step=every_step)
     collectives = CollectiveTap(tracer, waits, stalls, replicas)
     ops = OpTap(tracer, waits.wait_tensor, collectives.symmetric)
     threads.watch_ops = ops.on_this_thread
 
     def finish(goes_on: bool) -> None:
         futures.settle()
-        if replicas is not None:
-            replicas.finish()
+        replicas.finish()
         conclude(tracer, goes_on, waits.delivered)
 
     with Patches(tracer.incomplete) as patches:
@@ -84,13 +86,13 @@ def tapped(tracer: Tracer, follows_steps: bool = False) -> Iterator[Taps]:
         tap_locks(tracer, threads, patches)
         tap_host_access(tracer, patches)
         tap_triton(tracer, patches)
+        tap_dtensors(tracer, patches)
         InductorTap(tracer, patches).install()
         # Asking whether CUDA is available would start the driver before the program has set it up.
         if torch.backends.cuda.is_built():
             StreamTap(tracer, stalls).install(patches)
             GraphTap(tracer, ops, patches).install()
-        if follows_steps or tracer.replicas:
-            tap_steps(tracer, patches, ops.follow_idle)
+        tap_steps(tracer, patches, ops.follow_idle)
         patches.enter_context(ops.on_this_thread())
         ops.follow_idle()
         yield Taps(stalls, finish)

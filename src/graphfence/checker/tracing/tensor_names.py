@@ -1,9 +1,10 @@
 """Names memory by the parameter, gradient or buffer of a module that lies in it.
 
-This searches the heap, so it is done once for a finding, and costs a clean run nothing.
+This searches the heap, so it is done only for a finding, and costs a clean run nothing.
 """
 
 import gc
+import weakref
 from collections.abc import Iterator
 from itertools import chain, compress
 
@@ -14,21 +15,32 @@ from graphfence.checker.analysis.findings import Buffer
 from graphfence.checker.tracing.tensors import CUDA, has_bytes, is_plain
 from graphfence.compat.dispatch import storage_id
 
+# After this many findings the heap is searched only each time that their number has doubled.
+_FRESH_SEARCHES = 16
 
-def name_of(buffer: Buffer) -> str:
-    """Nothing, if no module holds such a tensor."""
-    modules = all_modules()
-    held = {id(child) for module in modules for child in _children(module).values()}
-    seen: set[int] = set()
-    names = [
-        name
-        for root in modules
-        if id(root) not in held
-        for name, tensor in _tensors(root, type(root).__name__, seen)
-        if _lies_in(tensor, buffer)
-    ]
-    more = f" and {len(names) - 1} more" * (len(names) > 1)
-    return f"{names[0]}{more}" if names else ""
+
+class TensorNames:
+    def __init__(self) -> None:
+        self._asked = 0
+        self._roots: list[weakref.ref[nn.Module]] = []
+
+    def name_of(self, buffer: Buffer) -> str:
+        """Returns an empty string if no module holds such a tensor."""
+        self._asked += 1
+        if self._asked <= _FRESH_SEARCHES or self._asked.bit_count() == 1:
+            modules = all_modules()
+            inner = {id(child) for module in modules for child in _children(module).values()}
+            self._roots = [weakref.ref(module) for module in modules if id(module) not in inner]
+        seen: set[int] = set()
+        names = [
+            name
+            for reference in self._roots
+            if (root := reference()) is not None
+            for name, tensor in _tensors(root, type(root).__name__, seen)
+            if _lies_in(tensor, buffer)
+        ]
+        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        return f"{names[0]}{more}" if names else ""
 
 
 def all_modules() -> list[nn.Module]:

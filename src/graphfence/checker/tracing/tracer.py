@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from types import FrameType
@@ -78,7 +78,6 @@ class Tracer:
         self.detector = Detector(rank, on_finding, publish)
         self.publish = publish
         self.active = True
-        self.replicas = False
         # While idle, launches, waits and edges are followed, and accesses are not.
         self.idle = False
         # After an optimizer's step, listeners are told its number, from 1.
@@ -94,6 +93,8 @@ class Tracer:
         self.captured: dict[int, list[Call]] = {}
         # Runs before each op while C++ code owes waits that no tap can see.
         self.before_op: Callable[[], None] | None = None
+        # Takes the arguments of each op for which autograd has made a node.
+        self.on_forward_op: Callable[[Sequence[Any]], None] = lambda _: None
         # Set during a capture. It takes an op's name, inputs and outputs.
         self.on_captured_op: (
             Callable[[str, Sequence[torch.Tensor], Sequence[torch.Tensor]], None] | None
@@ -103,7 +104,7 @@ class Tracer:
         self._backlog: deque[ev.Event] = deque()
         self._lock = _UntappedLock()
         self._draining = False
-        self._at_stake: set[ev.Space] | None = None
+        self._at_stake: Container[object] | None = None
         self._has_cuda = torch.backends.cuda.is_built()
         self._numbers = count(1)
 
@@ -168,9 +169,9 @@ class Tracer:
         """
         # The stall sampler takes the lock too, so it has none of the program's frames in hand.
         with self.caught_up() as detector:
-            held = self.muted(held_by_program, {*detector.results.copies, *also})
+            held = self.muted(held_by_program, {*detector.unread(), *also})
             self.drain()
-            detector.results.finish(held)
+            detector.settle_unread(held)
         return held
 
     def gap(self) -> None:
@@ -287,7 +288,10 @@ class Tracer:
         """This rank's part of the report, as it stands."""
         with self.caught_up() as detector:
             if detector.lost_history:
-                self.unseen("old accesses to a buffer with very many views, which were forgotten")
+                self.blind(
+                    "old accesses or launches that it had to forget, and that nothing had ordered",
+                    "synchronize the threads or streams that share a buffer or a group more often",
+                )
             unseen, trusted, incomplete = (tuple(notes) for notes in self._notes.values())
             counts: dict[str, Any] = {**self.counts, "streams": len(self._ran_on)}
             return Report(

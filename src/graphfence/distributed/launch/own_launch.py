@@ -15,6 +15,10 @@ STARTS_ITS_RANKS = "this script starts its own ranks"
 _AGENT_SERVES = "TORCHELASTIC_USE_AGENT_STORE"
 
 
+class StartsItsRanksError(InputError):
+    """The script spawns its own ranks, and so has to run once and not on each of ours."""
+
+
 def serve_own_ports(our_port: int) -> None:
     """Stays in place: the process ends with the program."""
 
@@ -33,7 +37,7 @@ def refuse_own_ranks() -> None:
 
     def spawn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not dist.is_initialized() and os.getpid() == pid:
-            raise InputError(STARTS_ITS_RANKS)
+            raise StartsItsRanksError(STARTS_ITS_RANKS)
         return original(*args, **kwargs)
 
     _wrap(*groups.START_PROCESSES, spawn)

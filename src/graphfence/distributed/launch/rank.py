@@ -31,6 +31,7 @@ class Raised:
     summary: str
     traceback: str
     bad_input: bool
+    class_name: str = ""
 
 
 def _raised_key(rank: int) -> str:
@@ -93,7 +94,8 @@ def supervised() -> Iterator[None]:
         bad_input = isinstance(error, InputError)
         ours = isinstance(error, GraphfenceError)
         summary = str(error) if ours else f"{type(error).__name__}: {error}"
-        raised = Raised(time.time(), summary, traceback.format_exc(), bad_input)
+        kind = type(error).__name__
+        raised = Raised(time.time(), summary, traceback.format_exc(), bad_input, class_name=kind)
         job_store().set(_raised_key(int(os.environ["RANK"])), json.dumps(asdict(raised)))
         sys.stdout.flush()
         sys.stderr.flush()

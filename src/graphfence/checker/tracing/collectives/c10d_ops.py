@@ -123,17 +123,18 @@ def _worded(
     shapes = list(dict.fromkeys(describe(*tensor) for tensor in tensors))
     several = f"{len(tensors)} tensors, " * (len(tensors) > 1)
     form, size = f"{title} {[describe(t, _squeezed(shape)) for t, shape in tensors]}", "shape"
+    sizes: list[Any] = [_squeezed(shape) for _, shape in tensors]
     if name in ("send", "recv"):
+        sizes = [shape.numel() for _, shape in tensors]
         form, size = str([describe(t, [shape.numel()]) for t, shape in tensors]), "message"
     elif name.startswith("all_to_all"):
-        form = f"{title} {tensors[0][0]}"
+        form, sizes = f"{title} {tensors[0][0]}", []
     parts = {
         "reduction": reduced,
         "root": root,
         "dtype": " ".join(dict.fromkeys(str(dtype) for dtype, _ in tensors)),
         "count": str(len(tensors)),
-        # All that is left to differ when the others agree.
-        size: str(crc32(form.encode())),
+        size: str(crc32(repr(sizes).encode())) if sizes else "",
     }
     return {
         "name": name,

@@ -15,6 +15,7 @@ from graphfence.checker.tracing.collectives import c10d_ops
 from graphfence.checker.tracing.collectives.announcing import Announcer, members_of
 from graphfence.checker.tracing.collectives.buffers import Buffers
 from graphfence.checker.tracing.collectives.bypasses import tap_bypasses
+from graphfence.checker.tracing.collectives.fsdp import ShardedModules
 from graphfence.checker.tracing.collectives.waits import Pending, WaitTap
 from graphfence.checker.tracing.patching import Patches
 from graphfence.checker.tracing.replicas import ReplicaTap
@@ -42,12 +43,13 @@ class _Local(threading.local):
 
 class CollectiveTap:
     def __init__(
-        self, tracer: Tracer, waits: WaitTap, stalls: Stalls, replicas: ReplicaTap | None
+        self, tracer: Tracer, waits: WaitTap, stalls: Stalls, replicas: ReplicaTap
     ) -> None:
         self._tracer, self._waits, self._stalls = tracer, waits, stalls
         self._local = _Local()
         self._announcer = Announcer(tracer, stalls)
         self._buffers, self._replicas = Buffers(tracer), replicas
+        self._modules = ShardedModules()
 
     def install(self, patches: Patches) -> None:
         library = torch.library.Library("c10d", "IMPL")
@@ -63,6 +65,7 @@ class CollectiveTap:
         patches.around(dist.ProcessGroup, groups.END_BATCH, self._end_batch)
         self._announcer.install(patches)
         self._buffers.install(patches)
+        self._modules.install(patches)
         tap_bypasses(self._tracer, patches)
         for name in groups.JOIN_SIGNALS:
             patches.around_hook(name, self._signal_join)
@@ -139,6 +142,7 @@ class CollectiveTap:
         queue = self._announcer.queue(group, backend)
         if members := members_of(group):
             fields = c10d_ops.terms(spec, given, members)
+            fields["module"] = self._modules.launching_for(location)
             fields["tag"] = 0 if in_order else given.get("tag", 0)
             self._announcer.launch(token.id, group, backend, location, stream, **fields)
         else:
@@ -187,8 +191,7 @@ class CollectiveTap:
         )
         self._buffers.check(event, position, size)
         self._buffers.check_block(reads or writes)
-        if self._replicas is not None:
-            self._replicas.launch(spec.name, members, reads or writes, location)
+        self._replicas.launch(spec.name, members, reads or writes, location)
         # What C++ copies for a collective, it may also read with no op.
         if from_python and size > 1 and not (spoils or tracer.idle):
             for copied in tracer.copies.among(writes, location):
@@ -246,6 +249,9 @@ class CollectiveTap:
             self._local.claimed = outer
         if claimed and work is not None:
             self._waits.bind(work, claimed)
+        elif claimed and self._local.batch is None:
+            # A back end that returns no handle has finished by the time that it returns.
+            self._waits.waited([each for each in claimed if not each.in_order], on_host=True)
         return work
 
     def _signal_join(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -47,9 +47,18 @@ class WaitTap:
         self.on_native_future: Callable[[Sequence[Pending], Callable[[], None]], None]
 
     def install(self, patches: Patches) -> None:
-        for name in ("wait", "synchronize", "block_current_stream"):
-            patches.around(dist.Work, name, self._wait if name == "wait" else self._hold_stream)
-        patches.around(dist.Work, "is_completed", self._is_completed)
+        taps: dict[str, Callable[..., Any]] = {
+            "wait": self._wait,
+            "synchronize": self._hold_stream,
+            "block_current_stream": self._hold_stream,
+            "is_completed": self._is_completed,
+        }
+        for name, tap in taps.items():
+            patches.around(dist.Work, name, tap)
+            # A back end's own class of handle may bind the method again, as the fake one's does.
+            for cls in dist.Work.__subclasses__():
+                if name in vars(cls) and cls is not _StandIn:
+                    patches.around(cls, name, tap)
         patches.around(*groups.REGISTER_WORK, self._register_work)
 
     def bind(self, work: dist.Work, pending: Sequence[Pending]) -> None:

@@ -1,4 +1,4 @@
-"""Remembers which of the latest tensors are copies, in case a collective is given one."""
+"""Remembers which live tensors are copies, in case a collective is given one."""
 
 import sys
 import weakref
@@ -15,8 +15,8 @@ from graphfence.checker.tracing.frames import frame_at, kind_of
 from graphfence.checker.tracing.tensors import Storages, has_bytes
 from graphfence.compat.dispatch import storage_id
 
-_KEPT = 512
-_ORIGINALS = 8
+_SWEEP_AT = 512
+_INHERITED = 8
 
 
 class _Copy(NamedTuple):
@@ -30,29 +30,31 @@ class _Copy(NamedTuple):
 class Copies:
     def __init__(self, storages: Storages) -> None:
         self._storages = storages
-        self._latest: dict[int, _Copy] = {}
-        self._earlier: dict[int, _Copy] = {}
+        self._copies: dict[int, _Copy] = {}
+        self._sweep_at = _SWEEP_AT
 
     def note(self, op: str, copy: torch.Tensor, originals: list[torch.Tensor]) -> None:
         if not has_bytes(copy):
             return
         storage, sources = copy.untyped_storage(), []
-        for original in originals[:_ORIGINALS]:
+        for original in originals:
             if has_bytes(original) and (source := original.untyped_storage()) is not storage:
                 sources.append(weakref.ref(source))
                 # A copy of a copy, as in x.cpu().float(), stands for the first original too.
                 if earlier := self._find(source):
-                    sources += earlier.originals
+                    sources += earlier.originals[:_INHERITED]
         if not sources:
             return
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and kind_of(frame.f_code.co_filename) not in ("user", "library"):
             frame = frame.f_back
-        if len(self._latest) >= _KEPT:
-            self._earlier, self._latest = self._latest, {}
+        if len(self._copies) >= self._sweep_at:
+            known = list(self._copies.items())
+            self._copies = {key: each for key, each in known if each.storage() is not None}
+            self._sweep_at = _SWEEP_AT + 2 * len(self._copies)
         place = (frame.f_code, frame.f_lasti) if frame else (None, 0)
-        copied = _Copy(weakref.ref(storage), sources[:_ORIGINALS], op, *place)
-        self._latest[storage_id(storage)] = copied
+        copied = _Copy(weakref.ref(storage), sources, op, *place)
+        self._copies[storage_id(storage)] = copied
 
     def among(self, buffers: Iterable[torch.Tensor], launch: Location) -> list[ev.Copied]:
         """The buffers that are copies of memory which is still there."""
@@ -69,8 +71,7 @@ class Copies:
         return found
 
     def _find(self, storage: torch.UntypedStorage) -> _Copy | None:
-        key = storage_id(storage)
-        copy = self._latest.get(key) or self._earlier.get(key)
+        copy = self._copies.get(storage_id(storage))
         return copy if copy is not None and copy.storage() is storage else None
 
 

@@ -238,7 +238,8 @@ class _Mode(dispatch.DispatchMode):
             # DTensor and its like run first, and their ops on plain tensors come back here.
             return NotImplemented
         tracer.counts["ops"] += 1
-        note_forward()
+        if note_forward():
+            tracer.on_forward_op(args)
         role = roles(op)
         if role.kind == "nothing":
             return role.run(*args, **kwargs)
