@@ -50,13 +50,15 @@ def check(
     json: JsonOption = None,
     sarif: Annotated[Path | None, _file("Also write the findings as SARIF 2.1.0.")] = None,
     baseline: Annotated[
-        Path | None, typer.Option(help="Count the findings in this file, and fail only on others.")
+        Path | None,
+        typer.Option(help="Accept the findings in this file, and fail only on new ones."),
     ] = None,
     write_baseline: Annotated[
         Path | None, _file("Write this run's findings as a baseline.")
     ] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Drop a rule. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="RULE", help="Do not report a rule. May be repeated."),
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="Stop after S seconds, and report.")

@@ -1,4 +1,4 @@
-"""Whose code has to change, and a finding's help put to that party."""
+"""Decides whose code has to change, and words a finding's help for that party."""
 
 from graphfence.checker.analysis.findings import Finding, Site
 from graphfence.checker.analysis.phrases import installed_as, place
@@ -33,7 +33,7 @@ def help_for(finding: Finding) -> str:
 
 
 def _library(site: Site) -> str:
-    """The package that does this of its own accord. Nothing, where the user's line does."""
+    """Returns the package that makes this call by itself, or nothing if the user's line does."""
     origin = site.origin
     if origin.kind == "library":
         return (installed_as(origin.file) or "graphfence").split("/")[0].removesuffix(".py")

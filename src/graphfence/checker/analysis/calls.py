@@ -1,4 +1,4 @@
-"""What a rank tells the watcher, so that the ranks of each group can be compared."""
+"""The records that a rank sends to the watcher, which compares the ranks of each group."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,12 @@ NEW_GROUP = "new_group"
 
 
 class Call(NamedTuple):
-    """One rank's launch of a collective. Ranks are global.
+    """One rank's launch of a collective. All ranks are numbered in the whole job.
 
-    `form` is the text that all members must agree on, and `layout` the order of the dimensions in
-    memory. `peer` is the other end of a send or recv (None: any). `sends` and `recvs` are an
-    all-to-all's elements for each member. `after` has the tokens of the rank's earlier calls that
-    its stream holds this one behind. `terms` has parts of the form by name. `module` is the module
+    `form` is the text that all members must agree on, `terms` has its parts by name, and `layout`
+    is the order of the dimensions in memory. `peer` is the other end of a send or recv, or None for
+    any. `sends` and `recvs` are an all-to-all's element counts for each member. `after` has the
+    tokens of this rank's earlier calls that are ahead of it on its stream. `module` is the module
     that FSDP launches it for.
     """
 
@@ -42,9 +42,9 @@ class Call(NamedTuple):
 
 
 class Made(NamedTuple):
-    """The rank makes a group, of which it need not be a member, under the job's next name.
+    """The rank calls new_group, whether or not it is a member of the new group.
 
-    `group` is the default group, and the call's `members` are its ranks.
+    `group` is the default group, and the call's `members` are that group's ranks.
     """
 
     group: str
@@ -52,7 +52,7 @@ class Made(NamedTuple):
 
 
 class Captured(NamedTuple):
-    """The calls that each replay of a CUDA graph makes. None of them: the graph is gone."""
+    """The calls that each replay of a CUDA graph makes. No calls means that the graph is gone."""
 
     graph: int
     calls: tuple[Call, ...]
@@ -88,7 +88,7 @@ class Ended(NamedTuple):
 
 
 class Outlasting(NamedTuple):
-    """The program goes on after the checked block. These calls may meet theirs outside it."""
+    """The program goes on after the checked block, where these calls may find their peers."""
 
     tokens: tuple[int, ...]
 

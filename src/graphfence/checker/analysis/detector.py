@@ -1,4 +1,4 @@
-"""The race detector of one rank: it takes events in the order that they happened."""
+"""The race detector of one rank. It takes events in the order in which they happened."""
 
 import time
 from collections import deque
@@ -51,7 +51,7 @@ class _Watched:
 
 
 class Detector:
-    """Two overlapping accesses, one a write, with no path between them, are a race."""
+    """Reports two overlapping accesses as a race if one is a write and nothing orders them."""
 
     def __init__(
         self,
@@ -107,13 +107,13 @@ class Detector:
         self._handlers[type(event)](event)
 
     def unwaited(self) -> list[ev.Launch]:
-        """The launches that have had no wait, and whose handles are still there."""
+        """Returns the launches that have had no wait and whose handles still exist."""
         return [flight.launch for flight in self._flights.values() if flight.wait is None]
 
     def finish(self, excused: Collection[int] = ()) -> None:
-        """The program has ended of its own accord: what has no wait now never will.
+        """Reports the missing waits, once the program has ended normally.
 
-        After a checked block it goes on, and may yet wait for the `excused` tokens.
+        After a checked block the program goes on, and may still wait for the `excused` tokens.
         """
         tokens = (launch.token for launch in self.unwaited() if launch.token not in excused)
         pending = [(self._flights[token], 1) for token in tokens]
@@ -162,7 +162,7 @@ class Detector:
         return self._capturing.get(stream, self._live).graph
 
     def ahead_of(self, event: ev.Synchronize | ev.Acquire, most: int = 1024) -> tuple[int, ...]:
-        """The tokens of the latest launches and replays on streams that `event` would wait for."""
+        """Returns the tokens of the latest launches and replays that `event` would wait for."""
         past: Clock = {}
         if isinstance(event, ev.Synchronize):
             for stream in event.streams:

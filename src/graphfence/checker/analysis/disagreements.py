@@ -60,7 +60,7 @@ def mismatch(calls: Mapping[int, Call]) -> Finding:
 
 
 def coalesced(sites: Sequence[Site]) -> Finding:
-    """Two calls of one coalesced block. Their sites' details say what each asked for."""
+    """The finding for two different calls in one coalesced block, described by their sites."""
     first, second = (site.detail for site in sites)
     message = f"a coalesced block has {first} and {second}, and PyTorch runs both as {first}"
     remedy = "give each operation and reduction a block of its own"

@@ -1,7 +1,7 @@
-"""Everything that a rank does, as far as the analysis is concerned.
+"""The events that describe what a rank does. The analysis sees nothing else.
 
-An event happens on a thread. Where it names a stream, the thread only enqueued it there. Threads
-and streams are named by strings, unique up to their end; what follows a `#` is never shown.
+Every event happens on a thread. If it also names a stream, the thread only enqueued the work there.
+Threads and streams are named by strings, and the part after a `#` only makes a name unique.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ Allocation = tuple[Space, int]
 
 
 def shown(lane: str) -> str:
+    """Returns the name of a thread or stream as reports show it."""
     return lane.partition("#")[0]
 
 
@@ -44,7 +45,7 @@ class Use(NamedTuple):
 
 
 class Op(NamedTuple):
-    """An op or kernel. `guarded`: PyTorch itself tells the allocator of this stream."""
+    """An op or a kernel. It is `guarded` if PyTorch itself calls record_stream for its tensors."""
 
     thread: str
     stream: str | None
@@ -54,13 +55,15 @@ class Op(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A collective, whose end releases `token`.
+    """The launch of a collective. A later `Wait` refers to it by `token`.
 
-    With a `backend` it runs on a lane of its own, which starts where the thread or stream stands.
-    Without, it runs in order on `stream`. `owed` says what the program owes it: nothing, any
-    order after it, or a wait on this very collective. A launch that `drains` its `queue` runs
-    after all the earlier ones that name it, whatever their lanes. Launches on one `channel` are
-    paired with other ranks' by count. One that `spoils` its buffers leaves them undefined.
+    With a `backend` it runs on a lane of its own, which starts after what the thread or stream has
+    done so far. Without one it runs in order on `stream`.
+
+    `owed` is what the program must do afterwards: `nothing`, `order` something after it, or `wait`
+    for this very collective. A launch that `drains` its `queue` runs after all earlier launches in
+    that queue, whatever their lanes. Ranks pair the launches on one `channel` by their count. A
+    launch that `spoils` its buffers leaves undefined values in them.
     """
 
     thread: str
@@ -79,7 +82,7 @@ class Launch(NamedTuple):
 
 
 class Copied(NamedTuple):
-    """The next launch fills a copy, which `op` made of other memory at the use's location."""
+    """The next launch fills a copy, which `op` made from `originals` at the copy's location."""
 
     op: str
     copy: Use
@@ -102,6 +105,8 @@ class Gathered(NamedTuple):
 
 
 class Wait(NamedTuple):
+    """The thread, or the stream, waits for the launch with this token."""
+
     thread: str
     stream: str | None
     token: int
@@ -109,7 +114,10 @@ class Wait(NamedTuple):
 
 
 class Release(NamedTuple):
-    """Leaves the lane's past in a token. A CUDA event holds only the latest; a lock, all."""
+    """Stores what the lane has done so far in a token, for a later `Acquire`.
+
+    A CUDA event keeps only its latest record, and a lock accumulates all of them.
+    """
 
     thread: str
     stream: str | None
@@ -117,7 +125,7 @@ class Release(NamedTuple):
 
 
 class Acquire(NamedTuple):
-    """`is_lock`: the token is a plain lock's, which the thread holds until it releases it."""
+    """Orders the lane after the token's releases. With `is_lock`, the thread now holds a lock."""
 
     thread: str
     stream: str | None
@@ -132,7 +140,7 @@ class Forget(NamedTuple):
 
 
 class Start(NamedTuple):
-    """A thread or a callback begins, after the past that is in `token`."""
+    """A thread or a callback begins, after everything that was released into `token`."""
 
     thread: str
     token: int
@@ -158,7 +166,7 @@ class Allocate(NamedTuple):
 
 
 class Deallocate(NamedTuple):
-    """Who frees it is only known for memory that a CUDA graph uses."""
+    """An allocation is freed. The thread and line are known only if a CUDA graph uses it."""
 
     space: Space
     base: int
@@ -174,7 +182,7 @@ class RecordStream(NamedTuple):
 
 
 class Resize(NamedTuple):
-    """A storage gives up its memory, whoever still holds a tensor of it."""
+    """A storage releases its memory, even though tensors may still refer to it."""
 
     thread: str
     stream: str | None
@@ -208,7 +216,7 @@ class Frozen(NamedTuple):
 
 
 class Outdated(NamedTuple):
-    """A value that `op` took from the host, or from a tensor there, is no longer the host's."""
+    """A host value that `op` used during a capture has changed since."""
 
     graph: int
     op: str
@@ -235,7 +243,7 @@ class DropGraph(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Accesses go unreported from here on, or have until now."""
+    """Accesses have gone unseen until now, or will from here on."""
 
 
 Event = (

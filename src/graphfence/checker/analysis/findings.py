@@ -1,4 +1,4 @@
-"""What the checker has to say: findings, and the places and moments that they point at."""
+"""Findings, and the source lines and moments that they point at."""
 
 import re
 from dataclasses import dataclass, field
@@ -37,7 +37,10 @@ _IGNORE = re.compile(r"#\s*graphfence:\s*ignore\[([^\]]*)\]")
 
 
 class Frame(NamedTuple):
-    """`kind` is `user`, `library`, or `base` for PyTorch and Python, whose `source` is not kept."""
+    """One frame of a call stack.
+
+    `kind` is `user`, `library`, or `base` for PyTorch and Python, whose `source` is not kept.
+    """
 
     file: str
     line: int
@@ -48,11 +51,11 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A line of the user's source. `within` names the kernel or library frame that ran for it.
+    """A line of the user's source, with the call stack that led through it, innermost first.
 
-    `scratch` marks an access to a buffer that the compiler placed, and the source never names.
-    `stack` runs outwards. In a backward pass, `node` is autograd's, and `forward` the line that
-    made it.
+    `within` names the kernel or the library frame that ran for that line. `scratch` marks an access
+    to a buffer that the compiler allocated and the source never names. In a backward pass, `node`
+    is autograd's node and `forward` is the line that created it.
     """
 
     file: str
@@ -82,7 +85,7 @@ UNKNOWN = Location("<unknown>", 0)
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """One party to a finding, as it was first seen. `at` is in seconds since the epoch."""
+    """One access, launch or wait of a finding, as first seen. `at` is a Unix time."""
 
     role: str
     location: Location
@@ -94,8 +97,9 @@ class Site:
 
     @property
     def origin(self) -> Frame:
-        """The location's. But a library that just returns a launch's handle acts for its caller.
+        """The frame that is responsible for this site.
 
+        A library frame that only returns a launch's handle acts for its caller and is skipped.
         DeepSpeed, for one, sends every launch through the same wrapper.
         """
         origin = self.location.origin
@@ -119,7 +123,7 @@ class Buffer(NamedTuple):
 
 
 class Column(NamedTuple):
-    """The last collectives of ranks that launched alike. Equal rows of columns belong together."""
+    """The latest collectives of ranks that launched alike. Columns are shown side by side."""
 
     ranks: tuple[int, ...]
     rows: tuple[str, ...]
@@ -158,9 +162,10 @@ class Finding:
 
     @property
     def cause(self) -> tuple[object, ...]:
-        """What two findings share when they are the same fault.
+        """The key that two findings share when they are the same fault.
 
-        A comment on one caller's line does not silence a library's fault for its other callers.
+        It includes `silenced`, so that a comment on one caller's line does not silence a library's
+        fault for its other callers.
         """
         origins = frozenset(site.origin[:2] for site in self.parties)
         return self.rule, origins, self.silenced
@@ -190,7 +195,7 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A collective from its launch to its first wait, or a replay. No `end`: never waited."""
+    """A collective from its launch to its first wait, or a replay. `end` is None without a wait."""
 
     rank: int
     lane: str

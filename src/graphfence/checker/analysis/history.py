@@ -27,7 +27,7 @@ class History:
             self._counts[rank, record.group] += 1
 
     def explain(self, fault: Finding) -> Finding:
-        """With the launches on the fault's groups, from the last that the ranks had in common."""
+        """Adds the launches on the fault's groups, from the last one that the ranks agreed on."""
         moments = {(site.rank, site.at) for site in fault.sites}
         blamed = [
             call

@@ -74,7 +74,7 @@ class Ledger:
             self._raced_launches.add(flight.launch.location)
 
     def passes_over(self, finding: Finding) -> bool:
-        """Whether the user will not hear of it, so that it must hide no other finding."""
+        """Whether the finding is silenced or ignored. Such a finding must not hide another."""
         return finding.silenced or finding.rule in self.ignored
 
     def _named(self, finding: Finding) -> Finding:

@@ -6,7 +6,7 @@ from graphfence.checker.analysis.findings import Finding
 
 
 class Leftovers:
-    """An update in place, such as a division meant for the root, only carries the garbage on."""
+    """Watches those buffers. An in-place update, such as a division, does not count as a read."""
 
     def __init__(self) -> None:
         self.watched: dict[Allocation, list[tuple[Use, Flight]]] = {}

@@ -109,15 +109,15 @@ class Matcher:
                 self.stuck.pop(rank, None)
 
     def findings(self) -> list[Finding]:
-        """The faults across ranks that the ranks go on past."""
+        """Returns the faults across ranks that did not stop the job."""
         return [*self.silenced.values(), *self._losses.findings(), *self.drifts.findings()]
 
     def mismatch(self) -> Finding | None:
-        """The first disagreement. It names more ranks as they arrive."""
+        """Returns the first disagreement. It names more ranks as they arrive."""
         return disagreements.mismatch(self._disputed.calls) if self._disputed else None
 
     def deadlock(self) -> Finding | None:
-        """Ranks that can only be freed by each other, or by ranks that are gone."""
+        """Finds blocked ranks that only each other, or ranks that have ended, could unblock."""
         self.retire()
         blocked = set(self.stuck)
         while True:
@@ -195,7 +195,7 @@ class Matcher:
                             del self._by_token[rank, call.token]
 
     def _may_meet_outside(self, meeting: Meeting) -> bool:
-        """A message whose other end is before or after the block. Its rank says so as it leaves."""
+        """Whether this is a message whose other end may lie before or after the checked block."""
         rank, call = next(iter(meeting.calls.items()))
         is_message = call.name in ("send", "recv")
         return is_message and call.token in self._outlasting.get(rank, (call.token,))
@@ -204,7 +204,7 @@ class Matcher:
         return {rank for rank, ended in self.ended.items() if not ended.error}
 
     def _gone(self, meeting: Meeting) -> set[int]:
-        """The missing ranks that ended or left the group, as opposed to failing."""
+        """Returns the missing ranks that have ended normally or have left the group."""
         group = next(iter(meeting.calls.values())).group.partition("/")[0]
         return {
             rank
@@ -224,7 +224,7 @@ class Matcher:
             self._compare(rank, meeting)
 
     def _make(self, rank: int, made: Made) -> None:
-        """Nothing waits here for a rank that never comes: it may not need the group."""
+        """Compares calls of new_group. A rank that never calls it may not need the group."""
         key, members = (made.group, made.call.group), made.call.members
         meeting = self._made.setdefault(key, Meeting(members, len(members)))
         meeting.calls[rank] = made.call
@@ -274,6 +274,7 @@ class Matcher:
         return meeting, not loose
 
     def _behind(self, meeting: Meeting) -> list[Meeting]:
+        """Returns the meetings that must end first, since they are ahead on a member's stream."""
         return [
             earlier
             for rank, call in meeting.calls.items()
@@ -283,7 +284,7 @@ class Matcher:
         ]
 
     def _hopeless(self, rank: int, doomed: set[Meeting]) -> Meeting | None:
-        """A meeting that the rank is blocked on for good, provided that all its threads are."""
+        """Returns a meeting that blocks the rank for good, if all its threads are blocked so."""
         causes = []
         for tokens in self.stuck[rank].threads:
             awaited = (m for token in sorted(tokens) for m in self._by_token.get((rank, token), ()))

@@ -20,7 +20,7 @@ def join(clock: Clock, other: Clock) -> None:
 
 @dataclass(slots=True, eq=False)
 class Lane:
-    """Something that does its work in order: a thread, a stream, or one collective of Gloo's."""
+    """Something that does its work in order: a thread, a stream, or one Gloo collective."""
 
     name: str
     slot: int
@@ -39,6 +39,7 @@ class Lane:
         return self.clock.get(slot, 0) >= tick
 
     def assume_after(self, other: "Lane") -> None:
+        """Notes that a missing edge from `other` has been reported, without adding that edge."""
         for slot, tick in list(other.clock.items()):
             key = min(slot, ~slot)
             self.clock[key] = max(self.clock.get(key, 0), tick)
@@ -62,7 +63,7 @@ class Order:
         self._queues: dict[str, tuple[Clock, deque[Lane]]] = {}
 
     def lane(self, thread: str, stream: str | None) -> Lane:
-        """The lane that an event is on. A stream learns all that the enqueuing thread knows."""
+        """Returns an event's lane. A stream is ordered after all that its enqueuing thread did."""
         host = self.threads.get(thread)
         if host is None:
             host = self.threads[thread] = self.fork(thread, {})
@@ -85,7 +86,7 @@ class Order:
         return Lane(shown(name), next(self._slots), dict(past))
 
     def enqueue(self, queue: str, lane: Lane, drains: bool) -> None:
-        """The lane's latest step joins a queue. One that drains it comes after the others."""
+        """Adds the lane's latest step to a queue. If it `drains`, it comes after all the others."""
         past, members = self._queues.setdefault(queue, ({}, deque(maxlen=_SPARE_LANES)))
         if drains:
             join(lane.clock, past)

@@ -32,14 +32,14 @@ class Coverage:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """`incomplete` has the reasons why an absence of findings would prove nothing.
+    """The findings and coverage of one rank, or of a whole run once the parts are merged.
 
-    `timeline` has each rank's first and latest spans and those of its findings. Its lanes are
-    the distinct (rank, lane) pairs of the spans and of the findings' sites. `notes` are printed
-    above the verdict as they are.
+    `incomplete` has the reasons why an absence of findings would prove nothing. `timeline` has each
+    rank's first and latest spans, and those of its findings. `notes` are printed above the verdict.
+    `known` counts the findings that a baseline took out. `jobs` counts the default groups, and
+    `ranks` is the size of the largest.
 
-    A rank's part has its warnings among its `findings`; merging moves them. `known` counts the
-    findings that a baseline took out, and `jobs` the default groups, of `ranks` ranks at most.
+    A single rank's report has its warnings among its `findings`, and merging separates them.
     """
 
     ranks: int

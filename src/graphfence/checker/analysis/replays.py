@@ -48,7 +48,11 @@ class Footprint:
 
 @dataclass(slots=True)
 class Run:
-    """The latest replay of a graph on one stream. `checked`: per slot, how far it has looked."""
+    """The latest replay of a graph on one stream.
+
+    `checked` has, for each other stream's slot, the tick up to which its accesses have been
+    compared.
+    """
 
     graph: int
     lane: Lane

@@ -1,7 +1,8 @@
-"""Which parameters are replicas of each other, and whether they still agree after a step.
+"""Decides which parameters are replicas of each other, and whether they agree after a step.
 
-Each rank makes claims for a parameter. Ranks that make the same claim hold replicas. Equal values
-alone do not make one, since shards and pipeline stages start from the same zeros, ones or seed.
+Each rank makes claims about a parameter, such as the DDP module or the broadcast that it belongs
+to. Ranks that make the same claim hold replicas. Equal values alone are not enough, because shards
+and pipeline stages may start from the same zeros, ones or seed.
 """
 
 from collections import defaultdict
@@ -22,11 +23,11 @@ _NAMED = 3
 
 
 class Parameter(NamedTuple):
-    """A parameter before its first step. `digest` stands for its type, shape and values.
+    """A parameter before its first step. `digest` is a checksum of its dtype, shape and values.
 
-    `declared` names the ranks that DDP or a DTensor replicates it on, and `broadcast` the launch
-    that gave it its values, or `reduced` the one that summed its gradient. `is_split` if the
-    program says or shows that it is a shard.
+    `declared` names the ranks that DDP or a DTensor replicates it on. `broadcast` names the launch
+    that gave it its values, and `reduced` the one that summed its gradient. `is_split` means that
+    the program marks it as a shard, or uses it as one.
     """
 
     name: str
@@ -41,7 +42,7 @@ class Parameter(NamedTuple):
 
 
 def claims(parameters: Sequence[Parameter], launched: Collection[str]) -> list[tuple[str, ...]]:
-    """`launched` has the names of the collectives that the rank has used so far."""
+    """Returns each parameter's claims. `launched` names the collectives that the rank has used."""
     staged = "send" in launched or "recv" in launched
     routed = any(name.startswith("all_to_all") for name in launched)
     hides_experts = routed and not any(each.is_expert for each in parameters)

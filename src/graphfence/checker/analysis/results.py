@@ -1,7 +1,7 @@
-"""Results that land in a temporary copy, while the program goes on with the original.
+"""Finds results that land in a temporary copy while the program goes on with the original.
 
-A result that only one rank prints, or that is only logged now and then, is not lost. So a rank only
-tells what it saw for each call stack, and the watcher judges when it has heard all ranks.
+A result that only one rank prints, or that is logged only now and then, is not lost. So each rank
+reports what it saw for each call stack, and the watcher judges once it has heard all ranks.
 """
 
 from collections.abc import Callable, Collection
@@ -139,7 +139,7 @@ class Losses:
             self._unused.append(record)
 
     def met(self, one: Call, other: Call) -> None:
-        """A rank that joins from a line of its own, with a copy, is only there for the others."""
+        """Excuses a rank that joins a collective from a different line, only to serve its peers."""
         if one.name.startswith("all_") and one.location.stack != other.location.stack:
             paths = {path_to(one.location), path_to(other.location)}
             self._used |= paths if len(paths) > 1 else set()

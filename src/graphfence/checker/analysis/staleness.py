@@ -1,8 +1,9 @@
-"""What has changed under a CUDA graph since its capture.
+"""Finds what has changed under a CUDA graph since its capture.
 
-A graph keeps addresses and host values, and holds on to nothing. Memory from outside its pool must
-stay the same tensor's. Inside a pool, bytes belong to a different tensor in each graph, so what
-counts there is who wrote them last. Graph trees check all this themselves, and are left alone.
+A graph records addresses and host values, and keeps no tensor alive. Memory outside its pool must
+go on belonging to the same tensor. Inside a pool the same bytes belong to a different tensor in
+each graph, so what matters there is which graph wrote them last. CUDA graph trees check all of this
+themselves, and are left alone.
 """
 
 import time
@@ -20,7 +21,7 @@ _RECAPTURE = "or capture the graph again"
 
 @dataclass(frozen=True, slots=True)
 class _Change:
-    """`successor` has taken the place of a parameter whose memory something else keeps alive."""
+    """Captured memory that was freed, or a parameter that was replaced by `successor`."""
 
     captured: Access
     site: Site
@@ -44,7 +45,7 @@ class _Graph:
 
 @dataclass(slots=True, eq=False)
 class _Pooled:
-    """A tensor made in a capture. Its `rivals` are graphs that have its bytes for another."""
+    """A tensor that was made in a capture. Its `rivals` are graphs that reuse its bytes."""
 
     owner: _Graph
     writers: set[_Graph]

@@ -82,7 +82,7 @@ def _statement(site: Site) -> str:
 
 
 def _inside(site: Site) -> list[Row]:
-    """What ran for the site's line, outermost first."""
+    """Returns the rows for what ran below the site's line, outermost first."""
     location = site.location
     frames = _libraries(location)[: 1 if site.role == "wait" else _LIBRARY_FRAMES]
     rows = [("  in", place(frame), frame.source) for frame in reversed(frames)]
@@ -92,7 +92,7 @@ def _inside(site: Site) -> list[Row]:
 
 
 def _libraries(location: Location) -> list[Frame]:
-    """The libraries' frames below the user's line. No wrappers, and two of a file at most."""
+    """Returns the library frames below the user's line: no wrappers, and at most two per file."""
     frames: list[Frame] = []
     for frame in location.stack:
         if frame[:2] == (location.file, location.line):
@@ -105,7 +105,7 @@ def _libraries(location: Location) -> list[Frame]:
 
 
 def _callers(location: Location) -> list[Frame]:
-    """The user's own, or where no line is the user's, the library's."""
+    """Returns the user's callers of the line, or the library's if no frame is the user's."""
     lines = {frame[:2]: frame for frame in location.stack if frame.kind != "base"}
     outside = list(lines.values())
     own = [frame for frame in outside if frame.kind == "user"]

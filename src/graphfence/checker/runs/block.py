@@ -32,7 +32,7 @@ SILENCE_SECONDS = 30.0
 
 
 class Block:
-    """`abandon(report, is_first_rank)` runs just before a stuck process is ended."""
+    """One rank's link to the others. `abandon(report, is_first_rank)` precedes a forced exit."""
 
     def __init__(self, abandon: Callable[[Report, bool], None], settings: Settings) -> None:
         self._abandon, self._settings = abandon, settings

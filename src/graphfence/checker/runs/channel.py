@@ -1,7 +1,7 @@
-"""Carries each rank's records to the watcher through a store, so with no collective.
+"""Carries each rank's records to the watcher through a store, without any collective.
 
 Records are appended to numbered pages, which the watcher deletes once it has read them. An append
-is one write, so what a rank has published outlives the rank.
+is a single write, so what a rank has published survives its crash.
 """
 
 import _thread
@@ -28,14 +28,14 @@ _PLACES = 2048
 
 
 class _Place(NamedTuple):
-    """Later calls give this number for the location, whose stack is long."""
+    """Gives a location a number, which later calls send in place of its long stack."""
 
     number: int
     location: Location
 
 
 class Joined(NamedTuple):
-    """A followed process makes a default group. No `job`: its ranks cannot be compared."""
+    """A followed process has made a default group. With no `job`, its ranks cannot be compared."""
 
     job: str
     rank: int
@@ -106,7 +106,7 @@ class Inbox:
         self._found: list[list[Finding]] = [[] for _ in range(ranks)]
 
     def poll(self) -> Iterator[tuple[int, Message]]:
-        """The new records. Ranks take turns by the page, so that none runs far ahead."""
+        """Yields the new records. It reads a page of each rank in turn, so none gets far ahead."""
         behind = list(range(self.ranks))
         for _ in range(16):
             for rank in list(behind):
@@ -161,7 +161,7 @@ def append(store: Store, key: str, line: str) -> None:
 
 
 def lines_of(store: Store, key: str) -> list[bytes]:
-    """A line that is still being written is left for later."""
+    """Returns the complete lines under a key. One that is still being written is left out."""
     return store.get(key).split(b"\n")[:-1] if store.check([key]) else []
 
 

@@ -1,4 +1,4 @@
-"""What cuts a run short: a signal or its timeout. Either way the report is still made."""
+"""Notices a signal or the timeout, which cut a run short and still leave a report."""
 
 import signal
 import threading
@@ -16,14 +16,14 @@ NO_ANSWER = "busy in native code, or not yet past the import of torch"
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM, with what had been found until then."""
+    """Ctrl-C or SIGTERM, with the report of what had been found until then."""
 
     def __init__(self, report: Report, number: int) -> None:
         self.report, self.number = report, number
 
 
 class Ending(ExitStack):
-    """While this is entered a signal is only noted, so that it tears no record in half."""
+    """While this is entered, a signal is only noted, so that it cannot interrupt a record."""
 
     def __init__(self, timeout: float | None) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Ending(ExitStack):
                     self.callback(signal.signal, number, before)
 
     def reason(self) -> str:
-        """Nothing while the run may go on."""
+        """Returns why the run must stop, or an empty string while it may go on."""
         if self.number:
             return stopped_by(self.number)
         if self._timeout is not None and time.monotonic() - self._start > self._timeout:

@@ -20,14 +20,14 @@ _BACKLOG = 20_000
 
 
 class Member:
-    """`kind` says how it began: `started`, `forked`, or as a `helper` of PyTorch's."""
+    """A followed process. Its `kind` is `started`, `forked`, or `helper` for PyTorch's workers."""
 
     def __init__(self, path: Path) -> None:
         pid, _, self.kind = path.name.split("-")
         self.path, self.pid, self.inbox = path, int(pid), Inbox(Folder(str(path)), 1)
         self.process: psutil.Process | None = None
         with suppress(psutil.Error):
-            # In another namespace the number is a stranger's, who is older than we are.
+            # From another PID namespace, the number may be that of an older, unrelated process.
             process = psutil.Process(self.pid)
             if process.create_time() >= psutil.Process().create_time():
                 self.process = process
@@ -53,7 +53,7 @@ class Member:
             self.job.add(self.rank, self._in_this_job(record))
 
     def _in_this_job(self, record: Any) -> Any:
-        """A process counts how often it has used a group's name, and its peers may be younger."""
+        """Renumbers a group's generations from the job's start, as its ranks may differ in age."""
         if isinstance(record, Captured):
             return record._replace(calls=tuple(map(self._in_this_job, record.calls)))
         if match := _GENERATION.match(getattr(record, "group", "")):

@@ -128,9 +128,9 @@ class TorchrunJob:
         self._child.wait()
 
     def _farewell(self) -> None:
-        """torchrun kills the other workers when one fails, so none leaves before the report is out.
+        """Waits until the report is printed, as torchrun kills all workers when one exits with 1.
 
-        Rank 0 leaves last, since the store is on its host.
+        Rank 0 leaves last, because the store is on its host.
         """
         with suppress(DistError):
             if self.rank == 0:

@@ -55,9 +55,9 @@ class Watcher:
         return self.fatal is not None
 
     def conclude(self, cut_short: bool = False) -> Finding | None:
-        """The fault across ranks, once there is nothing more to wait for.
+        """Returns the fatal fault across ranks, once no more records will come.
 
-        In a run that was `cut_short`, a rank that is missing somewhere proves nothing.
+        If the run was `cut_short`, a rank that is missing from a collective proves nothing.
         """
         while self._read():
             pass
@@ -83,7 +83,7 @@ class Watcher:
         )
 
     def parts(self, reports: Sequence[Report], incomplete: Sequence[str] = ()) -> list[Report]:
-        """What there is to merge, given the ranks' own `reports`."""
+        """Returns the reports to merge: the ranks' own `reports`, and the watcher's."""
         # A rank that was stopped or crashed has launched more than its last report says.
         unreported = self._calls - sum(part.coverage.collectives for part in reports)
         own = Report(0, (), Coverage(collectives=max(0, unreported)), incomplete=tuple(incomplete))

@@ -1,6 +1,7 @@
-"""Which test was running at a given moment, for a pytest process and for all that it starts.
+"""Tells which test was running at a given moment, in pytest and in the processes that it starts.
 
-pytest's own variable is frozen in a child, which may serve many tests. So our plugin keeps a log.
+A child keeps the value of pytest's own variable from its start, and may serve many tests. So our
+plugin writes a log instead.
 """
 
 import json

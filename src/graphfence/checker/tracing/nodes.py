@@ -57,7 +57,7 @@ def note_forward() -> bool:
 
 
 def _applier(frame: FrameType | None) -> FrameType | None:
-    """The caller of the custom Function that is running. Its `forward` is a static method."""
+    """Returns the caller of the running custom Function, whose `forward` is a static method."""
     while frame is not None:
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
             return frame.f_back

@@ -1,4 +1,4 @@
-"""What the program's own objects say of a parameter: its name, and who else should hold it."""
+"""Learns from the program's objects a parameter's name, its use, and who else should hold it."""
 
 import sys
 import weakref

@@ -56,13 +56,13 @@ class Patches(ExitStack):
 
 
 def hidden(function: Around) -> Around:
-    """For a closure that PyTorch calls back."""
+    """Hides from Dynamo a closure that PyTorch calls back."""
     hide_from_dynamo(function)
     return function
 
 
 def hide_taps_from_dynamo() -> None:
-    """A tap that runs after a graph break would else be compiled as part of the program."""
+    """Keeps a tap that runs after a graph break from being compiled as part of the program."""
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{__package__}."):
             owners = [module, *(v for v in vars(module).values() if inspect.isclass(v))]

@@ -1,4 +1,4 @@
-"""Turns a tensor into the bytes that it stands for."""
+"""Turns a tensor into the range of bytes that it covers."""
 
 import weakref
 from collections.abc import Callable, Container, Iterable
@@ -47,7 +47,7 @@ def has_bytes(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Not a wrapper such as DTensor, which unwraps itself and works on the tensor inside."""
+    """Whether it is not a wrapper such as DTensor, whose ops run on the tensor inside."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
@@ -68,7 +68,7 @@ def _geometry(
 
 
 class Storages:
-    """Host memory is known by its storage, since malloc reuses addresses unseen."""
+    """Makes uses of tensors. Host memory is known by its storage, as malloc's reuse is unseen."""
 
     def __init__(self, on_free: Callable[[int, int], None]) -> None:
         self._on_free = on_free

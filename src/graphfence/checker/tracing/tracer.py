@@ -1,4 +1,4 @@
-"""The meeting point of all taps in one rank: it orders their events and feeds the detector."""
+"""Collects the events of all taps in one rank, and feeds them to the detector in order."""
 
 import _thread
 import sys
@@ -34,7 +34,7 @@ class _UntappedLock(_thread.RLock):  # type: ignore[misc]
 
 
 class Token:
-    """A place for a lane's past, which lasts as long as the handle, lock or item that holds it."""
+    """Identifies a launch or an ordering edge for as long as its handle, lock or item lives."""
 
     __slots__ = ("_backlog", "_forget", "id")
 
@@ -47,7 +47,7 @@ class Token:
 
 
 class Local(threading.local):
-    """What one thread of the operating system is in the middle of."""
+    """The state of one operating-system thread."""
 
     # Its lane, and the lane and thread whose backward pass it runs if it is one of autograd's.
     lane: str | None = None
@@ -64,7 +64,7 @@ class Local(threading.local):
 
 
 def stranger(ident: int) -> str:
-    """The lane of a thread whose start was not seen."""
+    """Returns the lane of a thread whose start was not seen."""
     return f"another thread#{ident}"
 
 
@@ -118,7 +118,7 @@ class Tracer:
         self.drain()
 
     def found(self, finding: Finding | None) -> None:
-        """For a fault that shows in one call, with no need of events."""
+        """Reports a fault that shows in a single call, and so needs no events."""
         if finding is not None:
             with self.caught_up() as detector:
                 detector.ledger.add(finding)
@@ -158,6 +158,7 @@ class Tracer:
 
     @contextmanager
     def caught_up(self) -> Iterator[Detector]:
+        """Locks the detector, after feeding it every event that has been posted."""
         with self._lock:
             self.drain()
             yield self.detector
@@ -210,13 +211,13 @@ class Tracer:
         return places.locate(frame or sys._getframe(1), kernel, None, caller)
 
     def alone(self) -> bool:
-        """With one thread, whatever starts later is ordered after it: no history is needed."""
+        """Whether there is only one thread. Any that starts later is ordered after its past."""
         return len(self.lanes) == 1
 
     def can_skip(self, values: Sequence[Any]) -> bool:
-        """Whether an op on the tensors among these values can be party to no finding.
+        """Whether an op on the tensors among these values cannot be part of any finding.
 
-        With one thread and no GPU, only a few storages are at stake at any time.
+        With one thread and no GPU, only a few storages matter at any time.
         """
         if len(self.lanes) != 1 or (self._has_cuda and torch.cuda.is_initialized()):
             return self.idle
@@ -259,6 +260,7 @@ class Tracer:
         self.emit(ev.Op(self.thread(), stream, name, tuple(uses), guarded))
 
     def muted(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls a function without reporting the ops that it runs."""
         local = self.local
         before, local.muted = local.muted, True
         try:
@@ -285,7 +287,7 @@ class Tracer:
             self._notes[kind][text] = None
 
     def report(self) -> Report:
-        """This rank's part of the report, as it stands."""
+        """Returns this rank's part of the report so far."""
         with self.caught_up() as detector:
             if detector.lost_history:
                 self.blind(

@@ -1,4 +1,4 @@
-"""Looks at what a launch is given: views, overlaps, copies, read-only arguments, mixed blocks."""
+"""Checks a launch's buffers for strided views, overlaps, hidden writes and mixed blocks."""
 
 import threading
 import time

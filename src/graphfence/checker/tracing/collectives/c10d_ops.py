@@ -1,4 +1,4 @@
-"""What each c10d op does with its arguments. Their schemas do not say."""
+"""What each c10d op reads and writes, which the ops' schemas do not say."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,11 @@ from graphfence.checker.tracing.tensors import describe, tensors_in
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """Fields name arguments. `agreed` has the tensors whose shapes all members must share.
+    """Describes one op by the names of its arguments.
 
-    Gloo takes the tensors of `dense` for one unbroken run of bytes, and those of `alike` for runs
-    in the same order as the output's. It copies the rest, and NCCL refuses what it cannot take.
+    All members must agree on the shapes of `agreed`. Gloo treats the tensors in `dense` as unbroken
+    runs of bytes, and those in `alike` as having the output's memory order. It copies all others,
+    and NCCL refuses the views that it cannot handle.
     """
 
     name: str
@@ -78,7 +79,7 @@ def buffers(
 
 
 def misread(spec: Spec, given: Mapping[str, Any]) -> torch.Tensor | None:
-    """A view that the backend would take for other elements than its own."""
+    """Returns a view whose elements the backend would look for in the wrong place."""
     dense = _strided([given[name] for name in spec.dense])
     wrong = [tensor for tensor in dense if not _is_dense(tensor)]
     for tensor in _strided(given.get(spec.alike)):

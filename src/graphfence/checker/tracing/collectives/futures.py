@@ -22,9 +22,9 @@ from graphfence.compat.cpython import local_variables
 
 @dataclass(slots=True, eq=False)
 class _Promise:
-    """What waiting for a future orders: launches, and the ends of callbacks.
+    """What a wait for a future is ordered after: launches, and the ends of callbacks.
 
-    `upstream` has the launches that it cannot complete without.
+    `upstream` has the tokens of the launches that must finish before it can.
     """
 
     pending: Sequence[Pending] = ()

@@ -1,4 +1,4 @@
-"""The tap on launches: it sits under every c10d op, whoever calls it."""
+"""The tap on launches. It sits under every c10d op, whoever calls it."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -71,7 +71,7 @@ class CollectiveTap:
             patches.around_hook(name, self._signal_join)
 
     def symmetric(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Symmetric memory's collectives are kernels on the current stream, with no handle."""
+        """Reports a symmetric-memory collective, which is a kernel on the current stream."""
         schema = dispatch.schema(op)
         given = dict(zip((arg.name for arg in schema.arguments), args, strict=False)) | kwargs
         self._tracer.trusted("the signals by which symmetric-memory kernels wait for their peers")
@@ -159,7 +159,7 @@ class CollectiveTap:
             tracer.thread(), stream, token.id, spec.name, (), location, None, "nothing"
         )
         if spec.name == "monitored_barrier" or self._local.joining:
-            # The one is over when it returns. The other's handle and buffer are PyTorch's own.
+            # A monitored barrier is over when it returns, and PyTorch owns a join signal's buffer.
             return _Begun(event, pending)
         position, size = group.rank(), group.size()
         reads, writes = c10d_ops.buffers(spec, given, position, backend)
@@ -192,7 +192,7 @@ class CollectiveTap:
         self._buffers.check(event, position, size)
         self._buffers.check_block(reads or writes)
         self._replicas.launch(spec.name, members, reads or writes, location)
-        # What C++ copies for a collective, it may also read with no op.
+        # C++ code may read its own copies without an op, so only Python's are followed.
         if from_python and size > 1 and not (spoils or tracer.idle):
             for copied in tracer.copies.among(writes, location):
                 tracer.post(copied)
@@ -212,7 +212,7 @@ class CollectiveTap:
             local.held, local.launching = outer, False
 
     def _on_stream(self, launch: Callable[[], Any], begun: list[_Begun], is_async: bool) -> Any:
-        """NCCL records an event behind its kernel, which shows the stream that it chose."""
+        """Launches on NCCL, and learns the stream from the event that follows the kernel."""
         tracer = self._tracer
         held: list[ev.Event] = []
         result = self._call(launch, begun, held)

@@ -17,15 +17,15 @@ from graphfence.checker.tracing.threads.stalls import Stalls
 from graphfence.checker.tracing.tracer import Token, Tracer
 from graphfence.compat import groups
 
-# C++ holds no reference to the Python half of a stand-in, and would block for ever on one whose
-# half had gone. They outlive the tracer, and stay for a while after their last expected wait.
+# C++ holds no reference to a stand-in's Python object, and would block forever if that had died.
+# So stand-ins outlive the tracer, and are kept for a while after their last expected wait.
 _lent: set["_StandIn"] = set()
 _returned: deque["_StandIn"] = deque(maxlen=1024)
 
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """A launch that can be waited for. `in_order`: a wait holds up a stream, not the thread."""
+    """A launch that can be waited for. If `in_order`, a wait blocks a stream and not the thread."""
 
     token: Token
     device: int | None
@@ -68,7 +68,7 @@ class WaitTap:
         return self._works.get(work, ())
 
     def lend(self, result: Any, pending: Pending, waits: int) -> Any:
-        """For a caller in C++: the op's result, with a handle that reports its waits."""
+        """Returns the op's result for a C++ caller, with a handle that reports its waits."""
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else groups.unbox_work(boxed)
         if work is None:
@@ -82,7 +82,7 @@ class WaitTap:
             self._registered.setdefault(tensor.untyped_storage(), []).extend(pending)
 
     def wait_tensor(self, tensor: torch.Tensor) -> None:
-        """Only for handles that Python registered. The others are stand-ins, and tell."""
+        """Reports a wait for the handles that Python registered. Stand-ins report their own."""
         if self._registered and has_bytes(tensor):
             self.waited(self._registered.pop(tensor.untyped_storage(), ()))
 
@@ -137,7 +137,7 @@ class WaitTap:
 
 
 class _StandIn(dist.Work):
-    """Lets go of the real handle when C++ would, so that its tensors live no longer than usual."""
+    """Wraps a handle for C++. It releases the real one when C++ would, to free its tensors."""
 
     def __init__(self, tap: WaitTap, work: dist.Work, waits: int) -> None:
         super().__init__()

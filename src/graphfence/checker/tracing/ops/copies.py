@@ -57,7 +57,7 @@ class Copies:
         self._copies[storage_id(storage)] = copied
 
     def among(self, buffers: Iterable[torch.Tensor], launch: Location) -> list[ev.Copied]:
-        """The buffers that are copies of memory which is still there."""
+        """Returns an event for each buffer that is a copy of a tensor which is still alive."""
         found = []
         for buffer in filter(has_bytes, buffers):
             storage = buffer.untyped_storage()
@@ -76,7 +76,7 @@ class Copies:
 
 
 def _location(copy: _Copy, launch: Location) -> Location:
-    """Only the copy's own line was kept. In a library, the user's line is the launch's."""
+    """Returns where the copy was made. If that is in a library, the user's line is the launch's."""
     if (code := copy.code) is None:
         return launch
     line = next(line for start, end, line in code.co_lines() if start <= copy.instruction < end)

@@ -28,7 +28,7 @@ class _Local(threading.local):
 
 
 class OpTap:
-    """`on_wait_tensor` and `on_symmetric` hand the ops that are collectives to their taps."""
+    """Reports ops. `on_wait_tensor` and `on_symmetric` pass collective ops on to their taps."""
 
     def __init__(
         self,
@@ -74,6 +74,7 @@ class OpTap:
 
     @contextmanager
     def awake(self) -> Iterator[None]:
+        """Watches ops for a while, even outside the window of `--steps`."""
         if not self.tracer.idle:
             yield
             return
@@ -127,7 +128,7 @@ class OpTap:
     def _open(
         self, mode: "_Mode", role: Roles, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        """A custom op may launch, wait or change streams. Then only its body tells the truth."""
+        """Runs a custom op with its body watched, since that may launch, wait or switch streams."""
         local = self.tracer.local
         tensors = tensors_in([*args, *kwargs.values()])
         functional, orderings, read_only = local.functional, local.orderings, local.read_only
@@ -196,7 +197,10 @@ class OpTap:
         self.tracer.touch(role.name, reads, writes, host_stream=host_stream)
 
     def _copy_stream(self, tensors: list[torch.Tensor]) -> str | None:
-        """CUDA stages pageable memory before it returns. Only pinned memory is used later."""
+        """Returns the stream of a non-blocking copy, if it uses its host memory after returning.
+
+        That is so only for pinned memory, because CUDA stages pageable memory at once.
+        """
         device = next((tensor.get_device() for tensor in tensors if tensor.is_cuda), None)
         if device is None or not all(tensor.is_cuda or tensor.is_pinned() for tensor in tensors):
             return None
@@ -258,7 +262,7 @@ class _Mode(dispatch.DispatchMode):
 def _read_only(
     role: Roles, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[tuple[str, torch.Tensor]]:
-    """The compiler looks into a composite op, and so needs no word of its schema."""
+    """Returns a custom op's read-only tensors. The compiler sees through a composite op."""
     if dispatch.is_composite(op):
         return []
     written = tensors_in([value_of(argument, args, kwargs) for argument in role.writes])

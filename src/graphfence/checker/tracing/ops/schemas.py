@@ -82,11 +82,16 @@ Argument = tuple[int, str]
 
 @dataclass(frozen=True, slots=True)
 class Roles:
-    """`kind`: an op that touches no data, one that is as its schema says, one whose body is
-    watched as well, one whose body cannot be, one that needs its own handling, a collective that is
-    a kernel, or one that we cannot follow. `copies` is
-    for a view op that may copy. `statistics` are written too, unless `training` is given as false.
-    An op that `may_communicate` is C++ which is taken for a collective if it shows no launch.
+    """What an op does with its arguments.
+
+    `kind` is `nothing` for an op that touches no data, `plain` for one that does what its schema
+    says, `open` if its body is watched too, `closed` if its body cannot be, `special` if it has its
+    own handling, `symmetric` for a collective that is a kernel, and `unseen` for one that we cannot
+    follow.
+
+    `copies` marks a view op that may copy. `statistics` are written as well, unless the `training`
+    argument is false. A C++ op that `may_communicate` is taken for an unseen collective if it shows
+    no launch.
     """
 
     name: str

@@ -30,7 +30,7 @@ class _Local(threading.local):
 
 
 def may_race(thread: threading.Thread) -> bool:
-    """Not a bystander, nor a pool's worker that waits for a task, which would follow its submit."""
+    """Whether the thread may touch tensors now. An idle pool worker follows its next submit."""
     target = vars(thread).get("_target") or type(thread)
     if str(getattr(target, "__module__", "")).startswith(_BYSTANDERS):
         return False
@@ -163,7 +163,7 @@ class ThreadTap:
         return original(loop, run, *args, **kwargs)
 
     def _put(self, original: Function, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
-        """An item carries its own past, so a producer that runs ahead hides nothing."""
+        """Gives each item its own edge, so a producer that runs ahead hides no race."""
         token = self._tracer.token()
         self._tracer.edge(ev.Release, token)
         tokens = self._items.setdefault(channel, {}).setdefault(id(item), deque())

@@ -32,7 +32,7 @@ class Stalls:
 
     @contextmanager
     def blocked(self, tokens: Sequence[int], launching: bool = False) -> Iterator[None]:
-        """The thread is in a call that does not return before these launches are matched."""
+        """Marks the thread as in a call that cannot return until these launches are matched."""
         thread = threading.get_ident()
         if launching:
             self._launchers.add(thread)
@@ -43,7 +43,7 @@ class Stalls:
             self._blocked.pop(thread, None)
 
     def syncing(self, event: ev.Synchronize | ev.Acquire, frame: FrameType | None) -> None:
-        """The trace tells when a synchronization begins. It lasts while `frame` stands still."""
+        """Notes the start of a synchronization, which lasts as long as `frame` does not move."""
         if frame is not None:
             self._syncing[threading.get_ident()] = event, self._position(frame)
 
@@ -53,9 +53,9 @@ class Stalls:
         self._backward[thread] = [*([] if anew else self._backward.get(thread, [])), *tokens]
 
     def sample(self) -> tuple[tuple[int, ...], ...]:
-        """For each blocked thread, the launches it waits for; nothing if any thread can go on.
+        """Returns the launches that each blocked thread waits for, or nothing if any can go on.
 
-        Daemon threads that have never launched are taken for the helpers of libraries.
+        Daemon threads that have never launched are assumed to be helpers of libraries.
         """
         # The frames keep the program's tensors alive, which no search of the heap may see.
         with self._tracer.caught_up():
