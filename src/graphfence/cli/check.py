@@ -101,7 +101,7 @@ def check(
     known = read_baseline(Path(os.path.expanduser(baseline))) if baseline else Baseline()
     # Read now, so that a file that is no baseline is refused, and not overwritten.
     is_there = write_baseline and write_baseline.is_file() and write_baseline.stat().st_size
-    before = read_baseline(write_baseline).entries if write_baseline and is_there else {}
+    before = read_baseline(write_baseline) if write_baseline and is_there else Baseline()
     settings = Settings(
         replicas=replicas,
         strict=strict,
@@ -153,7 +153,8 @@ def check(
     report, signalled = _outcome(run, ranks)
     text, code = render_text(report), report.exit_code
     # A run that did not get to its end has not shown that the other findings are gone.
-    entries = {**(before if report.incomplete else {}), **entries_of(report)}
+    kept = before if report.incomplete else Baseline()
+    entries = {**kept.entries, **entries_of(report)}
     if write_baseline:
         text += f"\nthe baseline {write_baseline} gets {counted(len(entries), 'finding')}"
         code = 3 if report.incomplete else 0
@@ -162,7 +163,7 @@ def check(
             text,
             (json, lambda: json_text(json_fields(report))),
             (sarif, lambda: jsonlib.dumps(sarif_fields(report), indent=2) + "\n"),
-            (write_baseline, partial(render_baseline, entries)),
+            (write_baseline, partial(render_baseline, entries, kept.version)),
             (html, partial(_page, report)),
         )
     raise typer.Exit(128 + signalled if signalled else code)

@@ -34,8 +34,8 @@ def entries_of(report: Report) -> dict[str, str]:
     return {finding.entry: _line(finding) for finding in report.findings + report.warnings}
 
 
-def render_baseline(entries: Mapping[str, str]) -> str:
-    lines = [f"# graphfence baseline, version {VERSION}", *sorted(entries.values()), ""]
+def render_baseline(entries: Mapping[str, str], version: int = VERSION) -> str:
+    lines = [f"# graphfence baseline, version {version}", *sorted(entries.values()), ""]
     return "\n".join(lines).encode(errors="replace").decode()
 
 
