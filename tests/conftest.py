@@ -4,6 +4,7 @@ import shutil
 import signal
 from importlib.util import find_spec
 
+import forkserver
 import pytest
 import triton_interpreter
 from hypothesis import settings
@@ -30,6 +31,7 @@ if not torch.cuda.is_available():
             triton_interpreter.speed_up()
     # The tests fill the cores, where OpenMP's threads spin for each other in every tiny kernel.
     torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+    forkserver.install()
 # Importing and compiling make millions of objects that live on.
 gc.set_threshold(20_000)
 

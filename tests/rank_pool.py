@@ -37,9 +37,8 @@ def _private():
 def on_ranks(function, *args, ranks=2, device="cpu"):
     """Calls a top-level `function(*args)` on every rank, and returns the ranks' results."""
     if (ranks, device) not in _pools:
-        path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
         folder = Path(tempfile.mkdtemp(dir=_private().name))
-        pool = Ranks([__file__, device, str(folder)], ranks, {"PYTHONPATH": path})
+        pool = Ranks([__file__, device, str(folder)], ranks)
         _pools[ranks, device] = pool, folder
         atexit.register(pool.stop)
     pool, folder = _pools[ranks, device]
@@ -69,6 +68,9 @@ def _load(file):
 
 
 def _serve(device, folder):
+    # For the processes that a test starts from a rank.
+    paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     if device == "cuda":
         share_gpus()
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())

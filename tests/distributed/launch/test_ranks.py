@@ -7,6 +7,7 @@ from graphfence import InputError, RankError
 from graphfence.distributed.launch.ranks import Ranks
 
 PROGRAM = """
+# May be forked.
 import ctypes, os, sys, time
 from graphfence.distributed.launch.rank import lasting_imports, supervised
 with supervised():

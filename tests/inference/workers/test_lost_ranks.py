@@ -21,6 +21,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 2000, "stream": True, "extra_body": {"ig
 
 # The command line, in which rank 1 meets a fault in the middle of its third step.
 FAULTY = """
+# May be forked.
 import itertools, os, signal, threading
 from graphfence.cli.app import main
 from graphfence.inference.workers.local import Local
