@@ -1,12 +1,14 @@
 """Servers for the tests: the real command, or the HTTP layer over an engine that reads a script."""
 
+import json
 import re
 import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
-from urllib.request import urlopen
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,6 +23,29 @@ WITH_KEY = Access(api_key=KEY)
 
 def client_of(url, key=KEY):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+def anthropic_client_of(url, key=KEY):
+    # Importing it takes a second, which most users of this file can spare.
+    import anthropic
+
+    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
+
+
+def post(url, body, headers=None):
+    """The status, and the JSON body or the data of each server-sent event."""
+    headers = {"authorization": f"Bearer {KEY}"} if headers is None else headers
+    try:
+        response = urlopen(Request(url, json.dumps(body).encode(), headers))
+    except HTTPError as refusal:
+        response = refusal
+    with response:
+        if response.headers["content-type"] != "text/event-stream":
+            return response.status, json.load(response)
+        named = re.findall(r"event: (.*)\ndata: (.*)\n\n", response.read().decode())
+    events = [json.loads(data) for _, data in named]
+    assert [name for name, _ in named] == [event["type"] for event in events]
+    return response.status, events
 
 
 def metrics_of(url):

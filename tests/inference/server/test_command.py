@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import psutil
@@ -14,7 +15,7 @@ import torch
 from checkpoints import SMOL, logits_of
 from commands import run_in_process
 from processes import children, ended
-from serving import KEY, client_of, metrics_of, served, wait_for
+from serving import KEY, anthropic_client_of, client_of, metrics_of, served, wait_for
 from transformers import AutoModelForCausalLM
 
 from graphfence import LLM
@@ -160,6 +161,38 @@ def test_a_schema_and_tool_calls_are_enforced(smol):
     (call,) = clock.message.tool_calls
     assert (call.function.name, call.function.arguments) == ("time", "{}")
     assert clock.message.content is None
+
+
+def test_responses_and_messages_run_a_tool_loop_and_reuse_its_prefix(smol):
+    question = asking("Weather in Oslo?")
+    create = partial(
+        smol.client.responses.create,
+        model=SMOL,
+        tools=[{"type": "function", "name": "weather", "parameters": CITY}],
+        prompt_cache_key="responses",
+    )
+    first = create(input=question, tool_choice={"type": "function", "name": "weather"})
+    (call,) = first.output
+    assert json.loads(call.arguments).keys() == {"city", "warm"}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain."}
+    second = create(input=[*question, call, result], max_output_tokens=2)
+    assert [each.usage.input_tokens_details.cached_tokens > 0 for each in (first, second)] == [0, 1]
+
+    create = partial(
+        anthropic_client_of(smol.url).messages.create,
+        model=SMOL,
+        tools=[{"name": "weather", "input_schema": CITY}],
+        metadata={"user_id": "messages"},
+    )
+    forced = {"type": "tool", "name": "weather"}
+    asked = create(messages=question, tool_choice=forced, max_tokens=4000)
+    (use,) = asked.content
+    assert (use.input, asked.stop_reason) == (json.loads(call.arguments), "tool_use")
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": "Rain."}
+    turns = [*question, {"role": "assistant", "content": [use]}, *asking([result])]
+    usage = create(messages=turns, max_tokens=2).usage
+    assert asked.usage.cache_read_input_tokens == 0 < usage.cache_read_input_tokens
+    assert usage.input_tokens + usage.cache_read_input_tokens == second.usage.input_tokens
 
 
 def test_a_client_that_leaves_frees_its_pages(smol):

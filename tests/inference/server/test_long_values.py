@@ -45,6 +45,20 @@ BODIES = {
         "reasoning_effort": "low",
         "chat_template_kwargs": {"a": 1},
     },
+    "/v1/responses": {
+        "max_output_tokens": 1,
+        "input": [{"type": "message", "role": "user", "content": [{"type": "text", "text": "a"}]}],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+        "tool_choice": "none",
+        "reasoning": {"effort": "low"},
+    },
+    "/v1/messages": {
+        "max_tokens": 1,
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}],
+        "tools": [{"name": "f", "input_schema": {}}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled"},
+    },
 }
 
 
@@ -63,7 +77,7 @@ def error_of(server, path, body=None):
     except HTTPError as refusal:
         error = json.load(refusal)["error"]
         assert refusal.status < 500, error
-        assert len(error["message"]) <= 500 and len(error["param"] or "") <= 200
+        assert len(error["message"]) <= 500 and len(error.get("param") or "") <= 200
         return error
     return None
 

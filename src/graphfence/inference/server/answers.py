@@ -42,9 +42,7 @@ class Answer:
         while self._unfinished:
             self._unfinished -= len(await self._changed())
         is_heavy = self._is_heavy(range(len(self._choices)))
-        data = await off_loop(self._whole) if is_heavy else self._whole()
-        await _start(send, b"application/json", (b"content-length", b"%d" % len(data)))
-        await send({"type": "http.response.body", "body": data})
+        await send_json(send, await off_loop(self._whole) if is_heavy else self._whole())
         return 200
 
     async def _stream(self, send: Send) -> int:
@@ -92,9 +90,9 @@ class Answer:
         )
         return count * (1 + alternatives) > _FEW_LOGPROBS
 
-    def _whole(self) -> bytes:
+    def _whole(self) -> str:
         answers = [choice.take() or [] for choice in self._choices]
-        return to_json(self._translation.whole(answers)).encode()
+        return to_json(self._translation.whole(answers))
 
     def _events(self, changed: Sequence[int]) -> str:
         pieces = []
@@ -106,6 +104,12 @@ class Answer:
         if not self._unfinished:
             pieces.append(self._translation.stream_end())
         return "".join(pieces)
+
+
+async def send_json(send: Send, text: str) -> None:
+    data = text.encode()
+    await _start(send, b"application/json", (b"content-length", b"%d" % len(data)))
+    await send({"type": "http.response.body", "body": data})
 
 
 async def _start(send: Send, content_type: bytes, header: tuple[bytes, bytes]) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import dataclass
 from reprlib import repr as brief
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -12,19 +11,38 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from graphfence.inference.server.answers import Answer, off_loop
-from graphfence.inference.server.errors import ApiError, refusal
-from graphfence.inference.server.protocols.base import MAX_BODY_BYTES, Translation
+from graphfence.inference.server.answers import Answer, off_loop, send_json
+from graphfence.inference.server.errors import (
+    ApiError,
+    error_response,
+    is_anthropic_request,
+    refusal,
+)
+from graphfence.inference.server.protocols.base import Endpoint, Query, Translation, to_json
+from graphfence.inference.server.protocols.bodies import MAX_BODY_BYTES
 from graphfence.inference.server.protocols.chat_completions import ChatCompletions
 from graphfence.inference.server.protocols.completions import Completions
+from graphfence.inference.server.protocols.messages.answer import CountTokens, Messages
+from graphfence.inference.server.protocols.models import model_card, model_list
+from graphfence.inference.server.protocols.responses.answer import Responses, ResponsesInputTokens
+from graphfence.inference.server.protocols.tokens import Detokenize, Tokenize
 from graphfence.inference.server.relay import Relay, Ticket
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.chat import ChatError
 
-PROTOCOLS: tuple[type[Translation], ...] = (ChatCompletions, Completions)
+ENDPOINTS: tuple[type[Endpoint], ...] = (
+    ChatCompletions,
+    Completions,
+    Responses,
+    ResponsesInputTokens,
+    Messages,
+    CountTokens,
+    Tokenize,
+    Detokenize,
+)
 BODY_SECONDS = 120
+# The status that the metrics give a request whose client disconnected, as nginx does.
 _CLIENT_LEFT = 499
-_HEADERS = {429: {"retry-after": "1"}}
 
 
 def make_app(model: ServedModel, relay: Relay) -> FastAPI:
@@ -33,22 +51,25 @@ def make_app(model: ServedModel, relay: Relay) -> FastAPI:
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    def add_route(protocol: type[Translation]) -> None:
-        @app.post(protocol.path)
-        async def generate() -> Response:
-            return _Exchange(model, relay, protocol)
+    def add_route(endpoint: type[Endpoint]) -> None:
+        @app.post(endpoint.path)
+        async def post() -> Response:
+            return _Exchange(model, relay, endpoint)
 
-    for protocol in PROTOCOLS:
-        add_route(protocol)
+    for endpoint in ENDPOINTS:
+        add_route(endpoint)
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [_card(model, relay)]})
+    async def models(request: Request) -> Response:
+        for_anthropic = is_anthropic_request(request.scope)
+        return JSONResponse(model_list(model, _context(model, relay), for_anthropic=for_anthropic))
 
+    # A model's name may contain slashes.
     @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
+    async def one_model(request: Request, name: str) -> Response:
         _check_name(model, name)
-        return JSONResponse(_card(model, relay))
+        for_anthropic = is_anthropic_request(request.scope)
+        return JSONResponse(model_card(model, _context(model, relay), for_anthropic=for_anthropic))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -70,7 +91,7 @@ class _Exchange(Response):
 
     model: ServedModel
     relay: Relay
-    protocol: type[Translation]
+    endpoint: type[Endpoint]
     background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -101,14 +122,19 @@ class _Exchange(Response):
     async def _answer(self, ticket: Ticket, data: bytes, send: Send) -> int:
         model, relay = self.model, self.relay
         try:
-            translation = await off_loop(self.protocol, model, data)
-            _check_name(model, translation.model_name)
-            relay.hold(ticket, translation.sequences)
-            choices = await off_loop(translation.start, _context(model, relay))
+            request = await off_loop(self.endpoint, model, data)
+            _check_name(model, request.model_name)
+            context = _context(model, relay)
+            if isinstance(request, Query):
+                await send_json(send, await off_loop(lambda: to_json(request.answer(context))))
+                return 200
+            assert isinstance(request, Translation)
+            relay.hold(ticket, request.sequences)
+            choices = await off_loop(request.start, context)
         except ChatError as error:
-            raise refusal(self.protocol.field_names.get(error.part, error.part), error) from error
-        relay.submit(ticket, [choice.generation for choice in choices], translation.streams)
-        return await Answer(relay, ticket, translation, choices).send(send)
+            raise refusal(self.endpoint.field_names.get(error.part, error.part), error) from error
+        relay.submit(ticket, [choice.generation for choice in choices], request.streams)
+        return await Answer(relay, ticket, request, choices).send(send)
 
 
 async def _body_bytes(request: Request) -> bytes:
@@ -128,12 +154,8 @@ async def _body_bytes(request: Request) -> bytes:
 
 
 def _context(model: ServedModel, relay: Relay) -> int:
+    """The most tokens that one sequence can have: the model's context, or all of the KV cache."""
     return min(model.checkpoint.spec.context, relay.ready_engine().statistics().cache_tokens)
-
-
-def _card(model: ServedModel, relay: Relay) -> dict[str, Any]:
-    card = {"id": model.name, "object": "model", "created": model.created}
-    return {**card, "owned_by": "graphfence", "max_model_len": _context(model, relay)}
 
 
 def _check_name(model: ServedModel, name: str | None) -> None:
@@ -149,4 +171,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"the server failed with {type(error).__name__}: see its log")
-    return JSONResponse(error.body(), error.status, headers or _HEADERS.get(error.status))
+    return error_response(request.scope, error, headers)

@@ -13,7 +13,7 @@ from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.settings import check_settings
 from graphfence.inference.scheduling.request import Request
-from graphfence.inference.server.errors import ApiError, blaming, refusal
+from graphfence.inference.server.errors import CONTEXT_EXCEEDED, ApiError, blaming, refusal
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.chat import ChatError, ChatRequest, ResponseSchema, faults_of
 from graphfence.inference.text.events import (
@@ -33,8 +33,6 @@ from graphfence.inference.text.schemas import schema_grammar
 
 # The most prompt tokens over all choices of a request. Each log-probability counts as one more.
 MAX_REQUEST_TOKENS = 2**24
-# Clients look for this code, and then drop old messages.
-_TOO_LONG = "context_length_exceeded"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +43,8 @@ class GenerationOptions:
     settings: Mapping[str, Any] = field(default_factory=dict)
     # None takes the checkpoint's limit, or what the context leaves.
     max_tokens: int | None = None
+    # Whether `max_tokens` is lowered to what the context leaves. If not, more is refused.
+    may_stop_at_context: bool = False
     n: int = 1
     cache_scope: str = ""
     # What the protocol calls the limit and the conversation, for error messages.
@@ -113,6 +113,11 @@ def require_chat_format(model: ServedModel) -> ChatFormat:
     if model.chat_format is None:
         raise ChatError("this model has no chat template: use /v1/completions, or --chat-template")
     return model.chat_format
+
+
+def chat_tokens(model: ServedModel, chat: ChatRequest) -> tuple[int, ...]:
+    """The prompt of a conversation, which may be longer than the context."""
+    return require_chat_format(model).encode(chat, model.checkpoint.spec.context).tokens
 
 
 def chat_choices(
@@ -187,18 +192,20 @@ def _prompt_faults(field: str) -> Iterator[None]:
         if isinstance(error, ChatError) and error.part != "messages":
             raise
         raise refusal(
-            field, error, _TOO_LONG if "model's context" in str(error) else None
+            field, error, CONTEXT_EXCEEDED if "model's context" in str(error) else None
         ) from error
 
 
 def _limit(field: str, tokens: Sequence[int], options: GenerationOptions, context: int) -> int:
     room, wanted, name = context - len(tokens), options.max_tokens, options.max_tokens_field
+    if wanted is not None and wanted > room and options.may_stop_at_context:
+        wanted = None
     if (1 if wanted is None else wanted) > room:
         reason = (
             f"the maximum context length is {context} tokens, and {field} takes {len(tokens)}: "
             + (f"lower {name} to {room}" if room > 0 else "shorten it")
         )
-        raise refusal(name if room > 0 else field, reason, _TOO_LONG)
+        raise refusal(name if room > 0 else field, reason, CONTEXT_EXCEEDED)
     return room if wanted is None else wanted
 
 

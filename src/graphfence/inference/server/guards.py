@@ -9,11 +9,10 @@ from reprlib import repr as brief
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graphfence.errors import InputError
-from graphfence.inference.server.errors import ApiError
+from graphfence.inference.server.errors import ApiError, error_response
 
 # Load balancers and Prometheus call these routes without a key.
 _KEYLESS_PATHS = ("/health", "/metrics")
@@ -58,8 +57,7 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
         if error is None:
             await app(scope, receive, send)
         else:
-            headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
-            await JSONResponse(error.body(), error.status, headers)(scope, receive, send)
+            await error_response(scope, error)(scope, receive, send)
 
     if not access.origins:
         return check

@@ -1,40 +1,22 @@
-"""What every protocol shares: reading a body, and the interface of a translation."""
+"""The interface between the server and a protocol, and what protocols share on the way out."""
 
 import json
 import secrets
 import string
 from abc import ABC, abstractmethod
-from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
-from reprlib import repr as brief
-from typing import Annotated, Any, ClassVar, TypeVar
-
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from typing import Any, ClassVar
 
 from graphfence.inference.server.choices import Choice
-from graphfence.inference.server.errors import ApiError, refusal
+from graphfence.inference.server.errors import ApiError
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.events import OutputEvent
-
-MAX_BODY_BYTES = 8 * 2**20
-MAX_MESSAGES = 8192
-MAX_TOOLS = 512
-
-Item = TypeVar("Item")
-# A list whose validation ends at the first fault, since it may hold millions of them.
-Many = Annotated[list[Item], Field(fail_fast=True)]
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Translation(ABC):
-    """One HTTP request in one protocol.
-
-    The constructor reads the body. It and `start` run off the event loop. The other methods
-    usually run on it, so they must be quick.
-    """
+class Endpoint(ABC):
+    """One POST request. The constructor reads the body, and runs off the event loop."""
 
     path: ClassVar[str]
     # This protocol's names for the parts of a request that `ChatError.part` can name.
@@ -42,12 +24,28 @@ class Translation(ABC):
 
     # The model that the client asked for, if it named one.
     model_name: str | None
-    streams: bool
-    # How many sequences the request runs, and so how many places it holds in the queue.
-    sequences: int = 1
 
     @abstractmethod
     def __init__(self, model: ServedModel, data: bytes) -> None: ...
+
+
+class Query(Endpoint):
+    """A request that the tokenizer answers, without the engine."""
+
+    @abstractmethod
+    def answer(self, context: int) -> dict[str, Any]:
+        """The body of the answer. This runs off the event loop."""
+
+
+class Translation(Endpoint):
+    """A request that generates text.
+
+    `start` runs off the event loop. The other methods usually run on it, so they must be quick.
+    """
+
+    streams: bool
+    # How many sequences the request runs, and so how many places it holds in the queue.
+    sequences: int = 1
 
     @abstractmethod
     def start(self, context: int) -> Sequence[Choice]:
@@ -73,53 +71,14 @@ class Translation(ABC):
         """What ends a stream that fails after it has begun."""
 
 
-class JsonObject(BaseModel):
-    """Ignores unknown fields, since clients send parts of answers back with fields of their own."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("must be a JSON object")
-        return {name: value for name, value in fields.items() if value is not None}
-
-
-Body = TypeVar("Body", bound=BaseModel)
-
-
-def read_body(kind: type[Body], data: bytes) -> Body:
-    try:
-        fields = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from error
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        # Among the alternatives of a union, report the one that got furthest.
-        fault = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
-        reason = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] != "missing" and not isinstance(fault["input"], dict | list):
-            reason += f", not {brief(fault['input'])}"
-        if not fault["loc"]:
-            raise ApiError(400, f"the body {reason}") from error
-        raise refusal(_path(fault["loc"]), reason) from error
-
-
 def server_sent_event(data: str, name: str | None = None) -> str:
     return f"data: {data}\n\n" if name is None else f"event: {name}\ndata: {data}\n\n"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def new_call_id() -> str:
     """Nine letters and digits, which every template takes back unchanged."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-
-
-def _path(location: tuple[int | str, ...]) -> str:
-    """Such as `messages[0].role`. pydantic's location also names the alternative of a union."""
-    return "".join(
-        f"[{part}]" if isinstance(part, int) else f".{part[:100]}"
-        for part in location
-        if part != "str" and "[" not in str(part)
-    ).removeprefix(".")

@@ -4,21 +4,27 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from graphfence.inference.server.choices import Choice, GenerationOptions, chat_choices
 from graphfence.inference.server.errors import refusal
-from graphfence.inference.server.protocols.base import (
+from graphfence.inference.server.protocols.base import new_call_id
+from graphfence.inference.server.protocols.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     JsonObject,
     Many,
     ToolName,
-    new_call_id,
     read_body,
+    text_as_list,
 )
+from graphfence.inference.server.protocols.conversation import custom_tool
 from graphfence.inference.server.protocols.logprobs import chat_logprobs
-from graphfence.inference.server.protocols.openai import Alternatives, OpenAiTranslation, SharedBody
+from graphfence.inference.server.protocols.openai import (
+    Alternatives,
+    ChoicesBody,
+    ChoicesTranslation,
+)
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.chat import ChatRequest, Message, Tool, ToolCall, ToolChoice
 from graphfence.inference.text.events import (
@@ -37,11 +43,21 @@ class TextPart(JsonObject):
     text: str
 
 
+class Grammar(JsonObject):
+    definition: str | None = None
+
+
+class CustomFormat(JsonObject):
+    grammar: Grammar = Grammar()
+
+
 class Function(JsonObject):
     name: ToolName
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    # Only a custom tool has this.
+    format: CustomFormat = CustomFormat()
 
 
 class ToolBody(JsonObject):
@@ -100,13 +116,9 @@ class CallBody(JsonObject):
         return ToolCall.from_json(self.function.name, self.function.arguments, self.id)
 
 
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class MessageBody(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Many[TextPart] | None, BeforeValidator(_as_parts)] = None
+    content: Annotated[Many[TextPart] | None, text_as_list("text")] = None
     name: str | None = None
     reasoning: str = ""
     reasoning_content: str = ""
@@ -138,10 +150,7 @@ def _as_tool(fields: dict[str, Any]) -> Any:
     tool = body.fields
     if body.type == "function":
         return Tool(tool.name, tool.description, tool.parameters, tool.strict, verbatim=fields)
-    description, wanted = tool.description, fields["custom"].get("format")
-    if isinstance(wanted, dict) and isinstance(grammar := wanted.get("grammar"), dict):
-        description += f"\nThe input must fit this grammar:\n{grammar.get('definition')}"
-    return Tool(tool.name, description.strip(), free_text=True)
+    return custom_tool(tool.name, tool.description, grammar=tool.format.grammar.definition)
 
 
 def _as_choice(choice: Any) -> Any:
@@ -152,7 +161,7 @@ def _as_choice(choice: Any) -> Any:
     return choice
 
 
-class ChatBody(SharedBody):
+class ChatBody(ChoicesBody):
     messages: Annotated[Many[MessageBody], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -187,13 +196,13 @@ class ChatBody(SharedBody):
         return ToolChoice(allowed.mode, allowed=names, parallel=parallel)
 
 
-class ChatCompletions(OpenAiTranslation):
+class ChatCompletions(ChoicesTranslation):
     path = "/v1/chat/completions"
 
     def __init__(self, model: ServedModel, data: bytes) -> None:
         self._body = body = read_body(ChatBody, data)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(model, body, id_prefix="chatcmpl", kind=kind)
+        super().__init__(model, body, id_prefix="chatcmpl-", kind=kind)
         self.sequences = body.n
         self._free_text_tools = {tool.name for tool in body.tools if tool.free_text}
         self._begun: set[int] = set()
@@ -207,7 +216,7 @@ class ChatCompletions(OpenAiTranslation):
             raise refusal("top_logprobs", "needs logprobs to be true")
         field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         options = GenerationOptions(
-            settings=body.settings(body.top_logprobs if body.logprobs else None),
+            settings=body.settings(logprobs=body.top_logprobs if body.logprobs else None),
             max_tokens=getattr(body, field),
             max_tokens_field=field,
             n=body.n,

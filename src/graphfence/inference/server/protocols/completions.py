@@ -6,9 +6,13 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from graphfence.inference.server.choices import Choice, GenerationOptions, text_choices
-from graphfence.inference.server.protocols.base import Many, read_body
+from graphfence.inference.server.protocols.bodies import Many, read_body
 from graphfence.inference.server.protocols.logprobs import TextLogprobs
-from graphfence.inference.server.protocols.openai import Alternatives, OpenAiTranslation, SharedBody
+from graphfence.inference.server.protocols.openai import (
+    Alternatives,
+    ChoicesBody,
+    ChoicesTranslation,
+)
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.events import ContentDelta, Finish, Logprobs, OutputEvent
 
@@ -20,7 +24,7 @@ def _as_prompts(prompt: Any) -> Any:
     return prompt if several else [prompt]
 
 
-class CompletionBody(SharedBody):
+class CompletionBody(ChoicesBody):
     prompt: Annotated[
         Many[str | Many[int]],
         Field(min_length=1, max_length=MAX_PROMPTS),
@@ -31,12 +35,12 @@ class CompletionBody(SharedBody):
     logprobs: Alternatives | None = None
 
 
-class Completions(OpenAiTranslation):
+class Completions(ChoicesTranslation):
     path = "/v1/completions"
 
     def __init__(self, model: ServedModel, data: bytes) -> None:
         self._body = body = read_body(CompletionBody, data)
-        super().__init__(model, body, id_prefix="cmpl", kind="text_completion")
+        super().__init__(model, body, id_prefix="cmpl-", kind="text_completion")
         self.sequences = body.n * len(body.prompt)
         # The prompt of each choice that has yet to echo it.
         self._echoes: dict[int, str] = {}
@@ -45,7 +49,7 @@ class Completions(OpenAiTranslation):
     def start(self, context: int) -> Sequence[Choice]:
         model, body = self._model, self._body
         options = GenerationOptions(
-            settings=body.settings(body.logprobs),
+            settings=body.settings(logprobs=body.logprobs),
             max_tokens=body.max_tokens,
             n=body.n,
             cache_scope=body.cache_scope,

@@ -8,14 +8,18 @@ from graphfence.inference.engine.generation import Alternatives, Generation
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.events import ScoredToken
 
-# JSON has no infinity. This is what OpenAI sends for it.
-_LEAST = -9999.0
+# JSON has no infinity, so OpenAI sends this value in place of minus infinity.
+_MIN_LOGPROB = -9999.0
 
 
 def chat_logprobs(model: ServedModel, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         data = model.token_bytes(token)
-        return {"token": _label(data), "logprob": max(logprob, _LEAST), "bytes": list(data)}
+        return {
+            "token": token_label(data),
+            "logprob": max(logprob, _MIN_LOGPROB),
+            "bytes": list(data),
+        }
 
     content = [
         {
@@ -28,7 +32,7 @@ def chat_logprobs(model: ServedModel, tokens: Sequence[ScoredToken]) -> dict[str
 
 
 class TextLogprobs:
-    """The columns of a completion. It keeps count of where in the text the next token starts."""
+    """The `logprobs` of a text completion. It tracks each token's offset in the text."""
 
     def __init__(self, model: ServedModel, generation: Generation) -> None:
         self._model, self._generation = model, generation
@@ -36,7 +40,7 @@ class TextLogprobs:
         self._offset = 0
 
     def columns(self, tokens: Sequence[ScoredToken], echoed: str | None) -> dict[str, Any]:
-        """With the prompt's tokens first, if its text is `echoed`."""
+        """The four parallel lists. If the prompt's text is `echoed`, its tokens come first."""
         model, generation = self._model, self._generation
         rows = []
         if echoed is not None:
@@ -59,17 +63,18 @@ class TextLogprobs:
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _row(self, token: int, logprob: float | None, best: Alternatives) -> tuple[Any, ...]:
-        label = _label(self._model.token_bytes(token))
+        label = token_label(self._model.token_bytes(token))
         if logprob is None:
             return label, None, None, self._offset
-        # The chosen token is always among them. Of two that read the same, the likelier stays.
+        # The chosen token is always listed. If two tokens have one label, the likelier is kept.
         top: dict[str, float] = {}
         for each, value in [*best, (token, logprob)]:
-            top.setdefault(_label(self._model.token_bytes(each)), max(value, _LEAST))
-        return label, max(logprob, _LEAST), top, self._offset
+            top.setdefault(token_label(self._model.token_bytes(each)), max(value, _MIN_LOGPROB))
+        return label, max(logprob, _MIN_LOGPROB), top, self._offset
 
 
-def _label(data: bytes) -> str:
+def token_label(data: bytes) -> str:
+    """A token's text, or OpenAI's notation for its bytes if they are only part of a character."""
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,59 +1,30 @@
-"""What OpenAI's chat completions and completions share: most fields, the chunks and the usage."""
+"""What OpenAI's protocols share: fields of the request, and the chunks of both completions."""
 
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from graphfence.inference.engine.settings import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 from graphfence.inference.server.choices import Choice
 from graphfence.inference.server.errors import ApiError, refusal
 from graphfence.inference.server.protocols.base import (
-    JsonObject,
-    Many,
     Translation,
+    new_id,
     server_sent_event,
     to_json,
 )
+from graphfence.inference.server.protocols.bodies import GenerationBody, JsonObject
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.chat import ResponseSchema
 from graphfence.inference.text.events import OutputEvent
 
 MAX_N = 128
-
-# These are for OpenAI's bookkeeping, or are hints that cannot make an answer wrong.
-_IGNORED = {
-    "metadata",
-    "prediction",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "service_tier",
-    "store",
-    "verbosity",
-}
-# These are not supported, but are taken at the value that does nothing.
-_NEUTRAL = {"best_of": 1, "echo": False, "functions": [], "modalities": ["text"], "suffix": ""}
-# The fields that are settings of `LLM` under the same name.
-_SETTINGS = (
-    "frequency_penalty",
-    "ignore_eos",
-    "logit_bias",
-    "min_p",
-    "presence_penalty",
-    "repetition_penalty",
-    "stop",
-    "temperature",
-    "top_k",
-    "top_p",
-)
 _DONE = server_sent_event("[DONE]")
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class NamedSchema(JsonObject):
@@ -61,6 +32,11 @@ class NamedSchema(JsonObject):
     name: str = "response"
     description: str | None = None
     strict: bool = False
+
+    def response_schema(self) -> ResponseSchema:
+        return ResponseSchema(
+            self.value, strict=self.strict, name=self.name, description=self.description
+        )
 
 
 class ResponseFormat(JsonObject):
@@ -79,37 +55,19 @@ class StreamOptions(JsonObject):
     continuous_usage_stats: bool = False
 
 
-def _as_stops(stop: Any) -> Any:
-    stops = [stop] if isinstance(stop, str) else stop
-    return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+class OpenAiBody(GenerationBody):
+    """The fields that completions, chat completions and responses all have."""
 
+    hints: ClassVar = {
+        "metadata",
+        "prediction",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "store",
+        "verbosity",
+    }
 
-class SharedBody(JsonObject):
-    """A field that is not here is refused, since it might change the answer."""
-
-    model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[
-        Many[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]] | None,
-        Field(max_length=MAX_STOP_STRINGS),
-        BeforeValidator(_as_stops),
-    ] = None
-    ignore_eos: bool = False
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    logit_bias: (
-        Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] | None
-    ) = None
-    cache_salt: str | int = ""
     prompt_cache_key: str | int = ""
     safety_identifier: str | int = ""
     user: str | int = ""
@@ -120,36 +78,38 @@ class SharedBody(JsonObject):
         fields = (self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user)
         return next((str(value) for value in fields if value != ""), "")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_idle_fields(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        neutral = {**_NEUTRAL, "best_of": fields.get("n") or 1}
-        known = cls.model_fields
-        for name, value in fields.items():
-            if not (name in known or name in _IGNORED or value in (None, neutral.get(name))):
-                raise refusal(name[:100], "is not supported: leave it out", "unsupported_parameter")
-        return {name: value for name, value in fields.items() if name in known}
 
-    def settings(self, logprobs: int | None) -> dict[str, Any]:
-        """The request's settings, as `LLM` names them."""
-        seed = None if self.seed is None else self.seed % 2**63
-        given = {name: getattr(self, name) for name in _SETTINGS}
-        return {**given, "seed": seed, "logprobs": logprobs}
+class ChoicesBody(OpenAiBody):
+    """The fields that completions and chat completions both have."""
+
+    neutral_values: ClassVar = {
+        "echo": False,
+        "functions": [],
+        "modalities": ["text"],
+        "suffix": "",
+    }
+
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    best_of: int | None = None
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+
+    @model_validator(mode="after")
+    def _returns_every_choice(self) -> "ChoicesBody":
+        if self.best_of not in (None, self.n):
+            raise refusal("best_of", "is not supported: leave it out", "unsupported_parameter")
+        return self
 
     def response_schema(self) -> ResponseSchema | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return None
-        if (named := wanted.json_schema) is None:
+        if wanted.json_schema is None:
             return ResponseSchema({"type": "object"})
-        return ResponseSchema(
-            named.value, strict=named.strict, name=named.name, description=named.description
-        )
+        return wanted.json_schema.response_schema()
 
 
-class OpenAiTranslation(Translation):
+class ChoicesTranslation(Translation):
     """An answer is an object with `choices`, and a stream is a run of such objects."""
 
     field_names: ClassVar = {
@@ -157,11 +117,11 @@ class OpenAiTranslation(Translation):
         "variables": "chat_template_kwargs",
     }
 
-    def __init__(self, model: ServedModel, body: SharedBody, id_prefix: str, kind: str) -> None:
+    def __init__(self, model: ServedModel, body: ChoicesBody, id_prefix: str, kind: str) -> None:
         self.model_name, self.streams = body.model, body.stream
         self._model, self._n, self._stream_options = model, body.n, body.stream_options
         self._head = {
-            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "id": new_id(id_prefix),
             "object": kind,
             "model": model.name,
             "created": int(time.time()),
@@ -187,7 +147,7 @@ class OpenAiTranslation(Translation):
         return self._chunk("", True) + _DONE if self._stream_options.include_usage else _DONE
 
     def stream_error(self, error: ApiError) -> str:
-        return server_sent_event(to_json(error.body())) + _DONE
+        return server_sent_event(to_json(error.openai_body())) + _DONE
 
     def _chunk(self, choice: str, has_usage: bool) -> str:
         usage = to_json(self._usage()) if has_usage else "null"
