@@ -208,7 +208,7 @@ class CountTokensBody(GenerationBody):
 
     messages: Annotated[Many[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Texts = []  # noqa: RUF012
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     stop_sequences: Stops = None
     tools: Annotated[Many[Annotated[ClientTool, _read_tool]], Field(max_length=MAX_TOOLS)] = []  # noqa: RUF012
     tool_choice: ToolChoiceBody = ToolChoiceBody(type="auto")
@@ -262,4 +262,4 @@ class CountTokensBody(GenerationBody):
 
 
 class MessagesBody(CountTokensBody):
-    max_tokens: Annotated[int, Field(ge=1)]
+    max_tokens: Annotated[int, Field(ge=1, lt=2**63)]
