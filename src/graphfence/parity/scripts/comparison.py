@@ -10,10 +10,11 @@ from graphfence.errors import InputError
 from graphfence.parity.results import Outcome, not_run
 from graphfence.parity.scripts.launch import Launcher, RunFailed
 from graphfence.parity.scripts.layouts import rank_by_rank
-from graphfence.parity.scripts.matching import Comparison, Result, compare_runs, drifting_replicas
+from graphfence.parity.scripts.matching import Comparison, Result, compare_runs
 from graphfence.parity.scripts.patterns import patterns, wrong_ranks
 from graphfence.parity.scripts.plan import CALLS_PER_STEP, RunPlan
 from graphfence.parity.scripts.records import Draw
+from graphfence.parity.scripts.replicas import drifting_replicas
 from graphfence.parity.scripts.report import ScriptReport, ScriptRun, Unmatched, title_of
 from graphfence.parity.scripts.series import RecordedRun
 from graphfence.parity.scripts.tolerances import Tolerances, measure_noise

@@ -1,7 +1,7 @@
 """Compares two recorded runs of a script, tensor by tensor."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from graphfence.parity.compare import is_half, is_inexact
@@ -87,7 +87,7 @@ class _Matcher:
         is_truncated = self._run.is_truncated(key) or self._reference.is_truncated(key)
         if self._run.size == self._reference.size:
             fit = layouts.rank_by_rank(actual, expected, tolerance)
-            result = _result(key, actual, fit, tolerance) if fit else None
+            result = result_of(key, actual, fit, tolerance) if fit else None
         elif is_truncated:
             result = self._compare_first_calls(key, actual, expected, tolerance)
         else:
@@ -131,7 +131,7 @@ class _Matcher:
         if is_forward and all(math.prod(sample.shape) == 1 for sample in samples):
             return self._compare_scalars(key, actual, expected, tolerance)
         fit = layouts.whole_or_split(actual, expected, tolerance, only=self._input_order(key))
-        result = _result(key, actual, fit, tolerance) if fit else None
+        result = result_of(key, actual, fit, tolerance) if fit else None
         if result and not result.differs:
             return result
         if key.kind == "gradient" or is_forward:
@@ -148,7 +148,7 @@ class _Matcher:
         # Equal counts are the terms of a sum. Equal fractions are copies of one result.
         are_counts = all((layouts.scalars(holder) % 1 == 0).all() for holder in actual)
         fit = layouts.mean_or_sum(actual, expected, tolerance, are_counts or key.kind == "loss")
-        result = _result(key, actual, fit, tolerance)
+        result = result_of(key, actual, fit, tolerance)
         if not result.differs:
             return result
         per_rank = len(distinct(actual)) > 1
@@ -190,7 +190,7 @@ class _Matcher:
                     continue
                 if self._is_added_up(key, actual):
                     reduced = None if mean else self._compare_reduced(key, wholes, tolerance)
-                    return reduced or _result(key, actual, fit, tolerance)
+                    return reduced or result_of(key, actual, fit, tolerance)
                 remark = (
                     f"the ranks hold different values, and their {'mean' if mean else 'sum'} is "
                     "the reference: an all-reduce is missing"
@@ -215,7 +215,7 @@ class _Matcher:
         if not (reduced := self._run.holders(key)):
             return None
         fit = layouts.best(*(layouts.whole_or_split(reduced, each, tolerance) for each in wholes))
-        return _result(key, reduced, fit, tolerance) if fit and fit.error > tolerance else None
+        return result_of(key, reduced, fit, tolerance) if fit and fit.error > tolerance else None
 
     def _compare_stages(
         self, key: Key, actual: Sequence[Holder], expected: Sequence[Holder], tolerance: float
@@ -245,7 +245,7 @@ class _Matcher:
         is_pipeline = len(distinct(list(inputs.values()))) > 1
         if not is_pipeline or not any(fits) or not all(map(self._run.was_communicated, rest)):
             return None
-        return _result(key, actual, max(filter(None, fits), key=lambda f: f.error), tolerance)
+        return result_of(key, actual, max(filter(None, fits), key=lambda f: f.error), tolerance)
 
     def _compare_first_calls(
         self, key: Key, actual: Sequence[Holder], expected: Sequence[Holder], tolerance: float
@@ -315,7 +315,7 @@ class _Matcher:
         return replace(result, input_differs=True)
 
 
-def _result(key: Key, actual: Sequence[Holder], fit: Fit, tolerance: float) -> Result:
+def result_of(key: Key, actual: Sequence[Holder], fit: Fit, tolerance: float) -> Result:
     records = max((holder.records for holder in actual), key=len)
     return Result(key, records[min(fit.call, len(records) - 1)], fit, tolerance)
 
@@ -326,38 +326,3 @@ def _input_of(key: Key) -> Key:
 
 def _replicas_differ(actual: Sequence[Holder], result: Result) -> bool:
     return result.fit.dim is None and len(distinct(actual)) > 1
-
-
-def drifting_replicas(
-    run: RecordedRun, controlled: RecordedRun, tolerances: Tolerances
-) -> Comparison:
-    """Ranks whose copies of a parameter stay identical in `controlled` must agree in `run` too."""
-    keys = controlled.series("initial", "gradient", "parameter")
-    apart = _apart(controlled, keys)
-    # Ranks that hold shards of one model also have to agree on the outputs that they all hold.
-    if apart:
-        keys += (outputs := controlled.series("output"))
-        apart |= _apart(controlled, outputs)
-    comparison = Comparison()
-    for key in keys:
-        tolerance = tolerances.of(key)
-        for one, other in _pairs(run.holders(key)):
-            if (key.owner, one.ranks, other.ranks) not in apart and tolerance < TOO_NOISY:
-                fit = layouts.rank_by_rank([other], [replace(one, ranks=other.ranks)], tolerance)
-                if fit and not one.equals(other):
-                    comparison.results.append(_result(key, [other], fit, tolerance))
-    return comparison
-
-
-def _apart(run: RecordedRun, keys: Sequence[Key]) -> set[tuple[object, ...]]:
-    """Each owner, with each two holders whose values of it are not identical throughout."""
-    return {
-        (key.owner, one.ranks, other.ranks)
-        for key in keys
-        for one, other in _pairs(run.holders(key))
-        if not one.equals(other)
-    }
-
-
-def _pairs(holders: Sequence[Holder]) -> Iterator[tuple[Holder, Holder]]:
-    return ((one, other) for at, other in enumerate(holders) for one in holders[:at])

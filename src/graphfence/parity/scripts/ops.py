@@ -16,7 +16,18 @@ from graphfence.compat.timing import collective_work, tree_leaves
 _COPIES = frozenset({"clone", "copy_", "_to_copy"})
 _LINEAR = _COPIES | {"add", "add_", "sub", "mul", "mul_", "div", "div_", "cat", "stack", "index"}
 # Ops that accumulate, and whose rounding therefore depends on how the work is split or fused.
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "matmul", "convol")
+_PRODUCTS = (
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "mv",
+    "addmv",
+    "dot",
+    "linear",
+    "matmul",
+    "convolution",
+)
 _NORMALIZING = (
     "native_layer_norm",
     "native_batch_norm",
@@ -34,7 +45,7 @@ def _storage(tensor: Tensor) -> StorageWeakRef | None:
     return StorageWeakRef(tensor.untyped_storage()) if is_plain and not tensor.is_meta else None
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensor_leaves(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -89,7 +100,7 @@ class OutputTracker:
             self._read_in_flight(args)
 
     def _read_in_flight(self, args: Any) -> None:
-        for key in filter(None, map(_storage, _tensors(args))):
+        for key in filter(None, map(_storage, tensor_leaves(args))):
             for read in self._in_flight.pop(key, ()):
                 read()
 
@@ -103,7 +114,7 @@ class OutputTracker:
             self._propagate(name, args, result)
 
     def _sources(self, args: Any) -> list[_Origin]:
-        keys = filter(None, map(_storage, _tensors(args)))
+        keys = filter(None, map(_storage, tensor_leaves(args)))
         return [self._origins[key] for key in keys if key in self._origins]
 
     def _propagate(self, name: str, args: Any, result: Any) -> None:
@@ -123,7 +134,7 @@ class OutputTracker:
         work, is_async = collective_work(op, args, result)
         if is_async:
             self._in_flight = {k: v for k, v in self._in_flight.items() if not k.expired()}
-            for key in filter(None, map(_storage, _tensors(result))):
+            for key in filter(None, map(_storage, tensor_leaves(result))):
                 self._in_flight.setdefault(key, [])
         elif _name(op)[1] == "allreduce_" and sources and sources[0].on_reduced:
             # The caller is about to wait for it anyway.
@@ -138,7 +149,7 @@ def drawn_numbers(op: Any, result: Any) -> tuple[str, int, str] | None:
         return None
     name = _name(op)[1]
     # Attention and recurrent kernels have the tag for their dropout, which is turned off.
-    if "attention" in name or "rnn" in name or not (drawn := _tensors(result)):
+    if "attention" in name or "rnn" in name or not (drawn := tensor_leaves(result)):
         return None
     if _storage(drawn[0]) is None or (
         drawn[0].is_cuda and torch.cuda.is_current_stream_capturing()
@@ -160,17 +171,17 @@ class Perturbation:
         if namespace != "aten" or not accumulates:
             return
         # A forward kernel's further results are statistics for its backward pass.
-        for tensor in _tensors(result)[: None if in_backward() else 1]:
+        for tensor in tensor_leaves(result)[: None if in_backward() else 1]:
             if tensor.is_floating_point() and _storage(tensor) is not None:
-                tensor.copy_(tensor * (1 + self._noise(tensor)))
+                tensor.copy_(tensor * (1 + self._noise(name, tensor)))
 
-    def _noise(self, tensor: Tensor) -> Tensor:
+    def _noise(self, op_name: str, tensor: Tensor) -> Tensor:
         device = tensor.device
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(0)
         wide = torch.promote_types(tensor.dtype, torch.float32)
         size = torch.finfo(tensor.dtype).eps
-        if tensor.dtype == torch.float32 and device.type == "cuda" and _uses_tf32():
+        if tensor.dtype == torch.float32 and device.type == "cuda" and _uses_tf32(op_name):
             size = torch.finfo(torch.float16).eps
         elif tensor.dtype == wide:
             # Far above real rounding, and still below the dtype's tolerance. A ReLU or a maximum
@@ -180,5 +191,8 @@ class Perturbation:
         return noise.uniform_(-size, size, generator=self._generators[device])
 
 
-def _uses_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+def _uses_tf32(op_name: str) -> bool:
+    """TF32 has the mantissa of float16. cuDNN's convolutions use it by default."""
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv if op_name.startswith("convolution") else backends.cuda.matmul
+    return settings.fp32_precision == "tf32"

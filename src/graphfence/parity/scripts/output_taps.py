@@ -16,6 +16,7 @@ from graphfence.compat.compiling import trees_stage
 from graphfence.compat.timing import only_inline, tree_leaves
 from graphfence.parity.objects import tensors_by_path
 from graphfence.parity.scripts.names import script_line, unwrapped
+from graphfence.parity.scripts.ops import tensor_leaves
 from graphfence.parity.scripts.overrides import compile_arguments
 from graphfence.parity.scripts.recorder import Recorder
 from graphfence.parity.scripts.records import Record
@@ -89,7 +90,9 @@ class OutputTaps:
         result = compiled(*args, **kwargs)
         summary = self._recorder.summary
         summary.compile_calls += 1
-        summary.compiles_for_cuda |= any(each.is_cuda for each in _tensors((args, kwargs, result)))
+        summary.compiles_for_cuda |= any(
+            each.is_cuda for each in tensor_leaves((args, kwargs, result))
+        )
         summary.captured |= bool(self._trees_stage())
         return result
 
@@ -107,7 +110,7 @@ class OutputTaps:
         record = recorder.next_call("output", name)
         if isinstance(owner, nn.Module) and not recorder.summary.steps:
             recorder.called_models[id(owner)] = owner
-        if record and (inputs := _tensors((args, kwargs))):
+        if record and (inputs := tensor_leaves((args, kwargs))):
             self._sample_when_ready(recorder.stamped(replace(record, kind="input")), inputs[0])
         recorder.inside_call = True
         recorder.awaits_backward = recorder.has_optimizer and torch.is_grad_enabled()
@@ -168,7 +171,7 @@ class OutputTaps:
 
         def keep(module: nn.Module, _: Any, output: Any) -> None:
             # Dynamo traces this hook, and turns what it appends into outputs of its graph.
-            tensors = _tensors(output)
+            tensors = tensor_leaves(output)
             if tensors and torch.compiler.is_compiling():
                 compiled_layers.append((module, tensors[0].detach().clone()))
             elif tensors:
@@ -194,7 +197,3 @@ class OutputTaps:
             record = recorder.stamped(replace(call, kind="layer", owner=name, line=line))
             self._sample_when_ready(record, output)
             recorder.tracker.follow(output, record.time, on_reduced=None)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
