@@ -63,13 +63,17 @@ def waited_at_once(tensor, group=None, async_op=False):
     return SimpleNamespace(wait=lambda: None)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def layer_from_command_line(description):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--post-layernorm", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         deepspeed.comm.init_distributed("gloo")
-    layer = make_layer(arguments.post_layernorm)
+    return make_layer(arguments.post_layernorm)
+
+
+if __name__ == "__main__":
+    layer = layer_from_command_line(__doc__)
     with mock.patch.object(deepspeed.comm, "all_reduce", waited_at_once):
         expected = input_gradient(layer)
     errors = [(input_gradient(layer) - expected).norm() / expected.norm() for _ in range(5)]

@@ -6,12 +6,9 @@
 The layer and its stand-ins are those of check_domino.py. No line of Domino is changed.
 """
 
-import argparse
-from unittest import mock
-
 import torch
 import torch.distributed as dist
-from check_domino import TOKENS, WIDTH, deepspeed, make_layer
+from check_domino import TOKENS, WIDTH, layer_from_command_line
 
 
 def shard_seeded_weights(layer):
@@ -26,12 +23,7 @@ def shard_seeded_weights(layer):
             weight.data.copy_(0.05 * torch.randn(shape).chunk(world, int(is_row_parallel))[rank])
 
 
-parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--post-layernorm", action=argparse.BooleanOptionalAction, default=True)
-arguments = parser.parse_args()
-with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):
-    deepspeed.comm.init_distributed("gloo")
-layer = make_layer(arguments.post_layernorm)
+layer = layer_from_command_line(__doc__)
 shard_seeded_weights(layer)
 model = torch.nn.ModuleDict({"embed": torch.nn.Linear(WIDTH, WIDTH), "domino": layer})
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
