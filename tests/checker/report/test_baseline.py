@@ -156,3 +156,13 @@ def test_an_entry_of_version_1_inside_graphfence_survives_a_change_of_its_code(t
         finding = race(read=read)
         finding = replace(finding, sites=(moved, finding.sites[1]))
         assert settings.judge(report(finding)).known == known
+
+
+def test_drift_is_left_out_beside_a_race_that_may_cause_it_unless_that_race_is_known():
+    def rules(**settings):
+        both = report(race(), race(rule="replica-drift"))
+        return [finding.rule for finding in Settings(**settings).judge(both).findings]
+
+    assert rules() == ["use-before-wait"]
+    assert rules(known=(mark(race()),)) == ["replica-drift"]
+    assert rules(replicas=True) == ["use-before-wait", "replica-drift"]

@@ -87,8 +87,8 @@ def test_the_table_names_every_tensor_argument_of_its_op(name):
     """This also covers the ops that only NCCL runs, such as `gather_into_tensor_`."""
     arguments = getattr(torch.ops.c10d, name).default._schema.arguments
     tensors = {argument.name for argument in arguments if "Tensor" in str(argument.type)}
-    # A barrier's tensor only names the device.
-    expected = set() if "barrier" in name else tensors
+    # A barrier's tensor only names the device, and Python's all_reduce passes no sparse indices.
+    expected = set() if "barrier" in name else tensors - {"sparse_indices"}
     assert {SPECS[name].reads, SPECS[name].writes} - {""} == expected
 
 

@@ -56,7 +56,7 @@ def idle_but_for_one_step():
     tracer.after_step.append(lambda _, step: setattr(tracer, "idle", step != 2))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     optimizer, x = torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(8)
-    with tapped(tracer, follows_steps=True) as taps:
+    with tapped(tracer) as taps:
         work = dist.all_reduce(x, async_op=True)
         for _ in range(5):
             modes.append(dispatch.mode_count())

@@ -8,6 +8,7 @@ from graphfence.checker.report.fingerprints import unnumbered, variant_suffix
 from graphfence.checker.report.merge import combined
 from graphfence.codec import Codec
 
+_RACES = ("use-before-wait", "write-in-flight", "free-in-flight", "stream-race")
 _OLD_BASELINE = (
     "that nothing new hides behind a known finding: a baseline of version 1 cannot tell, so write "
     "it again with --write-baseline"
@@ -78,9 +79,7 @@ class Settings:
             elif not (finding.follows and is_old):
                 new.append(finding)
         if not self.writes_baseline:
-            if any(not (finding.follows or finding.rule in WARNINGS) for finding in new):
-                new = [finding for finding in new if not finding.follows]
-            new = combined(new, key=lambda finding: finding.cause)
+            new = combined(self._without_consequences(new), key=lambda finding: finding.cause)
         trusted = report.coverage.trusted + ((_OLD_BASELINE,) if known and is_old else ())
         return replace(
             report,
@@ -90,6 +89,15 @@ class Settings:
             strict=self.strict,
             known=len(known),
         )
+
+    def _without_consequences(self, findings: list[Finding]) -> list[Finding]:
+        """Leaves out what only follows from other findings that fail the run anyway."""
+        if any(not (finding.follows or finding.rule in WARNINGS) for finding in findings):
+            findings = [finding for finding in findings if not finding.follows]
+        if not self.replicas and any(finding.rule in _RACES for finding in findings):
+            # Whether a race makes the replicas drift depends on timing.
+            findings = [finding for finding in findings if finding.rule != "replica-drift"]
+        return findings
 
 
 DEFAULTS = Settings()
