@@ -35,6 +35,28 @@ if not torch.cuda.is_available():
 # Importing and compiling make millions of objects that live on.
 gc.set_threshold(20_000)
 
+# These start first, so that no worker is left alone with a long file at the end of the run.
+LONGEST_FILES = (
+    "inference/engine/test_rank_counts.py",
+    "inference/engine/test_exact.py",
+    "inference/kernels/test_narrow_targets.py",
+    "test_installation.py",
+    "selfcheck/test_dry_run.py",
+    "checker/runs/test_command.py",
+    "inference/engine/test_families.py",
+    "checker/runs/test_mutants.py",
+    "inference/kernels/test_targets.py",
+    "inference/kernels/test_exact_products.py",
+    "inference/server/test_command.py",
+    "parity/test_models.py",
+    "checker/runs/test_exec.py",
+    "cli/test_parity.py",
+    "inference/engine/test_llm.py",
+    "backend/test_repairs.py",
+    "test_manual.py",
+    "backend/test_random_programs.py",
+)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -42,7 +64,14 @@ def pytest_collection():
         return (yield)
 
 
+def pytest_configure(config):
+    # xdist would order the files by their number of tests.
+    config.option.loadscopereorder = False
+
+
 def pytest_collection_modifyitems(items):
+    places = {f"tests/{name}": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

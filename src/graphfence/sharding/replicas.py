@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from graphfence.distributed.launch.peers import Peers
 from graphfence.errors import InputError
 from graphfence.sharding.shards import Sharded
 
@@ -49,10 +50,8 @@ def _exchange(own: str, group: dist.ProcessGroup | None) -> list[str]:
     """Blocks until every rank has made this call, and returns their texts in rank order."""
     group = group or dist.group.WORLD
     assert group is not None
-    store = group.get_group_store()
-    call = store.add(f"graphfence/sharding/calls of rank {group.rank()}", 1)
-    store.set(f"graphfence/sharding/{call}/{group.rank()}", own)
-    return [store.get(f"graphfence/sharding/{call}/{r}").decode() for r in range(group.size())]
+    store = dist.PrefixStore("graphfence/sharding", group.get_group_store())
+    return [each.decode() for each in Peers(group.rank(), group.size(), store).gather(own.encode())]
 
 
 def _replicated_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from graphfence.distributed.launch.rank import is_rank, pose_as_a_host
 
 @dataclass(frozen=True, slots=True)
 class _View:
-    """The GPUs that a rank sees, and which it would take alone: `told` if by its launcher."""
+    """The GPUs that a rank sees and the one it prefers. `told` means its launcher chose it."""
 
     host: str
     gpus: tuple[str, ...]
@@ -23,7 +23,7 @@ class _View:
 
 
 def own_gpu() -> int:
-    """The index for a rank that asks no peer."""
+    """The index of this rank's GPU, chosen without asking the other ranks."""
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
     # A current device other than 0 is the program's own choice.
@@ -32,7 +32,7 @@ def own_gpu() -> int:
 
 
 def agree_on_gpu(peers: Peers) -> tuple[int, bool]:
-    """This rank's index, and whether any ranks share a GPU, which is then made possible."""
+    """Returns this rank's GPU index and whether ranks share a GPU. If so, it prepares NCCL."""
     told = "LOCAL_RANK" in os.environ
     index = own_gpu() if told else torch.cuda.current_device()
     codec, own = Codec([_View]), _View(socket.gethostname(), visible_gpus(), index, told)
@@ -46,13 +46,13 @@ def agree_on_gpu(peers: Peers) -> tuple[int, bool]:
 
 
 def visible_gpus() -> tuple[str, ...]:
-    """Their UUIDs: an index means another GPU under another CUDA_VISIBLE_DEVICES."""
+    """The GPUs' UUIDs, because the meaning of an index depends on CUDA_VISIBLE_DEVICES."""
     count = torch.cuda.device_count()
     return tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
 
 
 def _index(views: Sequence[_View], rank: int) -> int:
-    """Under srun or mpirun nobody is told, and the ranks that see the same GPUs count off."""
+    """With no LOCAL_RANK, as under srun, ranks that see the same GPUs take them in order."""
     own = views[rank]
     beside = [r for r, view in enumerate(views) if (view.host, view.gpus) == (own.host, own.gpus)]
     if own.told or any(views[r].index for r in beside):

@@ -1,4 +1,4 @@
-"""Shows graphfence's log on standard error: what it is doing, and its notes."""
+"""Prints graphfence's log on standard error: INFO as progress, and warnings as notes."""
 
 import logging
 import sys
@@ -23,7 +23,7 @@ class _Handler(logging.StreamHandler):
 
 @contextmanager
 def progress(of: str = "graphfence") -> Iterator[None]:
-    """Notes come from everywhere, and progress from the package `of`."""
+    """Prints all of our warnings, and the progress messages of the package named by `of`."""
     handler = _Handler() if is_first_rank() else logging.NullHandler()
     handler.setFormatter(_Formatter())
     log, talking = logging.getLogger("graphfence"), logging.getLogger(of)

@@ -1,4 +1,7 @@
-"""A rank's side of a launch. torch is imported late: a rank follows its parent from the start."""
+"""What runs inside a launched rank.
+
+torch is imported late, so that a rank is tied to its parent's life before that slow import.
+"""
 
 import ctypes
 import gc
@@ -25,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True, slots=True)
 class Raised:
-    """The exception that ended a rank, as the rank told its parent."""
+    """The exception that ended a rank, as the rank reported it to its parent."""
 
     at: float
     summary: str
@@ -44,7 +47,7 @@ def raised_by(rank: int, store: "Store") -> Raised | None:
 
 
 def is_rank() -> bool:
-    """Whether this process is one rank of a job, torchrun's or ours."""
+    """Whether this process is a rank of a job that torchrun or `Ranks` started."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -87,7 +90,7 @@ def supervised() -> Iterator[None]:
     The rank dies with its parent. An exception goes to the parent, which shows only the first
     rank's, and the rank then leaves without a teardown that could block on its peers.
     """
-    _follow_parent()
+    _die_with_parent()
     try:
         yield
     except Exception as error:
@@ -104,10 +107,10 @@ def supervised() -> Iterator[None]:
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """Hides what is imported from the garbage collector. Only for a process that is all ours.
+    """Hides the imported objects from the garbage collector. Use it only in our own processes.
 
-    The collector would walk PyTorch's objects many times, to free none of them: as they
-    are made, during compilation and at exit.
+    The collector would otherwise walk PyTorch's objects many times without freeing any: while they
+    are created, during compilation and at exit.
     """
     was_on = gc.isenabled()
     gc.disable()
@@ -119,7 +122,7 @@ def lasting_imports() -> Iterator[None]:
             gc.enable()
 
 
-def _follow_parent() -> None:
+def _die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[PARENT_VARIABLE]):

@@ -23,14 +23,15 @@ from graphfence.distributed.launch.rank import PARENT_VARIABLE, Raised, raised_b
 from graphfence.errors import GraphfenceError, InputError, RankError
 
 MAX_LOCAL_RANKS = 64
-# For ranks that run no user's program. When one dies, NCCL logs pages of stack on every other.
+# The environment of ranks that run only our code. When one rank dies, NCCL would otherwise log
+# pages of stack traces on every other rank.
 QUIET = {"TORCH_CPP_LOG_LEVEL": "FATAL"}
 _LOOPBACK = "127.0.0.1"
 # A dying rank closes its sockets before it can be reaped, so its peers may be seen to fail first.
-_SETTLE_SECONDS = 0.3
-# Between the two come its exit handlers, the interpreter's teardown and perhaps a core dump.
+_REAP_SECONDS = 0.3
+# How long that can take: exit handlers, the interpreter's teardown and perhaps a core dump.
 _DYING_SECONDS = 5.0
-# A C++ compiler deletes its half-written output on SIGTERM. Killed, it spoils Inductor's cache.
+# A C++ compiler deletes its half-written output on SIGTERM. SIGKILL would corrupt the cache.
 _CLEAN_UP_SECONDS = 0.2
 _KILLED_SECONDS = 30
 
@@ -64,7 +65,7 @@ class Exit:
 class Ranks:
     """`count` running copies of `python ARGUMENTS`, each of which enters `supervised()`.
 
-    They get our environment, with `env` laid over it and `defaults` under it.
+    They inherit our environment. `env` overrides it, and `defaults` fills in what it lacks.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Ranks:
             )
         self._ended: dict[int, tuple[int, float]] = {}
         self._handlers: list[SubprocessHandler] = []
-        self._keepers: list[threading.Thread] = []
+        self._waiters: list[threading.Thread] = []
         shared = {**_job_environment(count, port, defaults or {}), **(env or {})}
         try:
             for rank in range(count):
@@ -104,7 +105,7 @@ class Ranks:
         started: Future[SubprocessHandler] = Future()
 
         # The parent-death signal follows the thread that forked, so that thread outlives the rank.
-        def keep() -> None:
+        def start_and_wait() -> None:
             try:
                 handler = SubprocessHandler(sys.executable, arguments, env, None, None, rank, None)
             except OSError as error:
@@ -113,10 +114,12 @@ class Ranks:
             started.set_result(handler)
             self._ended[rank] = (handler.proc.wait(), time.time())
 
-        keeper = threading.Thread(target=keep, name=f"graphfence-rank-{rank}", daemon=True)
-        keeper.start()
+        waiter = threading.Thread(
+            target=start_and_wait, name=f"graphfence-rank-{rank}", daemon=True
+        )
+        waiter.start()
         self._handlers.append(started.result())
-        self._keepers.append(keeper)
+        self._waiters.append(waiter)
 
     @property
     def pids(self) -> list[int]:
@@ -137,7 +140,7 @@ class Ranks:
         if not any(code for code, _ in list(self._ended.values())):
             return None
         seen = time.monotonic()
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(_REAP_SECONDS)
         while not self.finished() and cause_is_pending(self.exits(), seen):
             time.sleep(0.05)
         return first_to_fail(self.exits())
@@ -156,8 +159,8 @@ class Ranks:
         """Kills the ranks that have not ended within `grace` seconds, and what they started."""
         deadline = time.monotonic() + grace
         try:
-            for keeper in self._keepers:
-                keeper.join(max(0.0, deadline - time.monotonic()))
+            for waiter in self._waiters:
+                waiter.join(max(0.0, deadline - time.monotonic()))
             if len(self._ended) < len(self._handlers):
                 self._signal(signal.SIGTERM)
                 time.sleep(_CLEAN_UP_SECONDS)
@@ -166,8 +169,8 @@ class Ranks:
             self._handlers.clear()
         # Even SIGKILL does not end a process that is blocked in a driver.
         deadline = time.monotonic() + _KILLED_SECONDS
-        for keeper in self._keepers:
-            keeper.join(max(0.0, deadline - time.monotonic()))
+        for waiter in self._waiters:
+            waiter.join(max(0.0, deadline - time.monotonic()))
 
     def _signal(self, number: signal.Signals) -> None:
         for handler in self._handlers:
@@ -182,7 +185,7 @@ class Ranks:
 
 
 def first_to_fail(exits: Sequence[Exit]) -> Exit:
-    """Tells the cause from its echoes: peers of a dead rank raise that a connection closed."""
+    """Finds the root cause. Ranks that only report a closed connection failed as a result."""
     causes = [end for end in exits if end.code and not _lost_a_peer(end)]
     left_early = [end for end in exits if end.code == 0]
     return min(
@@ -191,13 +194,16 @@ def first_to_fail(exits: Sequence[Exit]) -> Exit:
 
 
 def cause_is_pending(exits: Sequence[Exit], seen: float) -> bool:
-    """Whether to wait for a dying rank, because only its echoes have been `seen` (monotonic)."""
+    """Whether to wait for a dying rank, because every exit so far only reports a lost peer.
+
+    `seen` is the monotonic time at which the first exit was noticed.
+    """
     return all(map(_lost_a_peer, exits)) and time.monotonic() < seen + _DYING_SECONDS
 
 
 def _lost_a_peer(end: Exit) -> bool:
-    echoes = ("closed by peer", "reset by peer", "broken pipe", "remote process exit")
-    return end.raised is not None and any(echo in end.raised.summary.lower() for echo in echoes)
+    symptoms = ("closed by peer", "reset by peer", "broken pipe", "remote process exit")
+    return end.raised is not None and any(words in end.raised.summary.lower() for words in symptoms)
 
 
 def _job_environment(count: int, port: int, given: Mapping[str, str]) -> dict[str, str]:

@@ -139,7 +139,7 @@ class Watchdog:
         try:
             yield
         except RuntimeError:
-            # A connection that closes is only the echo of another rank's giving up.
+            # A closed connection may only mean that another rank gave up first.
             self.check()
             raise
         finally:
