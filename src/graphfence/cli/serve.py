@@ -47,7 +47,7 @@ def serve(
         typer.Option(min=1, max=2**20, help="The most sequences that may be running or waiting."),
     ] = 4096,
 ) -> None:
-    """Serve a model over OpenAI's protocol."""
+    """Serve a model over OpenAI's and Anthropic's protocols."""
     from graphfence.inference.server.guards import Access, parse_origin
 
     access = Access(

@@ -248,6 +248,7 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
         (saying({"type": "tool_use", "name": "f"}), "messages[0]", "assistant"),
         (saying(*[{"type": "tool_result", "tool_use_id": "a"}] * 8193), "messages", "8,192"),
         ({"system": "a" * 3000}, "prompt is too long", "2048"),
+        ({"system": "a" * 1_000_001}, "prompt is too long", "characters"),
         ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type", "web_search_20250305"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice", "name"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers", "not supported"),

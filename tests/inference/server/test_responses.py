@@ -229,6 +229,12 @@ def test_a_stream_that_fails_says_so_to_the_client_and_in_its_last_event(stage):
         )
 
 
+def test_a_number_that_could_not_be_repeated_as_json_is_refused(stage):
+    body = b'{"input": "a", "metadata": {"a": 1e999}}'
+    with pytest.raises(openai.BadRequestError, match="too large"):
+        stage.openai.post("/responses", content=body, cast_to=object)
+
+
 IMAGE = [{"type": "input_image", "image_url": "data:,"}]
 SET = {"type": "json_schema", "name": "a", "strict": True, "schema": {"uniqueItems": True}}
 

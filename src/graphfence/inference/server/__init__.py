@@ -1,1 +1,1 @@
-"""The OpenAI protocol over the engine. It translates, and schedules nothing."""
+"""The HTTP server of `graphfence serve`. `protocols/` has one translation for each protocol."""

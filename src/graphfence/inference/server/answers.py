@@ -15,18 +15,23 @@ from graphfence.inference.server.relay import Relay, Ticket
 
 Result = TypeVar("Result")
 
-# Each thread is one more to share the interpreter with the engine.
+# The pool is small, because every busy thread competes with the engine for the GIL.
 _WORKERS = ThreadPoolExecutor(4, "graphfence-request")
-# More log-probabilities than this would hold up other streams while they are written out.
-_FEW_LOGPROBS = 256
+# Encoding more log-probabilities than this on the event loop would delay the other streams.
+_MAX_LOGPROBS_ON_LOOP = 256
 
 
 async def off_loop(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Runs slow work, such as tokenizing, in a thread, so that the event loop stays responsive."""
     return await asyncio.get_running_loop().run_in_executor(_WORKERS, function, *arguments)
 
 
 class Answer:
-    """A stream's status is sent with its first token, so an earlier failure gets its own status."""
+    """Sends the answer to one request.
+
+    A stream's HTTP status is sent only with its first token. So a request that fails before then
+    gets an error status, and not a 200 followed by an error event.
+    """
 
     def __init__(
         self, relay: Relay, ticket: Ticket, translation: Translation, choices: Sequence[Choice]
@@ -36,11 +41,11 @@ class Answer:
         self._unfinished = len(choices)
 
     async def send(self, send: Send) -> int:
-        """Returns the status, which for a stream may be that of its last event."""
+        """Returns the status for the metrics. A stream that fails midway counts as its error."""
         if self._translation.streams:
             return await self._stream(send)
         while self._unfinished:
-            self._unfinished -= len(await self._changed())
+            self._unfinished -= len(await self._wait_for_changes())
         is_heavy = self._is_heavy(range(len(self._choices)))
         await send_json(send, await off_loop(self._whole) if is_heavy else self._whole())
         return 200
@@ -49,7 +54,7 @@ class Answer:
         started, status = False, 200
         while self._unfinished:
             try:
-                changed = await self._changed()
+                changed = await self._wait_for_changes()
             except ApiError as error:
                 if not started:
                     raise
@@ -61,13 +66,13 @@ class Answer:
             more = self._unfinished > 0
             if text or not more:
                 if not started:
-                    await _start(send, b"text/event-stream", (b"cache-control", b"no-cache"))
+                    await _send_headers(send, b"text/event-stream", (b"cache-control", b"no-cache"))
                     started = True
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
         return status
 
-    async def _changed(self) -> list[int]:
-        """Waits for news, and returns the indices of the choices that have some."""
+    async def _wait_for_changes(self) -> list[int]:
+        """Waits until a choice has new tokens or has ended, and returns the indices of those."""
         ticket = self._ticket
         if self._relay.failure is None:
             await ticket.woken.wait()
@@ -81,14 +86,15 @@ class Answer:
         return changed
 
     def _is_heavy(self, indices: Sequence[int]) -> bool:
+        """Whether these choices have too many unsent log-probabilities to encode on the loop."""
         if (alternatives := self._choices[0].generation.request.logprobs) is None:
             return False
-        count = sum(
-            len(choice.generation.token_ids)
-            - (choice.tokens_taken or -len(choice.generation.prompt_logprobs))
-            for choice in (self._choices[index] for index in indices)
-        )
-        return count * (1 + alternatives) > _FEW_LOGPROBS
+        count = 0
+        for choice in (self._choices[index] for index in indices):
+            count += len(choice.generation.token_ids) - choice.tokens_taken
+            if choice.tokens_taken == 0:
+                count += len(choice.generation.prompt_logprobs)
+        return count * (1 + alternatives) > _MAX_LOGPROBS_ON_LOOP
 
     def _whole(self) -> str:
         answers = [choice.take() or [] for choice in self._choices]
@@ -108,10 +114,10 @@ class Answer:
 
 async def send_json(send: Send, text: str) -> None:
     data = text.encode()
-    await _start(send, b"application/json", (b"content-length", b"%d" % len(data)))
+    await _send_headers(send, b"application/json", (b"content-length", b"%d" % len(data)))
     await send({"type": "http.response.body", "body": data})
 
 
-async def _start(send: Send, content_type: bytes, header: tuple[bytes, bytes]) -> None:
+async def _send_headers(send: Send, content_type: bytes, header: tuple[bytes, bytes]) -> None:
     headers = [(b"content-type", content_type), header]
     await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -87,7 +87,10 @@ def make_app(model: ServedModel, relay: Relay) -> FastAPI:
 
 @dataclass
 class _Exchange(Response):
-    """Handles one request, which holds a place in the queue from its body to its last token."""
+    """Handles one POST request, and cancels its generations if the client disconnects.
+
+    The request holds a place in the queue from before its body is read until its last token.
+    """
 
     model: ServedModel
     relay: Relay
@@ -101,7 +104,7 @@ class _Exchange(Response):
             self.relay.hold(ticket, 1)
             data = await _body_bytes(Request(scope, receive))
             answering = asyncio.create_task(self._answer(ticket, data, send))
-            # After the body, the only message is that the client has left or has been answered.
+            # After the body, `receive` returns only when the client disconnects or is answered.
             leaving = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)

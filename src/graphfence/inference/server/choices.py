@@ -30,6 +30,7 @@ from graphfence.inference.text.events import (
 from graphfence.inference.text.formats.base import ChatFormat
 from graphfence.inference.text.prompts import check_prompt_tokens, encode_prompt
 from graphfence.inference.text.schemas import schema_grammar
+from graphfence.inference.text.tokenizer import PromptTooLongError
 
 # The most prompt tokens over all choices of a request. Each log-probability counts as one more.
 MAX_REQUEST_TOKENS = 2**24
@@ -77,7 +78,8 @@ class Choice:
     def take(self) -> list[OutputEvent] | None:
         """The events since the last call. None before the first token, and after `Finish`."""
         generation = self.generation
-        # The engine's thread writes these in the opposite order.
+        # The engine's thread writes the tokens, then the events, then `done`. Reading them in the
+        # opposite order means that a finished answer is never missing its end.
         done = generation.done
         new = (generation.events if generation.is_split else generation.text)[self._taken :]
         count = len(generation.token_ids)
@@ -125,11 +127,11 @@ def chat_choices(
 ) -> list[Choice]:
     """The `n` answers to a conversation. `context` is the most tokens that a sequence may have."""
     format = require_chat_format(model)
-    request = _request(model, options, chat.response_schema)
+    request = _base_request(model, options, chat.response_schema)
     with _prompt_faults(options.messages_field):
         prompt = format.encode(chat, model.checkpoint.spec.context)
         check_prompt_tokens(model.checkpoint, prompt.tokens)
-    limit = _limit(options.messages_field, prompt.tokens, options, context)
+    limit = _token_limit(options.messages_field, prompt.tokens, options, context)
     if options.max_tokens is None and "max_new_tokens" in model.checkpoint.generation:
         limit = min(limit, request.limit)
     request = replace(request, prompt=prompt.tokens, answer_start=prompt.answer_start, limit=limit)
@@ -152,13 +154,15 @@ def text_choices(
     scores_prompts: bool = False,
 ) -> list[Choice]:
     """The `n` continuations of each prompt, prompt by prompt."""
-    shared = replace(_request(model, options, schema), scores_prompt=scores_prompts)
+    shared = replace(_base_request(model, options, schema), scores_prompt=scores_prompts)
     choices: list[Choice] = []
     size = 0
     for prompt in prompts:
         with _prompt_faults("prompt"):
             tokens = encode_prompt(model.checkpoint, model.tokenizer, prompt)
-        request = replace(shared, prompt=tokens, limit=_limit("prompt", tokens, options, context))
+        request = replace(
+            shared, prompt=tokens, limit=_token_limit("prompt", tokens, options, context)
+        )
         size = _checked_size(size, request, options.n)
         with faults_of("response_schema"):
             indices = range(len(choices), len(choices) + options.n)
@@ -166,10 +170,11 @@ def text_choices(
     return choices
 
 
-def _request(
+def _base_request(
     model: ServedModel, options: GenerationOptions, schema: ResponseSchema | None
 ) -> Request:
-    # The protocol has checked the other settings.
+    """What all choices share: the settings, the grammar and the cache's scope, with no prompt."""
+    # The body has validated the other settings. Only the bias's keys depend on the model.
     with blaming("logit_bias"):
         request = check_settings(model.checkpoint, model.tokenizer, options.settings)
     with faults_of("response_schema"):
@@ -191,12 +196,15 @@ def _prompt_faults(field: str) -> Iterator[None]:
     except InputError as error:
         if isinstance(error, ChatError) and error.part != "messages":
             raise
-        raise refusal(
-            field, error, CONTEXT_EXCEEDED if "model's context" in str(error) else None
-        ) from error
+        # The chat format wraps what it catches in a `ChatError`.
+        too_long = any(isinstance(each, PromptTooLongError) for each in (error, error.__cause__))
+        raise refusal(field, error, CONTEXT_EXCEEDED if too_long else None) from error
 
 
-def _limit(field: str, tokens: Sequence[int], options: GenerationOptions, context: int) -> int:
+def _token_limit(
+    field: str, tokens: Sequence[int], options: GenerationOptions, context: int
+) -> int:
+    """How many tokens may follow this prompt, which came in the request's `field`."""
     room, wanted, name = context - len(tokens), options.max_tokens, options.max_tokens_field
     if wanted is not None and wanted > room and options.may_stop_at_context:
         wanted = None
@@ -210,6 +218,7 @@ def _limit(field: str, tokens: Sequence[int], options: GenerationOptions, contex
 
 
 def _checked_size(earlier: int, request: Request, n: int) -> int:
+    """Adds this prompt's choices to the size of the `earlier` ones, and refuses too large a sum."""
     scores = (request.logprobs or 0) + 1 if request.scores_prompt else 0
     size = earlier + n * len(request.prompt) * (1 + scores)
     if size > MAX_REQUEST_TOKENS:

@@ -28,7 +28,10 @@ _COUNTERS = {
     "drafted_tokens": ("drafted_tokens", "Draft tokens proposed."),
     "kept_drafts": ("kept_draft_tokens", "Draft tokens accepted."),
 }
-_SECONDS = [round(base * 10.0**power, 4) for power in range(-3, 2) for base in (1, 2, 3, 5, 7.5)]
+# In seconds, from 1 ms to 75 s.
+_LATENCY_BUCKETS = [
+    round(base * 10.0**power, 4) for power in range(-3, 2) for base in (1, 2, 3, 5, 7.5)
+]
 
 
 class Metrics(Collector):
@@ -39,18 +42,18 @@ class Metrics(Collector):
         self.first_token = Histogram(
             "graphfence_time_to_first_token_seconds",
             "Time from a request's arrival to the first token of each of its sequences.",
-            buckets=_SECONDS,
+            buckets=_LATENCY_BUCKETS,
             registry=registry,
         )
         self.between_tokens = Histogram(
             "graphfence_time_between_tokens_seconds",
             "Time between consecutive tokens of a sequence.",
-            buckets=_SECONDS,
+            buckets=_LATENCY_BUCKETS,
             registry=registry,
         )
         self.requests = Counter(
             "graphfence_requests",
-            "Completion requests by HTTP status. 499 means that the client disconnected.",
+            "Requests to the POST routes, by HTTP status. 499 means that the client disconnected.",
             ["status"],
             registry=registry,
         )
@@ -61,5 +64,5 @@ class Metrics(Collector):
         if (now := self._statistics()) is None:
             return
         for family, names in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for field, (name, meaning) in names.items():
-                yield family(f"graphfence_{name}", meaning, value=getattr(now, field))
+            for field, (name, help_text) in names.items():
+                yield family(f"graphfence_{name}", help_text, value=getattr(now, field))

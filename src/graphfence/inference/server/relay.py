@@ -34,7 +34,9 @@ class Ticket:
 
 
 @dataclass(slots=True)
-class _Watch:
+class _Progress:
+    """Which request a running generation belongs to, and how far the event loop has seen it."""
+
     ticket: Ticket
     index: int
     last_token_at: float
@@ -42,6 +44,8 @@ class _Watch:
 
 
 class Relay:
+    """Admits requests to the queue, steps the engine, and wakes those that have new tokens."""
+
     def __init__(self, max_queue: int) -> None:
         self.max_queue = max_queue
         self.metrics = Metrics(lambda: self.engine and self.engine.statistics())
@@ -53,7 +57,7 @@ class Relay:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work = threading.Event()
         self._places = 0
-        self._watches: dict[Generation, _Watch] = {}
+        self._progress: dict[Generation, _Progress] = {}
 
     # On the engine's thread.
 
@@ -83,6 +87,7 @@ class Relay:
     # On the event loop.
 
     def ready_engine(self) -> Engine:
+        """The engine, or a 503 if it is still loading or has failed."""
         if self.failure is not None:
             raise ApiError(503, self.failure)
         if self.engine is None:
@@ -90,6 +95,7 @@ class Relay:
         return self.engine
 
     def hold(self, ticket: Ticket, places: int) -> None:
+        """Sets how many places in the queue the ticket holds: one for each of its sequences."""
         if places > self.max_queue:
             reason = f"n and the prompts make {places} choices, but the queue holds"
             raise ApiError(400, f"{reason} {self.max_queue}: split the request", "n")
@@ -108,7 +114,7 @@ class Relay:
                 ticket.changed.add(index)
                 ticket.woken.set()
             else:
-                self._watches[generation] = _Watch(ticket, index, ticket.arrived)
+                self._progress[generation] = _Progress(ticket, index, ticket.arrived)
                 engine.submit(generation)
         self._work.set()
 
@@ -117,34 +123,35 @@ class Relay:
         self._places -= ticket.places
         for generation in ticket.generations:
             if self.engine is not None and not generation.done:
-                self._watches.pop(generation, None)
+                self._progress.pop(generation, None)
                 self.engine.cancel(generation)
                 self._work.set()
 
     def _deliver(self, changed: Sequence[Generation]) -> None:
         now = time.perf_counter()
         for generation in changed:
-            if (watch := self._watches.get(generation)) is None:
+            if (progress := self._progress.get(generation)) is None:
                 continue
             done = generation.done
-            if new := len(generation.token_ids) - watch.tokens:
-                self._time(watch, new, now)
+            if new := len(generation.token_ids) - progress.tokens:
+                self._record_latency(progress, new, now)
             if done:
-                del self._watches[generation]
-            if done or watch.ticket.streams:
-                watch.ticket.changed.add(watch.index)
-                watch.ticket.woken.set()
+                del self._progress[generation]
+            if done or progress.ticket.streams:
+                progress.ticket.changed.add(progress.index)
+                progress.ticket.woken.set()
 
-    def _time(self, watch: _Watch, new: int, now: float) -> None:
-        seconds = now - watch.last_token_at
-        if watch.tokens == 0:
+    def _record_latency(self, progress: _Progress, new: int, now: float) -> None:
+        seconds = now - progress.last_token_at
+        if progress.tokens == 0:
             self.metrics.first_token.observe(seconds)
-            new, watch.tokens = 0, new
+            new, progress.tokens = 0, new
+        # A speculative step gives several tokens, which share the step's time equally.
         for _ in range(new):
             self.metrics.between_tokens.observe(seconds / new)
-        watch.tokens += new
-        watch.last_token_at = now
+        progress.tokens += new
+        progress.last_token_at = now
 
     def _wake_all(self) -> None:
-        for watch in self._watches.values():
-            watch.ticket.woken.set()
+        for progress in self._progress.values():
+            progress.ticket.woken.set()

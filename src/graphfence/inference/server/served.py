@@ -1,4 +1,4 @@
-"""What the server knows of its model, worked out once."""
+"""`ServedModel`: the checkpoint, tokenizer and chat format, which are prepared once at start-up."""
 
 import logging
 import time
@@ -25,13 +25,14 @@ class ServedModel:
     tokenizer: Tokenizer
     # None if the model has no chat template.
     chat_format: ChatFormat | None
+    # The text of each added token, by its id.
     added_texts: Mapping[int, str]
     special_tokens: frozenset[int]
     # llguidance's table, which knows the bytes of a token that is only part of a character.
     table: Any | None
 
     def token_bytes(self, token: int) -> bytes:
-        """A token beyond the tokenizer, as in the padded rows of an embedding, has none."""
+        """A token's bytes. An id beyond the tokenizer, such as a padding row's, has none."""
         if self.tokenizer.pretrained is None:
             return bytes([token % 256])
         if token in self.added_texts:
@@ -44,10 +45,10 @@ class ServedModel:
 def served_model(checkpoint: Checkpoint, tokenizer: Tokenizer | None, name: str) -> ServedModel:
     if tokenizer is None:
         raise InputError(f"{checkpoint.name} has no tokenizer, and answers are text: add its files")
-    # A fault in the generation config would otherwise be blamed on every request.
+    # Check the generation config now, or its faults would be blamed on every request.
     check_settings(checkpoint, tokenizer, {})
     try:
-        # This holds the GIL for a second, so it must not be left to the first request.
+        # Building the table holds the GIL for about a second, so it is done before any request.
         table = token_table(tokenizer, checkpoint.spec.vocabulary)
     except InputError as error:
         table = None

@@ -18,7 +18,7 @@ from graphfence.inference.text.chat import (
     ToolCall,
 )
 from graphfence.inference.text.formats.detect import chat_format
-from graphfence.inference.text.tokenizer import Tokenizer, check_prompt_text
+from graphfence.inference.text.tokenizer import PromptTooLongError, Tokenizer, check_prompt_text
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -93,7 +93,7 @@ def check_prompt_tokens(checkpoint: Checkpoint, tokens: Sequence[int], room: int
     if not tokens:
         raise InputError("a prompt is empty: give at least one token")
     if len(tokens) + room > spec.context:
-        raise InputError(
+        raise PromptTooLongError(
             f"a prompt has {len(tokens)} tokens, but this model's context is {spec.context}: "
             f"shorten it to {spec.context - room} or fewer"
         )

@@ -52,10 +52,14 @@ class Tokenizer(Hashable, Protocol):
         """A stream that `continues` other text keeps the space before its first word."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt that does not fit the context. A client can shorten it and try again."""
+
+
 def check_prompt_text(text: str, context: int) -> None:
     most = max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * context)
     if len(text) > most:
-        raise InputError(
+        raise PromptTooLongError(
             f"a prompt has {len(text):,} characters, but the limit is {most:,}, "
             f"and this model's context is {context} tokens: shorten it"
         )

@@ -61,7 +61,7 @@ class Function(JsonObject):
 
 
 class ToolBody(JsonObject):
-    """A tool has its fields under the name of its type. A tool choice names one the same way."""
+    """A tool, or a tool choice that names one. Its fields are under the name of its `type`."""
 
     type: Literal["function", "custom"]
     function: Function | None = None
@@ -167,7 +167,7 @@ class ChatBody(ChoicesBody):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    # Each becomes a `Tool`.
+    # Each is validated into a `Tool`, which keeps the JSON as it was sent for the template.
     tools: Annotated[
         Many[Annotated[Any, AfterValidator(_as_tool)]], Field(max_length=MAX_TOOLS)
     ] = []  # noqa: RUF012

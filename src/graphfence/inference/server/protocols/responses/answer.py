@@ -1,5 +1,6 @@
 """Answers `/v1/responses` with output items, whole or as a stream of events about them."""
 
+import json
 import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -70,6 +71,11 @@ class Responses(Translation):
         }
         self._items: list[dict[str, Any]] = []
         self._response = {**_new_response(model, body, sent), "output": self._items}
+        try:
+            json.dumps(self._response, allow_nan=False)
+        except ValueError:
+            # The response repeats the tools, and a number such as 1e999 was read as infinity.
+            raise ApiError(400, "the body has a number that is too large for a float") from None
         # The text of the last item so far, or None if that item is done.
         self._pieces: list[str] | None = None
         self._unsent: list[str] = []
