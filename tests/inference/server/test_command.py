@@ -163,6 +163,7 @@ def test_a_schema_and_tool_calls_are_enforced(smol):
     assert clock.message.content is None
 
 
+@pytest.mark.slow
 def test_responses_and_messages_run_a_tool_loop_and_reuse_its_prefix(smol):
     question = asking("Weather in Oslo?")
     create = partial(
