@@ -16,14 +16,29 @@ def adjust(
     bias: Tensor,
     allowed: Tensor,
 ) -> Tensor:
-    own, used = settings[slots].T[..., None], counts[slots]
-    repetition = torch.where(used > 0, own[ops.REPETITION], 1.0)
-    adjusted = torch.where(logits < 0, logits * repetition, logits / repetition)
-    adjusted = adjusted - (used > 1) * own[ops.PRESENCE] - (used >> 1) * own[ops.FREQUENCY]
-    token = torch.arange(first, first + logits.shape[1], device=logits.device, dtype=torch.int32)
-    permitted = (allowed[slots[:, None], token >> 5] >> (token & 31)) & 1
-    adjusted = torch.where(permitted > 0, adjusted + bias[slots], -torch.inf)
+    own = settings[slots].T[..., None]
+    penalized = logits
+    if _may_penalize(own):
+        used = counts[slots]
+        repetition = torch.where(used > 0, own[ops.REPETITION], 1.0)
+        penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
+        penalized = penalized - (used > 1) * own[ops.PRESENCE] - (used >> 1) * own[ops.FREQUENCY]
+    bits = 1 << torch.arange(32, device=logits.device, dtype=torch.int32)
+    forbidden = (~allowed[slots][..., None] & bits).bool().flatten(1)
+    adjusted = bias[slots].add_(penalized)
+    adjusted.masked_fill_(forbidden[:, first : first + logits.shape[1]], -torch.inf)
     return torch.where(own[ops.ADJUSTS] > 0, adjusted, logits)
+
+
+def _may_penalize(settings: Tensor) -> bool:
+    """Penalties can cost a CPU more than a small model's step, and most masked steps have none.
+
+    Only an eager CPU can look at the settings for free.
+    """
+    if settings.device.type != "cpu" or torch.compiler.is_compiling():
+        return True
+    has_count_penalty = (settings[ops.PRESENCE] != 0) | (settings[ops.FREQUENCY] != 0)
+    return bool((has_count_penalty | (settings[ops.REPETITION] != 1)).any())
 
 
 def threshold(logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
