@@ -130,3 +130,16 @@ def test_a_token_outside_the_grammar_fails_the_generation(model):
     generation = model.begin(json_schema=PERSON)
     generation.add(100)
     assert generation.done and isinstance(generation.error, InputError) and allowed(generation)
+
+
+@pytest.mark.parametrize(("drops", "text"), [(True, "b c"), (False, " b c")])
+def test_stop_strings_see_the_space_that_sentencepiece_drops(tmp_path, drops, text):
+    write_config(tmp_path, vocab_size=200)
+    tokens = write_tokenizer(tmp_path).convert_tokens_to_ids(["▁b", "▁c"])
+    model = Model(str(tmp_path))
+    for stop, expected in (("z", text), (" b", "")):
+        request = model.begin(stop=stop, max_new_tokens=2).request
+        generation = Generation(request, model.tokenizer, 200, drops_first_space=drops)
+        for token in tokens:
+            generation.add(token)
+        assert generation.text == expected

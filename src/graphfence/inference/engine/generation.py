@@ -48,6 +48,9 @@ class Generation:
 
     With a `parser`, stop strings apply only to the answer's content. Then `events` has the parts of
     the answer and `text` only its content, unless `keeps_whole_text` asks for the unsplit text.
+
+    A SentencePiece tokenizer decodes a text without the space before its first word. Stop strings
+    always see that space after a raw prompt, and `text` has it unless `drops_first_space` is set.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Generation:
         parser: AnswerParser | None = None,
         *,
         keeps_whole_text: bool = False,
+        drops_first_space: bool = False,
     ) -> None:
         self.request = request
         self.token_ids: list[int] = []
@@ -79,7 +83,8 @@ class Generation:
         self.error: BaseException | None = None
         self.done = False
         self._parser, self._stops = parser, StopStrings(request.stop)
-        self._stream = None
+        self._tokenizer, self._stream = tokenizer, None
+        self._may_drop_space = drops_first_space and request.answer_start is None
         if tokenizer is not None and not self.is_split:
             self._stream = tokenizer.stream(continues=request.answer_start != "fresh")
         self.matcher = None
@@ -222,6 +227,16 @@ class Generation:
             self.events.append(event)
 
     def _add_text(self, text: str) -> None:
+        if text and self._may_drop_space and self._tokenizer is not None:
+            self._may_drop_space = False
+            decoded = self._tokenizer.decode(self.token_ids)
+            whole = self._tokenizer.stream(continues=True)
+            if _indent("".join(map(whole.add, self.token_ids))) > _indent(decoded):
+                text = text.removeprefix(" ")
         self.text += text
         if text and self.is_split:
             self.events.append(ContentDelta(text))
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))

@@ -65,7 +65,14 @@ class Model:
         if tokenizer is not None and request.answer_start is not None and (splits or request.stop):
             parser = chat_format(tokenizer).parser(request, reads_calls=not splits)
         vocabulary = self.checkpoint.spec.vocabulary
-        return Generation(request, tokenizer, vocabulary, parser, keeps_whole_text=not splits)
+        return Generation(
+            request,
+            tokenizer,
+            vocabulary,
+            parser,
+            keeps_whole_text=not splits,
+            drops_first_space=True,
+        )
 
 
 def open_model(
