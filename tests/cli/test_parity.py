@@ -112,6 +112,14 @@ def test_a_faulty_script_exits_with_1_and_its_json_names_the_tensor(tmp_path):
     assert "same global work" in done.stdout
 
 
+@pytest.mark.slow
+def test_a_script_without_pytorch_has_no_verdict(tmp_path):
+    (tmp_path / "script.py").write_text("print(1)")
+    done, result = run_script(tmp_path, tmp_path / "script.py")
+    assert (done.returncode, result["verdict"]) == (3, "incomplete")
+    assert "never imported torch" in done.stdout
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only there do ranks follow their parent")
 @pytest.mark.parametrize(
     ("victim", "number", "code"),

@@ -153,6 +153,13 @@ def test_a_program_agrees_until_its_fault_is_planted(name, mode, first_divergenc
 
 
 @slow
+def test_a_step_before_the_wait_is_called_a_race():
+    assert compare("assorted late_wait").outcome.verdict == "agree"
+    report = compare("assorted late_wait faulty")
+    assert first_wrong(report).mode == "eager" and "a race" in report.text(), report.text()
+
+
+@slow
 def test_a_race_that_only_compiled_code_has_is_blamed_on_that_mode():
     wrong = first_wrong(compare("compiled_view_bad", [2]))
     assert (wrong.mode, wrong.tensor) == ("compile", "the output of step")
@@ -184,7 +191,6 @@ def test_one_mode_at_one_rank_count_has_no_verdict(ranks):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("print(1)", "never imported torch"),
         ("import torch\nprint(torch.ones(2))", "no module output, loss, gradient or parameter"),
         ("import sys\nsys.exit('give a file')", "give a file"),
     ],

@@ -21,6 +21,10 @@ from graphfence.parity.scripts.tolerances import Tolerances, measure_noise
 
 SCRIPT_MODES = ("eager", "compile", "reduce-overhead")
 DEFAULT_STEPS = 5
+_RACE = (
+    "it is right when each collective is waited for at once, so this is a race: "
+    "`graphfence check` finds its line"
+)
 _SAME_WORK = (
     "across rank counts the script must do the same global work: the same initial weights, and "
     "the same global batch divided among the ranks"
@@ -67,28 +71,21 @@ class _Experiment:
         self._ran_as_written = False
 
     def report(self, counts: Sequence[int], asked: Sequence[str] | None) -> ScriptReport:
-        modes = self._compiled_modes(asked, counts)
+        is_only_cell = len(counts) == 1 and not _compiled_modes(self._reference, asked)
+        compiles = False
         for count in counts:
-            baseline = self._judge_eager(count, is_only_cell=len(counts) == 1 and not modes)
-            for mode in modes:
+            baseline = self._judge_eager(count, is_only_cell)
+            # A script may compile at some rank counts only.
+            compiles |= bool(_compiled_modes(baseline or self._reference, asked=None))
+            for mode in _compiled_modes(baseline or self._reference, asked):
                 if baseline is None:
                     self._outcome += not_run([mode], [count], "eager has no result")
                 else:
                     self._judge(self._plan_for(count, mode), baseline)
+        if not compiles:
+            self._note("the script compiles nothing, so it has one mode")
         self._describe_scope(several_counts=len(counts) > 1)
         return ScriptReport(self._outcome, self._plan.ranks, tuple(dict.fromkeys(self._unmatched)))
-
-    def _compiled_modes(self, asked: Sequence[str] | None, counts: Sequence[int]) -> list[str]:
-        summaries = self._reference.summaries
-        possible = {
-            "compile": any(summary.compile_calls for summary in summaries),
-            "reduce-overhead": any(summary.compiles_for_cuda for summary in summaries),
-        }
-        if not possible["compile"]:
-            self._note("the script compiles nothing, so it has one mode")
-        elif asked is not None and "reduce-overhead" in asked and not possible["reduce-overhead"]:
-            raise InputError("mode reduce-overhead needs CUDA tensors: use eager and compile")
-        return [mode for mode, can in possible.items() if can and mode in (asked or possible)]
 
     def _judge_eager(self, count: int, is_only_cell: bool) -> RecordedRun | None:
         """Returns the run that other modes on `count` ranks are compared with."""
@@ -239,15 +236,17 @@ class _Experiment:
             same_calls = len({len(holder.samples) for holder in sides}) == 1
             layers_of = key.step, key.owner, first.record.call if same_calls else -1
         # Recording inner modules changes a compiled graph, so there it takes a run of its own.
-        both = plan.mode == "eager"
-        again = self._run(replace(plan, layers_of=layers_of if both else None), "again")
+        is_eager = plan.mode == "eager"
+        again = self._run(replace(plan, layers_of=layers_of if is_eager else None), "again")
         cell = replace(cell, varies=_varies(again, run, first))
+        if is_eager and not cell.varies and self._agrees_when_serialized(plan, baseline, first):
+            cell = replace(cell, varies=None, pattern=(*cell.pattern, _RACE))
         if layers_of is None:
             return cell
         purpose = "with its inner modules"
         base = replace(self._plan, ranks=baseline.size, steps=plan.steps, layers_of=layers_of)
         expected = self._run(base, purpose)
-        actual = again if both else self._run(replace(plan, layers_of=layers_of), purpose)
+        actual = again if is_eager else self._run(replace(plan, layers_of=layers_of), purpose)
         layers = compare_runs(actual, expected, self._tolerances, kinds=["layer"]).differences
         if not layers:
             remark = f"its inner modules agree, so the cause is in the code of {key.owner} itself"
@@ -262,6 +261,16 @@ class _Experiment:
             *(f"there, {fact}" for fact in facts if fact not in cell.pattern),
         ]
         return replace(cell, first_divergence=layer.key.owner, pattern=(*cell.pattern, *remarks))
+
+    def _agrees_when_serialized(self, plan: RunPlan, baseline: RecordedRun, first: Result) -> bool:
+        """A race can end the same way twice, but cannot happen when nothing overlaps."""
+        if plan.ranks == baseline.size:
+            return True
+        run = self._run(replace(plan, serialized=True), "with no op overlapping another")
+        results = compare_runs(run, baseline, self._tolerances).results
+        return any(each.key == first.key for each in results) and not any(
+            each.differs for each in results if each.key.step == first.key.step
+        )
 
     def _list_unmatched(self, plan: RunPlan, run: RecordedRun, comparison: Comparison) -> None:
         # A parameter's initial value and its change are further views of what is listed anyway.
@@ -296,6 +305,16 @@ class _Experiment:
 
     def _note(self, note: str) -> None:
         self._outcome += Outcome(notes=(note,) if note else ())
+
+
+def _compiled_modes(eager: RecordedRun, asked: Sequence[str] | None) -> list[str]:
+    possible = {
+        "compile": any(summary.compile_calls for summary in eager.summaries),
+        "reduce-overhead": any(summary.compiles_for_cuda for summary in eager.summaries),
+    }
+    if possible["compile"] and "reduce-overhead" in (asked or ()) and not all(possible.values()):
+        raise InputError("mode reduce-overhead needs CUDA tensors: use eager and compile")
+    return [mode for mode, can in possible.items() if can and mode in (asked or possible)]
 
 
 def _cell(plan: RunPlan, run: RecordedRun, result: Result, compared: int) -> ScriptRun:

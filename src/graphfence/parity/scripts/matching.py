@@ -193,7 +193,7 @@ class _Matcher:
                     return reduced or result_of(key, actual, fit, tolerance)
                 remark = (
                     f"the ranks hold different values, and their {'mean' if mean else 'sum'} is "
-                    "the reference: an all-reduce is missing"
+                    "the reference: an all-reduce is missing, or has not finished"
                 )
                 return as_is and replace(as_is, remarks=(remark,))
         return None

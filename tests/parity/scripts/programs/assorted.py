@@ -218,6 +218,20 @@ def handle():
         work.wait()
 
 
+def late_wait():
+    """The fault: the optimizer steps while the gradients' all-reduce is still running."""
+    model = nn.Linear(4, 4, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        model(own(batch)).square().mean().backward()
+        work = dist.all_reduce(model.weight.grad, dist.ReduceOp.AVG, async_op=True)
+        if not FAULTY:
+            work.wait()
+        optimizer.step()
+        work.wait()
+        optimizer.zero_grad()
+
+
 def turns():
     """Ranks take whole batches in turns, more than are recorded. The fault: rank 1's weights."""
     model = mlp().requires_grad_(False)
