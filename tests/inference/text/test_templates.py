@@ -61,10 +61,13 @@ def test_a_conversation_that_the_template_holds_is_not_rewritten(name):
         Message("assistant", "So.", "Hm.", (ToolCall("tide", {"a": "[b]"}, "1"),)),
         Message("tool", "[6]", call_id="1"),
     )
+    # Gemma 4's template ends the model's turn after that text, and opens none for the answer.
+    opening = "<|turn>model\n" * (name == "gemma4")
     assert prompt_text(tokenizer, ChatRequest(messages, TOOLS)) == (
         tokenizer.pretrained.apply_chat_template(
             turns, [TOOLS[0].definition()], add_generation_prompt=True, tokenize=False
         )
+        + opening
     )
 
 

@@ -90,6 +90,7 @@ class ChatTemplate:
         self.shows_tools = "probe0text" in self.offer
         self.tools_field = None if self.shows_tools else self._find_tools_field()
         self._learn_calls()
+        self._closed_turn = self._find_closed_turn()
         self._thinking_switches = [
             name
             for name in ("enable_thinking", "thinking")
@@ -119,7 +120,8 @@ class ChatTemplate:
         for shown, as_text in ways:
             steps = self._steps(messages, bool(tools), as_text, variables, write_calls, prepare)
             try:
-                return self._render(steps(messages, shown), self._native(shown, as_text), variables)
+                text = self._render(steps(messages, shown), self._native(shown, as_text), variables)
+                return text + self._missing_opening(text, messages, variables)
             except InputError as error:
                 faults.append(error)
         for tool in tools if self._holds([_QUESTION], _TOOLS, variables=variables) else ():
@@ -188,6 +190,27 @@ class ChatTemplate:
         before = turn(PROBE_CALL) if self.shows_calls else [_QUESTION, _ANSWER]
         knows_tools = bool(self.shows_tools or self.shows_calls or self.tools_field)
         self._shows_results = knows_tools and self._holds([*before, _RESULT], tools)
+
+    def _find_closed_turn(self) -> str | None:
+        """How a prompt ends if the template closes the assistant's turn and opens no other.
+
+        Gemma 4's does that after a result, when there was text beside the call.
+        """
+        call = Message("assistant", "probe9text", calls=(PROBE_CALL,))
+        turns, tools = [_QUESTION, call, _RESULT], self._native(_TOOLS, as_text=False)
+        _, found, ending = self._sample(turns, tools).rpartition("probe9text")
+        closed = self._sample([_QUESTION, _ANSWER], variables={"add_generation_prompt": False})
+        is_closed = found and ending.strip() and ending == closed.rpartition("probe2text")[2]
+        return ending if is_closed else None
+
+    def _missing_opening(self, text: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """The start of the assistant's turn, if the template has left it out."""
+        ending = self._closed_turn
+        if ending is None or messages[-1].role != "tool" or not text.endswith(ending):
+            return ""
+        unopened = {**variables, "add_generation_prompt": False}
+        opened = self._sample([_QUESTION], variables=variables)
+        return opened.removeprefix(self._sample([_QUESTION], variables=unopened))
 
     def _native(self, tools: Tools, as_text: bool) -> Tools:
         """The tools for the template's own `tools` variable."""
