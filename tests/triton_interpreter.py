@@ -1,6 +1,6 @@
-"""Removes work from Triton's interpreter that has no effect on any result, which is half of it.
+"""Patches of Triton's interpreter: one mends a bug, and the others halve its running time.
 
-Each patch can go once the interpreter avoids that work itself.
+Those remove work that has no effect on any result, and can go once the interpreter avoids it.
 """
 
 from dataclasses import replace
@@ -49,3 +49,20 @@ def _cache_numpy_dtypes(interpreter):
         return of_scalar(interpreter.tl.uint64 if scalar.is_ptr() else scalar)
 
     interpreter._get_np_dtype = numpy_dtype
+
+
+def keep_broadcast_masks_boolean():
+    """The interpreter labels a comparison with its operands' dtype, and broadcasts it as that.
+
+    Triton 3.9 then refuses the result as a mask. This can go once comparisons are labelled int1.
+    """
+    from triton.runtime import interpreter
+
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_boolean(builder, shape, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, interpreter.tl.int1)
+        return splat(builder, shape, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_boolean
