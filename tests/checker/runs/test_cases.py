@@ -64,7 +64,7 @@ def judged(path, ranks):
 
 
 def cases():
-    for path in sorted(CASES.glob("*/*.py")):
+    for path in sorted([*CASES.glob("cpu/*.py"), *CASES.glob("cuda/*.py")]):
         marks = [pytest.mark.gpu] * (path.parent.name == "cuda")
         for ranks in RANKS.get(path.stem.rpartition("_")[0], [2, 4]):
             yield pytest.param(
