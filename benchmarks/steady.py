@@ -6,6 +6,7 @@ import torch
 
 from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
@@ -20,11 +21,20 @@ ROOM = 64
 
 
 def random_runner(model: str, shards: int = 1, layers: int | None = None, **changes) -> Runner:
-    """`model` may end in a value of `--weights` and in `exact`, as `random:8b+int4+exact` does."""
-    name, _, narrow = model.removesuffix("+exact").partition("+")
-    weights = find_weights(open_checkpoint(name, weights=narrow or None))
+    """`model` may go on with a value of `--weights`, `fp8-activations`, `fp8-cache` and `exact`.
+
+    Each comes after a plus sign, as in `random:8b+int4+exact`.
+    """
+    name, *choices = model.split("+")
+    checkpoint = open_checkpoint(
+        name,
+        weights=next((each for each in choices if each in REPACKINGS), None),
+        activations="fp8" if "fp8-activations" in choices else "auto",
+        kv_cache_dtype="fp8" if "fp8-cache" in choices else "auto",
+    )
+    weights = find_weights(checkpoint)
     spec = replace(weights.spec, layers=weights.spec.layers[:layers], tied=True, **changes)
-    options = resolve_options("graph", "cuda", "bfloat16", exact=model.endswith("+exact"))
+    options = resolve_options("graph", "cuda", "bfloat16", exact="exact" in choices)
     place = replace(alone(options), group=Group(0, shards))
     return make_runner(load_decoder(replace(weights, spec=spec), options, place), "graph")
 
@@ -42,8 +52,8 @@ def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()
     held = [(length + ROOM) // PAGE_TOKENS + 1 for length in lengths]
     runner.grow(max(sum(held), runner.cache.pages))
     for state in runner.cache.states:
-        state["keys"].normal_()
-        state["values"].normal_()
+        state["keys"].copy_(torch.randn_like(state["keys"], dtype=torch.bfloat16))
+        state["values"].copy_(torch.randn_like(state["values"], dtype=torch.bfloat16))
     free = (torch.randperm(sum(held)) + 1).tolist()
     return Plan(
         tuple(Admission(slot, length, Sampling()) for slot, length in enumerate(lengths, 1)),

@@ -17,8 +17,8 @@ from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import Plan
 
 STEPS = 10
-# One kernel does three jobs, and what ran before it tells them apart.
-PROJECTIONS = {"_gate_up": "down", "_qkv": "output", "down": "head"}
+# These kernels serve several matrices. Each use is named by its place after a layer's attention.
+PRODUCTS = ("_project", "_gemm")
 
 
 def profile(runner: Runner, plan: Plan) -> Counter[str]:
@@ -30,11 +30,12 @@ def profile(runner: Runner, plan: Plan) -> Counter[str]:
     kernels = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     kernels.sort(key=lambda event: event.time_range.end)
     charged: Counter[str] = Counter()
-    ended, last_product = kernels[0].time_range.start, ""
+    ended, place = kernels[0].time_range.start, 0
     for kernel in kernels:
-        name = PROJECTIONS.get(last_product, "?") if kernel.name == "_project" else kernel.name
-        if kernel.name in ("_project", "_qkv", "_gate_up"):
-            last_product = name
+        name = kernel.name
+        place = 0 if name.startswith("_attend") else place + (name in PRODUCTS)
+        if name in PRODUCTS:
+            name = f"{name} {place}"
         charged[name] += (kernel.time_range.end - ended) / STEPS
         ended = kernel.time_range.end
     return charged

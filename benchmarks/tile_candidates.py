@@ -4,7 +4,8 @@ import triton
 
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.experts import tiles as expert_tiles
-from graphfence.inference.kernels.linear import exact_tiles, quantized_tiles
+from graphfence.inference.kernels.linear import gemm_tiles, quantized_tiles
+from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
 from graphfence.inference.kernels.ops import SMALL_BATCH
 
 # rows, columns, warps
@@ -22,15 +23,22 @@ BATCH = [
     *[(16, 512, 8, 8, 4), (16, 1024, 8, 8, 2), (16, 1024, 8, 8, 4), (16, 2048, 8, 8, 1)],
 ]
 # rows, columns for each thread, warps
-NARROW_VECTOR = [
+QUANTIZED_VECTOR = [
     *[(4, 32, 1), (4, 32, 2), (4, 32, 4), (4, 32, 8), (8, 32, 1), (8, 32, 2), (8, 32, 4)],
     *[(8, 32, 8), (16, 16, 1), (16, 16, 4), (16, 32, 2), (16, 32, 4), (16, 16, 8), (2, 32, 4)],
 ]
-NARROW_BATCH = [
-    *[(16, 512, 4, 4, 4), (16, 1024, 8, 8, 3), (32, 256, 4, 4, 4), (32, 512, 8, 8, 3)],
-    *[(16, 512, 8, 8, 4), (16, 256, 4, 4, 4), (32, 256, 4, 4, 3), (32, 128, 2, 2, 4)],
-    *[(16, 512, 4, 4, 3), (64, 128, 1, 4, 4), (64, 256, 1, 4, 3), (32, 256, 1, 8, 3)],
+# rows, columns, warps, stages
+FEW_QUANTIZED = [
+    *[(32, 256, 2, 4), (64, 128, 4, 5), (64, 256, 4, 2), (64, 256, 4, 3), (64, 256, 4, 4)],
+    *[(128, 128, 4, 4), (128, 256, 4, 3)],
 ]
+# rows, columns, tokens, warps, stages
+MANY_QUANTIZED = [
+    *[(64, 128, 64, 4, 4), (64, 256, 64, 4, 3), (128, 128, 64, 4, 4), (128, 128, 64, 8, 4)],
+    *[(64, 128, 128, 4, 4), (128, 128, 128, 4, 3), (128, 128, 128, 8, 4), (256, 128, 128, 8, 4)],
+]
+# For how many programs the columns are split.
+PROGRAMS = (132, 264, 528, 1056)
 # rows, columns, slices, warps, stages
 FEW_WHOLE = [
     *[(16, 256, 1, 1, 6), (16, 512, 1, 1, 4), (16, 512, 1, 2, 4), (32, 256, 1, 2, 5)],
@@ -82,11 +90,10 @@ LONE_EXPERTS = [
     *[(8, 1024, 1), (2, 1024, 4), (4, 1024, 4), (2, 2048, 4), (4, 2048, 2), (4, 2048, 4)],
     *[(8, 2048, 2), (8, 2048, 4), (8, 2048, 8), (8, 4096, 4), (16, 4096, 4)],
 ]
-# pairs, rows, columns, warps, stages
+# rows, columns, tokens, warps, stages
 GROUPED = [
-    *[(16, 32, 256, 4, 3), (16, 64, 64, 4, 5), (16, 64, 128, 4, 3), (16, 64, 128, 4, 5)],
-    *[(16, 64, 256, 4, 3), (32, 64, 128, 4, 3), (32, 128, 64, 4, 4), (64, 64, 64, 4, 4)],
-    *[(64, 128, 64, 4, 4), (64, 128, 64, 8, 4), (128, 64, 64, 4, 4), (128, 128, 64, 8, 3)],
+    *[(64, 256, 8, 4, 3), (64, 128, 16, 4, 4), (128, 128, 16, 4, 4), (64, 128, 32, 4, 4)],
+    *[(128, 128, 32, 4, 4), (64, 128, 64, 4, 4), (128, 128, 64, 4, 3), (128, 128, 128, 8, 3)],
 ]
 
 
@@ -106,30 +113,33 @@ def plain(columns, batch):
     return named(tiles.NAMES, found)
 
 
-def narrow(format, batch):
+def gemm(batch, rows, columns, tokens, *rest, **more):
+    tokens = min(tokens, max(8, triton.next_power_of_2(batch)))
+    return GemmTile(rows, columns, tokens, *rest, **more)._asdict()
+
+
+def quantized(format, batch):
     if batch > 1:
-        return named(
-            tiles.NAMES, [(r, c, s, 0, FEW_EARLY[0], *rest) for r, c, s, *rest in NARROW_BATCH]
+        shapes = (
+            MANY_QUANTIZED if batch > 32 else [(r, c, 32, w, s) for r, c, w, s in FEW_QUANTIZED]
         )
+        return [gemm(batch, *shape, programs) for shape in shapes for programs in PROGRAMS]
     piece = quantized_tiles.piece(format)
-    shapes = sorted({(rows, 32 * min(each, piece) * w, w) for rows, each, w in NARROW_VECTOR})
+    shapes = sorted({(rows, 32 * min(each, piece) * w, w) for rows, each, w in QUANTIZED_VECTOR})
     found = [(r, c, 1, 1, FEW_EARLY[0], w, 1) for r, c, w in shapes if c < 2 * format.columns]
-    fitted = [quantized_tiles.fitted(tile, 1, format) for tile in named(tiles.NAMES, found)]
+    fitted = [quantized_tiles.fitted(tile, format) for tile in named(tiles.NAMES, found)]
     return fitted + [tile | {"maxnreg": 96} for tile in fitted if tile["ROWS"] <= 8]
 
 
 def exact(matrix, batch):
     if batch <= 16:
         few = FEW_CHUNKED if matrix.chunk else FEW_WHOLE
-        found = [(r, c, 16, s, FEW_EARLY[0], *rest) for r, c, s, *rest in few]
-    else:
-        many = SOME_EXACT if batch <= SMALL_BATCH else MANY_EXACT
-        found = [(r, c, v, 1, FEW_EARLY[0], *rest) for r, c, v, *rest in many]
+        return [gemm(batch, r, c, 16, *rest, slices=s) for r, c, s, *rest in few]
     # A chunked sum has a float64 beside each float32, and they must fit into registers.
     return [
-        exact_tiles.fitted(tile, matrix.packed, batch, matrix.chunk, memory(matrix))
-        for tile in named(exact_tiles.NAMES, found)
-        if not matrix.chunk or tile["ROWS"] * tile["VECTORS"] <= 2048 * tile["num_warps"]
+        gemm(batch, rows, columns, tokens, warps, stages)
+        for rows, columns, tokens, warps, stages in (SOME_EXACT if batch <= 64 else MANY_EXACT)
+        if not matrix.chunk or rows * tokens <= 2048 * warps
     ]
 
 
@@ -138,16 +148,19 @@ def memory(matrix):
 
 
 def current(matrix, batch):
+    if matrix.exact:
+        kind = gemm_tiles.kind_of(matrix.packed, "natural", True, matrix.chunk)
+        return [gemm_tiles.dense_tile(kind, matrix.packed, batch)._asdict()]
     vectors = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
     return [tiles.product(*matrix.shape, vectors, memory(matrix), matrix.format)]
 
 
 def experts(matrix, gated, batch):
     if batch > 1:
-        return named(expert_tiles.GROUPED_NAMES, GROUPED)
+        return [GemmTile(*tile)._asdict() for tile in GROUPED]
     return [
-        quantized_tiles.fitted(tile, 1, matrix.format) if matrix.format else tile
-        for tile in named(expert_tiles.LONE_NAMES, LONE_EXPERTS)
+        quantized_tiles.fitted(tile, matrix.format) if matrix.format else tile
+        for tile in named(expert_tiles.BATCH_ONE_NAMES, LONE_EXPERTS)
         if tile["ROWS"] > gated and matrix.shape[1] / 8 <= tile["COLUMNS"] < 2 * matrix.shape[1]
     ]
 
@@ -173,10 +186,11 @@ def candidates(decoder, kind, batch):
     mlp = (layer.mlp.gate_up, layer.mlp.down) if "mlp" in layer else (layer.experts.router,)
     attention = layer.attention
     matrices = (decoder.embedding,) if kind == "head" else (*mlp, attention.qkv, attention.out)
-    if attention.out.chunk:
-        return {m.shape: exact(m, batch) for m in matrices}
     if kind == "early":
         return {m.shape: current(m, batch) for m in matrices}
+    if attention.out.chunk:
+        return {m.shape: exact(m, batch) for m in matrices}
     return {
-        m.shape: narrow(m.format, batch) if m.format else plain(m.shape[1], batch) for m in matrices
+        m.shape: quantized(m.format, batch) if m.format else plain(m.shape[1], batch)
+        for m in matrices
     }

@@ -29,7 +29,8 @@ from tile_candidates import EARLY, FEW_EARLY, candidates
 
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.experts import tiles as expert_tiles
-from graphfence.inference.kernels.linear import exact_tiles
+from graphfence.inference.kernels.linear import gemm_tiles
+from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
@@ -45,16 +46,23 @@ CHOSEN = {}
 
 def follow_chosen():
     product, decode, prefill = tiles.product, tiles.decode_attention, tiles.prefill_attention
-    lone = tiles.lone_attention
-    tiles.lone_attention = lambda *shape: CHOSEN.get("lone") or lone(*shape)
+    lone = tiles.batch_one_attention
+    tiles.batch_one_attention = lambda *shape: CHOSEN.get("lone") or lone(*shape)
     tiles.product = lambda *shape: CHOSEN.get(shape[:2]) or product(*shape)
     tiles.decode_attention = lambda *shape: CHOSEN.get("decode") or decode(*shape)
     tiles.prefill_attention = lambda *shape: CHOSEN.get("prefill") or prefill(*shape)
-    exact = exact_tiles.product
-    exact_tiles.product = lambda weight, *rest: CHOSEN.get(weight.shape) or exact(weight, *rest)
-    one, many = expert_tiles.lone, expert_tiles.grouped
-    expert_tiles.lone = lambda gated, *rest: CHOSEN.get(("gated", gated)) or one(gated, *rest)
-    expert_tiles.grouped = lambda gated, *rest: CHOSEN.get(("gated", gated)) or many(gated, *rest)
+    dense, grouped, one = gemm_tiles.dense_tile, gemm_tiles.grouped_tile, expert_tiles.batch_one
+
+    def gemm_tile(key, otherwise):
+        return GemmTile(**CHOSEN[key]) if key in CHOSEN else otherwise
+
+    gemm_tiles.dense_tile = lambda kind, weight, tokens: gemm_tile(
+        weight.shape, dense(kind, weight, tokens)
+    )
+    gemm_tiles.grouped_tile = lambda *shape, gated: gemm_tile(
+        ("gated", gated), grouped(*shape, gated)
+    )
+    expert_tiles.batch_one = lambda gated, *rest: CHOSEN.get(("gated", gated)) or one(gated, *rest)
 
 
 class Keeping(Eager):
@@ -64,6 +72,11 @@ class Keeping(Eager):
         if shape[0] != "choose":
             self.call = call
         return call()
+
+
+def noted(calls, function, *arguments, **keywords):
+    calls.append(functools.partial(function, *arguments, **keywords))
+    return calls[-1]()
 
 
 def build(layers, kind, model, shards, batch, *contexts):
@@ -84,13 +97,13 @@ def build(layers, kind, model, shards, batch, *contexts):
             **{name: getattr(ops, name) for name in dir(ops) if name[0] != "_"}
         )
         decoder.ops.advance = lambda *_: None
-        decoder.ops.attend = lambda *a, seen=attended: seen.append(a) or ops.attend(*a)
+        decoder.ops.attend = functools.partial(noted, attended, ops.attend)
         runner.launch(plan)
         decoder.ops.attend = ops.attend
         # Equal tokens would take the same experts.
         runner.slots.last_tokens.copy_(torch.arange(len(runner.slots.last_tokens)))
         # The products of a large batch would drown attention in their noise.
-        alone = [lambda seen=attended: [ops.attend(*arguments) for arguments in seen]]
+        alone = [lambda seen=attended: [call() for call in seen]]
         steps += alone if batch > SMALL_BATCH and kind in ("decode", "prefill") else [mode.call]
     return steps, candidates(decoder, kind, batch)
 
@@ -146,10 +159,11 @@ def microseconds(step, replays):
 
 def variants(choices, keep, early):
     """The first `keep` different tiles, each with every one of `early`."""
-    if not early or "early" not in choices[0]:
+    name = next((name for name in ("early", "prefetch") if name in choices[0]), None)
+    if not early or name is None:
         return choices[:keep]
-    shapes = dict.fromkeys(tuple((tile | {"early": None}).items()) for tile in choices)
-    return [dict(shape) | {"early": each} for shape in list(shapes)[:keep] for each in early]
+    shapes = dict.fromkeys(tuple((tile | {name: None}).items()) for tile in choices)
+    return [dict(shape) | {name: each} for shape in list(shapes)[:keep] for each in early]
 
 
 def search(setup):

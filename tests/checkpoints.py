@@ -144,7 +144,7 @@ def against_transformers(model, **options):
     from graphfence.inference.checkpoints.weights import find_weights
     from graphfence.parity.one_rank import run_one_rank
 
-    checkpoint = open_checkpoint(str(model), **options)
+    checkpoint = open_checkpoint(str(model), activations="full", **options)
     weights, cpu = find_weights(checkpoint), torch.device("cpu")
     return run_one_rank(weights, cpu, torch.float32, checkpoint.origin).outcome
 

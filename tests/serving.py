@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from graphfence.inference.engine.statistics import Statistics
@@ -22,6 +21,8 @@ WITH_KEY = Access(api_key=KEY)
 
 
 def client_of(url, key=KEY):
+    import openai
+
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
 
 

@@ -24,6 +24,9 @@ class ModelFlags:
     collectives: shared.CollectivesOption = "auto"
     cache_tokens: shared.CacheTokensOption = None
     weights: shared.WeightsOption = None
+    activations: shared.ActivationsOption = "auto"
+    kv_cache_dtype: shared.KvCacheDtypeOption = "auto"
+    max_model_len: shared.MaxModelLenOption = None
     exact: shared.ExactOption = False
     draft: shared.DraftOption = None
     draft_tokens: shared.DraftTokensOption = None

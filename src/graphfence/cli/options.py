@@ -38,6 +38,16 @@ ExactOption = Annotated[
 WeightsOption = Annotated[
     str | None, typer.Option(help="Quantize 16-bit weights: fp8, int8, int4 or lossless.")
 ]
+ActivationsOption = Annotated[
+    str,
+    typer.Option(
+        help="Inputs of fp8 weights: fp8, full (--dtype), or auto (as the checkpoint asks)."
+    ),
+]
+KvCacheDtypeOption = Annotated[str, typer.Option(help="auto (--dtype), or fp8 for half the size.")]
+MaxModelLenOption = Annotated[
+    int | None, typer.Option(metavar="N", help="A shorter context than the model's, in tokens.")
+]
 DraftOption = Annotated[
     str | None, typer.Option(metavar="ngram|MODEL", help="Use speculative decoding.")
 ]

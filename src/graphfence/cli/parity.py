@@ -108,7 +108,10 @@ def parity(
         from graphfence.parity.text import render
 
     with progress():
-        checkpoint = open_checkpoint(model, adapter=adapter, revision=revision, weights=weights)
+        # Rounding to fp8 would turn the last bits in which runs may differ into visible errors.
+        checkpoint = open_checkpoint(
+            model, adapter=adapter, revision=revision, weights=weights, activations="full"
+        )
         refuse_overwrites({"--json": json}, {"a file of the model": checkpoint.paths()})
         options = resolve_options(
             "eager", device, dtype, collectives, checkpoint.dtype, exact=exact

@@ -94,16 +94,16 @@ def test_activations_stay_wide_and_a_note_says_so(tmp_path, caplog):
     peer = write_compressed(tmp_path / "a16", [group])
     write_compressed(tmp_path / "a8", [group | {"input_activations": FP8 | {"strategy": "tensor"}}])
     open_checkpoint(str(tmp_path / "a16"))
-    assert "asks to quantize" not in caplog.text
+    assert "asks for" not in caplog.text
     assert_gives(tmp_path / "a8", logits_of(peer, PROMPT))
-    assert "asks to quantize activations too: they stay in 16 bits" in caplog.text
+    assert "have fixed scales: they keep the precision of --dtype" in caplog.text
     assert "no use" not in caplog.text
 
 
 @pytest.mark.parametrize(("block", "scales"), [((128, 128), "float"), ((32, 64), "ue8m0")])
 def test_block_fp8(block, scales, tmp_path):
     peer = write_block_fp8(tmp_path, block, scales, num_key_value_heads=8)
-    assert_gives(tmp_path, logits_of(peer, PROMPT))
+    assert_gives(tmp_path, logits_of(peer, PROMPT), activations="full")
     assert codes_of(tmp_path) == projections("fp8")
 
 
@@ -133,7 +133,7 @@ def test_mxfp4_experts(tmp_path):
 def test_experts_in_block_fp8(tmp_path):
     sizes = {"moe_intermediate_size": 96, "mlp_only_layers": []}
     peer = write_block_fp8(tmp_path, (32, 32), family="qwen3_moe", **sizes)
-    assert_gives(tmp_path, logits_of(peer, PROMPT))
+    assert_gives(tmp_path, logits_of(peer, PROMPT), activations="full")
     assert codes_of(tmp_path) == in_each_layer(**dict.fromkeys(ATTENTION | EXPERTS, "fp8"))
 
 
@@ -174,7 +174,7 @@ def test_an_adapter_is_merged_into_the_values_and_the_rest_stays_narrow(tmp_path
     torch.manual_seed(0)
     peer = get_peft_model(base, LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
     peer.save_pretrained(adapter := tmp_path / "lora")
-    assert_gives(tmp_path / "base", logits_of(peer, PROMPT), adapter=adapter)
+    assert_gives(tmp_path / "base", logits_of(peer, PROMPT), adapter=adapter, activations="full")
     assert "the adapter changes 2 quantized matrices, which are dequantized" in caplog.text
     kept = in_each_layer(qkv="fp8", gate_up="fp8", down="fp8")
     assert codes_of(tmp_path / "base", adapter=adapter) == kept

@@ -4,13 +4,13 @@ Prints, as JSON, what each launch would have run. Triton's interpreter must be o
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -19,6 +19,8 @@ INT4 = {"code": "int4", "group": 128, "zeros": True, "scale_dtype": "bfloat16"}
 NARROW = {
     "fp8": {"code": "fp8"},
     "blocks": {"code": "fp8", "group": 128},
+    "fp8 inputs": {"code": "fp8", "input_group": 0},
+    "block inputs": {"code": "fp8", "group": 128, "input_group": 128},
     "int8": {"code": "int8"},
     "int4": INT4,
     "skewed": INT4 | {"skew": 48},
@@ -65,22 +67,28 @@ def make_narrow(decoder, kind):
 
 def compile_only(self, *args, warmup, **options):
     kernel = run(self, *args, warmup=True, **options)
+    # A launch takes each argument as its annotation says, and the interpreter does not.
+    for name, value in (dict(zip(self.arg_names, args, strict=False)) | options).items():
+        assert value is not None or kernel.src.signature.get(name, "constexpr") == "constexpr", name
     launches[kernel.hash] = {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "early": kernel.metadata.launch_pdl,
         "spills": spills(kernel),
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        # A wgmma that reads registers, and is still running while later code may write them.
+        "overlaps": bool(re.search(r"warp_group_dot \S+, [^:]*: tensor<", kernel.asm["ttgir"]))
+        and bool(re.search(r"pendings = [1-9]", kernel.asm["ttgir"])),
     }
 
 
 def main():
     from graphfence.distributed.group import Group
+    from graphfence.inference.checkpoints.quantized.kv_cache import with_cache_dtype
     from graphfence.inference.checkpoints.seeded.weights import seeded_spec
     from graphfence.inference.kernels import dependent_launch, tiles, tuned
     from graphfence.inference.kernels.linear import weights
     from graphfence.inference.kernels.reference import Reference
-    from graphfence.inference.kernels.tuned_exact import TunedExact
     from graphfence.inference.models.decoder import Decoder
     from graphfence.inference.runtime.build import make_runner
     from graphfence.inference.runtime.exact import exact_spec
@@ -96,14 +104,18 @@ def main():
     weights.converts_fp8 = lambda _: CAPABILITY >= 89
     tiles.shared_memory = lambda device: MEMORY
     # A CPU has no product from 16 bits to float32.
-    torch.mm = lambda x, weight, **_: torch.empty(len(x), weight.shape[1])
-    torch.addmm = lambda residual, *_, **__: residual
-    F.linear = lambda x, weight, _: x.new_empty(len(x), len(weight))
+    torch.mm = torch.addmm = lambda x, weight, *_, **__: x.new_empty(len(x), weight.shape[1])
+    torch._scaled_mm = lambda x, weight, out_dtype, **_: torch.empty(
+        len(x), weight.shape[1], dtype=out_dtype
+    )
     for model, shards, size, dtype, *narrow in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
         ops = Reference(tuned.attend, tuned.expert_linear) if dtype == "float32" else tuned
         if dtype == "exact":
-            spec, ops, dtype = exact_spec(spec, True), TunedExact(shards == "1"), "bfloat16"
+            spec, dtype = exact_spec(spec, True), "bfloat16"
+        if "fp8 cache" in narrow:
+            narrow.remove("fp8 cache")
+            spec = with_cache_dtype(spec, "fp8")
         like = torch.device("cpu"), getattr(torch, dtype)
         decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
         for kind in narrow:

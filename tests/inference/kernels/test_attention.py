@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from inference.kernels.test_tuned import batch_of
 from tensor_cores import ordered_dot
 
 from graphfence.inference.kernels.attention import reference as reference_attention
-from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
+from graphfence.inference.kernels.ops import PAGE_TOKENS, UNSCALED, Batch, CacheScales
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 
@@ -19,13 +20,20 @@ HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 class Sequence:
     """One sequence's queries, keys and values, and the answer in float64."""
 
-    def __init__(self, length, heads, group, width, window, sinks, dtype, device):
+    def __init__(self, length, heads, group, width, window, sinks, dtype, device, scales=None):
         torch.manual_seed(length)
         self.window, self.group, self.device = window, group, device
         self.queries = (2 * torch.randn(length, heads, width)).to(dtype)
         self.keys, self.values = torch.randn(2, length, heads // group, width).to(dtype)
+        self.scales = scales or UNSCALED
+        if scales:
+            self.keys, self.values = (
+                (rows / scale).to(torch.float8_e4m3fn)
+                for rows, scale in zip((self.keys, self.values), scales, strict=True)
+            )
         self.sinks = (torch.randn(heads) * 3 + 2).to(dtype) if sinks else None
         keys, values = (x.double().repeat_interleave(group, 1) for x in (self.keys, self.values))
+        keys, values = keys * self.scales.keys, values * self.scales.values
         scores = torch.einsum("qhw,khw->hqk", self.queries.double(), keys) * width**-0.5
         age = torch.arange(length)[:, None] - torch.arange(length)
         weights = scores.exp() * ((age >= 0) & (age < (window or length)))
@@ -43,7 +51,7 @@ class Sequence:
         oldest = max(0, tokens[0] - self.window + 1) if self.window else 0
         caches = []
         for rows in (self.keys[:, kv], self.values[:, kv]):
-            cache = rows.new_full(((pages + 1) * PAGE_TOKENS, *rows.shape[1:]), torch.nan)
+            cache = torch.full(((pages + 1) * PAGE_TOKENS, *rows.shape[1:]), torch.nan).to(rows)
             cache[PAGE_TOKENS:][oldest : tokens.stop] = rows[oldest : tokens.stop]
             caches.append(cache.unflatten(0, (-1, PAGE_TOKENS)).transpose(1, 2).contiguous())
         padding = [0] * (size - len(tokens))
@@ -52,7 +60,7 @@ class Sequence:
             *([0] * len(tokens) + padding, [*tokens, *padding], [1] * len(tokens) + padding),
             [PAGE_TOKENS + position for position in tokens] + padding,
             [len(tokens), 0] if decoded else [0, 1, 0, len(tokens)],
-            *(table, [0] * 1024, (table[1] + [0] * 32)[:32]),
+            *(table, [0] * 1024, (table[1] + [0] * 32)[: 32 if length <= 512 else 129]),
         )
         like = {"dtype": torch.int32, "device": self.device}
         batch = replace(
@@ -63,6 +71,7 @@ class Sequence:
         found = attend(
             *(x.to(self.device) for x in (queries, *caches)),
             *(batch, width**-0.5, self.window, self.group, heads.start % self.group, sinks, exact),
+            cache_scales=self.scales,
         )
         assert not batch.arrivals.any()
         found = found[: len(tokens)].unflatten(1, (-1, width)).cpu()
@@ -116,3 +125,49 @@ def test_exact_attention_has_one_answer(attend, dtype, device, width, window, si
         found = sequence.attend(attend, tokens, decoded, heads, size, exact=True)
         expected = prefilled[tokens.start - 180 : tokens.stop - 180, heads.start : heads.stop]
         assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "window"), [(2330, 0), (2330, 200), pytest.param(4500, 0, marks=pytest.mark.gpu)]
+)
+@ordered_dot()
+def test_exact_attention_has_one_answer_where_segments_have_several_tiles(length, window):
+    sequence = Sequence(length, 1, 1, 16, window, True, HALF, DEVICE)
+    last = range(length - 40, length)
+    prefilled = sequence.attend(tuned.attend, last, False, size=128, exact=True)
+    # The first has many programs for a token, the second a few, and the third one.
+    for count in (1, 3, 17) if window or DEVICE == "cuda" else (1,):
+        found = sequence.attend(tuned.attend, last[-count:], True, size=count, exact=True)
+        assert torch.equal(found, prefilled[-count:])
+
+
+@pytest.mark.parametrize(("attend", "dtype", "device"), KINDS)
+@pytest.mark.parametrize("exact", [False, True])
+@ordered_dot()
+def test_every_kernel_reads_an_fp8_cache_with_its_scales(attend, dtype, device, exact):
+    sequence = Sequence(150, 4, 2, 32, 0, True, dtype, device, CacheScales(0.02, 0.013))
+    found = [
+        sequence.attend(attend, range(149, 150), True, exact=exact),
+        sequence.attend(attend, range(148, 150), True, size=8, exact=exact),
+        sequence.attend(attend, range(130, 150), False, size=128, exact=exact),
+    ]
+    assert not exact or all(torch.equal(each[-1], found[0][-1]) for each in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefills", [False, True])
+def test_an_fp8_cache_of_100_000_tokens_is_summed_in_float32(prefills):
+    """The values have a mean of 1, so an accumulator of few bits would stop growing."""
+    torch.manual_seed(0)
+    batch, pages = batch_of([], [(99_900, 100)], 128) if prefills else batch_of([99_999])
+    keys, values = (
+        (torch.randn(pages, 1, PAGE_TOKENS, 128, device="cuda") + mean).to(torch.float8_e4m3fn)
+        for mean in (0, 1)
+    )
+    queries = torch.randn(len(batch.tokens), 4, 128, device="cuda").bfloat16()
+    arguments = keys, values, batch, 128**-0.5, 0, 4, 0
+    found = tuned.attend(queries, *arguments)[:100].float()
+    expected = reference_attention.attend(queries.float(), *arguments)[:100]
+    error = ((found - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    print(f"relative error: {error:.1e}")
+    assert error < torch.finfo(torch.bfloat16).eps / 2

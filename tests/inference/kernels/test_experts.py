@@ -74,12 +74,12 @@ def assert_experts_agree(matrices, plain, routing, activation, dtype):
     expected = reference.experts_gate_up(hidden, norm.float(), widened(plain[0]), *rest)
     assert_near(inner.flatten(1), expected.flatten(1), dtype)
     for residual in (None, draw(tokens, width, scale=0.1)):
-        rest = residual, 0.5, routing
-        found = tuned.experts_project(inner, matrices[1], *rest)
-        expected = reference.experts_project(inner.float(), widened(plain[1]), *rest)
+        rest = residual, 0.5
+        found = tuned.project(inner, matrices[1], *rest, routing=routing)
+        expected = reference.project(inner.float(), widened(plain[1]), *rest, routing=routing)
         assert_near(found, expected, dtype)
     buffer = torch.full((tokens + 2, width), 7.0, device=DEVICE)
-    tuned.experts_project_into(inner, matrices[1], *rest, buffer)
+    tuned.project(inner, matrices[1], *rest, routing=routing, out=buffer)
     assert torch.equal(buffer[:tokens], found)
     assert (buffer[tokens:] == 7).all()
 

@@ -35,11 +35,15 @@ KINDS = {
     "mxfp4": {"code": "fp4", "group": 32, "skew": 16, "scale_dtype": "uint8"},
     "lossless": {"code": "lossless", "outliers": 12},
 }
+ALIGNED = {
+    "aligned mxfp4": KINDS["mxfp4"] | {"skew": 0},
+    "aligned fp8 blocks": KINDS["fp8 in blocks"] | {"skew": 0},
+}
 
 
 def narrow(kind, rows, columns, dtype):
     """A matrix, and a plain one with the values that it should have."""
-    fields = KINDS[kind]
+    fields = (KINDS | ALIGNED)[kind]
     group, skew = fields.get("group") or columns, fields.get("skew", 0)
     groups = -(-(columns + skew) // group)
     format = Format(columns=columns, dtype=str(dtype)[6:], groups=groups, **fields)
@@ -106,7 +110,7 @@ def test_every_bfloat16_comes_back_with_its_bits():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tile_has_the_values(kind, dtype):
     matrix, plain = narrow(kind, 10, 555, dtype)
-    assert torch.equal(weights.widened(matrix.packed), plain.weight)
+    assert torch.equal(weights.dequantized(matrix.packed), plain.weight)
     tokens = integers([9, 10, 15, 20])
     assert torch.equal(tuned.embed(tokens, matrix, 10, 3.0), reference.embed(tokens, plain, 10, 3))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-ORDINARY = {"_locate", "_attend_prefill", "_swiglu", "_adjust", "_widen"}
+ORDINARY = {"_locate", "_adjust", "_dequantize"}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_kernels_of_other_families_fit_the_card(capability, kib):
         env={**os.environ, "TRITON_INTERPRET": "0"},
     )
     launches = json.loads(printed)
-    own = {"lone_gate_up", "lone_project", "grouped_gate_up", "grouped_product", "_head_squares"}
+    own = {"_expert_gate_up", "_expert_project", "_gemm", "_head_squares"}
     assert own <= {kernel["name"] for kernel in launches}
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel

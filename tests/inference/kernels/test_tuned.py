@@ -58,14 +58,17 @@ def batch_of(decodes, chunks=(), size=None):
     table += [[free.pop() for _ in range(count)] + [0] * (max(held) - count) for count in held]
     places, pieces = [], []
     for slot, (position, count) in enumerate(spans, 1):
-        for before in range(0, count if slot > len(decodes) else 0, ops.PIECE_TOKENS):
-            pieces += [len(places) + before, min(ops.PIECE_TOKENS, count - before)]
+        for before in range(0, count if slot > len(decodes) else 0, ops.QUERY_BLOCK_TOKENS):
+            pieces += [len(places) + before, min(ops.QUERY_BLOCK_TOKENS, count - before)]
         places += [(slot, position + offset) for offset in range(count)]
     places += [(0, 0)] * ((size or len(places)) - len(places))
     rows = [table[slot][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for slot, at in places]
     slots, positions = map(integers, zip(*places, strict=True))
     layout = integers([len(decodes), len(pieces) // 2, *pieces])
-    reach = next((n for n in ops.REACHES if n > spans[0][0]), ops.REACHES[-1]) // PAGE_TOKENS
+    reach = (
+        next((n for n in ops.CONTEXT_BUCKETS if n > spans[0][0]), ops.CONTEXT_BUCKETS[-1])
+        // PAGE_TOKENS
+    )
     first_pages = integers((table[1] + [0] * reach)[:reach])
     arrivals = integers([0] * ops.MAX_SPLITS * 8)
     batch = Batch(
@@ -128,7 +131,7 @@ def test_project(dtype, batch, rows, columns, extras):
     found = tuned.project(*arguments)
     assert_near(found, reference.project(*widened(arguments)), dtype)
     buffer = torch.full((40, rows), 7.0, device=DEVICE)
-    tuned.project_into(*arguments, buffer)
+    tuned.project(*arguments, out=buffer)
     assert torch.equal(buffer[:batch], found)
     assert (buffer[batch:] == 7).all()
 
@@ -282,3 +285,22 @@ def test_advance_takes_the_best_rank_and_flags_nan(kernels):
     kernels.advance(torch.stack(candidates), slots, tokens, positions, chosen)
     assert tokens[1:].tolist() == chosen.tolist() == [2, 0, -1]
     assert positions.tolist() == [0, 5, 6, 7]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernels", [tuned, reference])
+@pytest.mark.parametrize(("decodes", "chunks"), [([13], []), ([3], [(2, 64)])])
+def test_an_fp8_cache_holds_scaled_and_clamped_heads(dtype, kernels, decodes, chunks):
+    (batch, pages), angles = batch_of(decodes, chunks), draw(80, 8)
+    rotation, scales = torch.cat([angles.cos(), angles.sin()], 1), ops.CacheScales(0.05, 0.003)
+    inputs = draw(len(batch.tokens), 40), None, matrix_of(64, 40, dtype, 0.15), None, EPS, rotation
+    wide = [torch.zeros(pages, 1, PAGE_TOKENS, 16, device=DEVICE) for _ in scales]
+    cache = [each.to(torch.float8_e4m3fn) for each in wide]
+    queries = kernels.qkv(*inputs, batch, *cache, scales)
+    assert_near(queries, reference.qkv(*widened(inputs), batch, *wide), dtype)
+    assert cache[1].float().abs().max() == 448
+    for found, unrounded, scale in zip(cache, wide, scales, strict=True):
+        expected = (unrounded / scale).clamp(-448, 448)
+        # Half of e4m3's step, and the rounding of the projection itself.
+        slack = 4 * torch.finfo(dtype).eps / scale
+        torch.testing.assert_close(found.float(), expected, rtol=2**-4, atol=slack)

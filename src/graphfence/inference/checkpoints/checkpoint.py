@@ -18,7 +18,12 @@ from graphfence.inference.checkpoints.files import (
     find_files,
 )
 from graphfence.inference.checkpoints.pretrained import Origin
-from graphfence.inference.checkpoints.quantized.config import Quantization, read_quantization
+from graphfence.inference.checkpoints.quantized.config import (
+    Quantization,
+    read_quantization,
+    with_activations,
+)
+from graphfence.inference.checkpoints.quantized.kv_cache import with_cache_dtype
 from graphfence.inference.checkpoints.seeded.configs import PREFIX, seeded_config
 from graphfence.inference.checkpoints.seeded.weights import seeded_spec
 from graphfence.inference.checkpoints.stored import has_weights
@@ -56,6 +61,26 @@ def open_checkpoint(
     adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     weights: str | None = None,
+    activations: str = "auto",
+    kv_cache_dtype: str = "auto",
+    max_model_len: int | None = None,
+) -> Checkpoint:
+    """Opens a model as its files describe it, and then applies the user's choices."""
+    stated = _as_stated(model, adapter, revision, weights)
+    spec = with_cache_dtype(stated.spec, kv_cache_dtype)
+    if max_model_len is not None:
+        if type(max_model_len) is not int or not 2 <= max_model_len <= spec.context:
+            raise InputError(
+                f"max_model_len is {one_line(repr(max_model_len))}, but must be a whole number "
+                f"from 2 to this model's context of {spec.context}"
+            )
+        spec = replace(spec, context=max_model_len)
+    quantization = with_activations(stated.quantization, activations)
+    return replace(stated, spec=spec, quantization=quantization)
+
+
+def _as_stated(
+    model: str, adapter: str | os.PathLike[str] | None, revision: str | None, weights: str | None
 ) -> Checkpoint:
     if not isinstance(adapter, str | os.PathLike | None) or not isinstance(revision, str | None):
         raise InputError("adapter is a path or a hub id, and revision is text")

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +46,28 @@ def load_shard(decoder: Decoder, weights: Weights) -> None:
             weights.source.read_into(out[place], part.name, part.shape, (rows, *part.block[1:]))
         if parameter.offset:
             out.add_(parameter.offset)
+    _share_input_scales(decoder)
     if weights.repack == "lossless":
         _warn_not_lossless(decoder, not_lossless)
     if "fp8" in codes and decoder.device.type == "cuda" and not converts_fp8(decoder.device):
         log.warning("this card has no fp8: integer instructions decode the same values")
+
+
+def _share_input_scales(decoder: Decoder) -> None:
+    """Marks each matrix in which some scale of the fp8 inputs covers columns of two ranks."""
+    spec, own = decoder.spec, decoder.spec.matrices(decoder.shard)
+    linears = {name: cast(Linear, decoder.get_submodule(name)) for name in own}
+    groups = {name: each.format.input_group for name, each in linears.items() if each.format}
+    if not (rounding := {name: group for name, group in groups.items() if group is not None}):
+        return
+    for shard in spec.shards(decoder.group.size)[1:]:
+        matrices = spec.matrices(shard)
+        for name, group in rounding.items():
+            [source, *_] = own[name].sources
+            size = group or source.shape[1]
+            if matrices[name].sources[0].block[1].start % size:
+                first, count = source.block[1].start // size, -(-source.shape[1] // size)
+                linears[name].shared_input_groups = first, count
 
 
 def _warn_not_lossless(decoder: Decoder, count: int) -> None:

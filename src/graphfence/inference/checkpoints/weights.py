@@ -12,6 +12,7 @@ from graphfence.inference.checkpoints.adapters.merged import MergedWeights, merg
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.quantized.config import Quantization
 from graphfence.inference.checkpoints.quantized.entry import QuantizedEntry
+from graphfence.inference.checkpoints.quantized.kv_cache import with_stored_scales
 from graphfence.inference.checkpoints.quantized.layouts import quantized_entries
 from graphfence.inference.checkpoints.quantized.repack import repack_scheme
 from graphfence.inference.checkpoints.seeded.weights import SeededWeights
@@ -36,6 +37,8 @@ class Weights:
     quantized: Mapping[str, QuantizedEntry] = field(default_factory=dict)
     # The format to which `--weights` converts every matrix.
     repack: str | None = None
+    # Whether the matrices that are repacked to fp8 round their inputs to fp8 too.
+    fp8_inputs: bool = False
 
     def format_of(self, parameter: ParameterSpec, dtype: torch.dtype) -> Format | None:
         """The quantized format in which a rank holds a parameter, or None if it is in `dtype`.
@@ -49,6 +52,8 @@ class Weights:
         if self.repack is not None:
             if (scheme := repack_scheme(self.repack, parameter.role)) is None:
                 return None
+            if self.fp8_inputs and scheme.code == "fp8":
+                scheme = replace(scheme, input_group=0)
             outliers = room_for(len(columns)) if self.repack == "lossless" else 0
             return replace(scheme.format(columns, width, dtype), outliers=outliers)
         parts = list(parameter.slices())
@@ -82,9 +87,15 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     stated = checkpoint.quantization or Quantization()
     if checkpoint.files is None:
         source = SeededWeights.of(checkpoint.spec)
-        return Weights(checkpoint.spec, source, repack=stated.repack or stated.layout)
+        return Weights(
+            checkpoint.spec,
+            source,
+            repack=stated.repack or stated.layout,
+            fp8_inputs=stated.fp8_inputs,
+        )
     spec = checkpoint.spec
     stored = StoredWeights(plain_entries(open_weights(checkpoint.files).entries, spec))
+    spec = with_stored_scales(spec, stored.entries)
     if stated.layout is not None:
         every = _shapes(replace(spec, tied=False))
         stored = StoredWeights(quantized_entries(stored.entries, every, stated))
@@ -106,7 +117,7 @@ def find_weights(checkpoint: Checkpoint) -> Weights:
     if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
         log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
     quantized = _staying_quantized(spec, stored, merged) if stated.layout else {}
-    return Weights(spec, merged or stored, quantized, stated.repack)
+    return Weights(spec, merged or stored, quantized, stated.repack, stated.fp8_inputs)
 
 
 def _staying_quantized(

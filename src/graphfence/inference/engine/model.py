@@ -87,6 +87,9 @@ def open_model(
     revision: str | None,
     cache_tokens: int | None,
     weights: str | None = None,
+    activations: str = "auto",
+    kv_cache_dtype: str = "auto",
+    max_model_len: int | None = None,
     exact: bool = False,
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
@@ -97,7 +100,13 @@ def open_model(
         raise _not_a_name(model)
     template = None if chat_template is None else read_chat_template(chat_template)
     checkpoint = open_checkpoint(
-        os.fspath(model), adapter=adapter, revision=revision, weights=weights
+        os.fspath(model),
+        adapter=adapter,
+        revision=revision,
+        weights=weights,
+        activations=activations,
+        kv_cache_dtype=kv_cache_dtype,
+        max_model_len=max_model_len,
     )
     if generation_config is not None:
         checkpoint = with_overrides(checkpoint, generation_config)

@@ -19,6 +19,7 @@ from graphfence.errors import InputError
 from graphfence.inference.checkpoints.adapters.adapter import ADAPTER_WEIGHTS
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.files import ADAPTER_CONFIG, CONFIG, ModelFiles
+from graphfence.inference.checkpoints.quantized.kv_cache import has_fp8_cache
 from graphfence.inference.checkpoints.stored import weight_files
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.text.tokenizer import tokenizer_paths
@@ -45,7 +46,10 @@ class RunStamp:
         if version not in self.model:
             return "was written by another version of graphfence"
         if parts[:1] != [self.model[version]]:
-            return "is from another model, adapter, dtype, --weights or --exact"
+            return (
+                "is from another model, adapter, dtype, --weights or --exact, "
+                "or another --activations or --kv-cache-dtype"
+            )
         if parts[1:2] != [self.settings]:
             return "was made with other settings"
         return None
@@ -78,6 +82,10 @@ def _model_digest(
 ) -> str:
     repack = checkpoint.quantization and checkpoint.quantization.repack
     numerics = options.dtype + (repack or "") + " exact" * options.exact
+    if checkpoint.quantization and checkpoint.quantization.rounds_inputs:
+        numerics += " fp8 activations"
+    if has_fp8_cache(checkpoint.spec):
+        numerics += " fp8 cache"
     model = hashlib.blake2b(numerics.encode(), digest_size=4)
 
     def add(files: ModelFiles, weight_names: list[str]) -> None:

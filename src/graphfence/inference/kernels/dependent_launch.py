@@ -15,6 +15,11 @@ def launch_options(device: torch.device) -> dict[str, bool]:
     return {"PDL": True, "launch_pdl": True} if launches_early(device) else {"PDL": False}
 
 
+def register_limit(most: int | None) -> dict[str, int]:
+    """The keyword that bounds a kernel's registers. ROCm refuses it."""
+    return {"maxnreg": most} if most and torch.version.hip is None else {}
+
+
 def launches_early(device: torch.device) -> bool:
     # Under ROCm the device is "cuda" too, and gfx942 reports the capability (9, 4).
     nvidia = device.type == "cuda" and torch.version.hip is None

@@ -4,24 +4,23 @@ Each step that sums or is transcendental is a custom op, because the compiler ha
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.attention import reference as reference_attention
 from graphfence.inference.kernels.experts import reference as reference_experts
 from graphfence.inference.kernels.experts.reference import by_expert
 from graphfence.inference.kernels.linear import exact_sums
 from graphfence.inference.kernels.linear.formats import Packed, dequantize, packed
+from graphfence.inference.kernels.linear.fp8_inputs import round_inputs
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.norm import exact as exact_rows
 from graphfence.inference.kernels.ops import Activation, Routing
 from graphfence.inference.kernels.reference import Reference
 from graphfence.inference.kernels.sampling import reference as reference_sampling
 
-# So many weights are widened to float64 at a time, which keeps them in a CPU's cache.
+# So many weights are converted to float64 at a time, which keeps them in a CPU's cache.
 _BLOCK = 1 << 16
 
 
@@ -130,7 +129,7 @@ class Exact(Reference):
     )
 
     def __init__(self) -> None:
-        super().__init__(partial(reference_attention.attend, exact=True), _expert_linear)
+        super().__init__(expert_linear=_expert_linear)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return exact_rows.activate(gate, up, *activation)
@@ -141,22 +140,22 @@ class Exact(Reference):
         product = exact_products(x, *matrix.operands, start, stop)
         return (product if bias is None else product + bias).float()
 
-    def project(self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
-        bias = None if residual is None else matrix.bias
-        return exact_partial_sum(x, *matrix.operands, bias, residual, matrix.chunk, scale)
-
-    def experts_project(
-        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, routing: Routing
+    def summed(
+        self,
+        x: Tensor,
+        matrix: Linear,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        scale: float,
+        routing: Routing | None,
     ) -> Tensor:
+        if routing is None:
+            return exact_partial_sum(x, *matrix.operands, bias, residual, matrix.chunk, scale)
         tables = routing.count, routing.experts, routing.weights
-        added = None if residual is None else matrix.bias, residual
-        return exact_expert_sum(x, *matrix.operands, *tables, *added, matrix.chunk, scale)
-
-    def total(self, summed: Tensor) -> Tensor:
-        return (summed[:, 0] + summed[:, 1]).float()
+        return exact_expert_sum(x, *matrix.operands, *tables, bias, residual, matrix.chunk, scale)
 
     def head(
         self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
-        x = self.rms_norm(hidden, norm_weight, eps)
+        x = round_inputs(self.rms_norm(hidden, norm_weight, eps), matrix.format)
         return (exact_products(x, *matrix.operands, 0, matrix.shape[0]) * scale).float()

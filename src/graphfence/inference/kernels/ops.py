@@ -1,8 +1,8 @@
-"""What the decoder asks of its kernels, and the data that they work on.
+"""The interface between the layers and their kernels, and the data that passes through it.
 
 `hidden`, the residual stream, is float32 [tokens, width] whatever the weights are.
 `keys` and `values` are one layer's cache, [pages, KV heads, `PAGE_TOKENS`, head width].
-`logits` are float32 [rows, vocabulary], and `slots` says whose each row is.
+`logits` are float32 [rows, vocabulary], and `slots` has the sequence of each row.
 """
 
 from dataclasses import dataclass
@@ -13,11 +13,12 @@ from torch import Tensor
 from graphfence.inference.kernels.linear.linear import Linear
 
 PAGE_TOKENS = 16
-# A batch up to this size is multiplied by the mat-vec kernels, and on a GPU holds only decodes.
+# On a GPU, a batch up to this size holds only decodes, and its 16-bit weights use mat-vec kernels.
 SMALL_BATCH = 64
-PIECE_TOKENS = 128
-# The bounds on a lone decode's context that get kernels of their own. The last stands for any.
-REACHES = (256, 512, 1024, 1536, 2048, 2064)
+# Attention takes a prompt's chunk in blocks of at most this many queries.
+QUERY_BLOCK_TOKENS = 128
+# Context-length buckets for batch-1 decode. The last bucket covers every longer context.
+CONTEXT_BUCKETS = (256, 512, 1024, 1536, 2048, 2064)
 # The most parts into which attention divides the decodes of a batch.
 MAX_SPLITS = 128
 # The most terms of an exact sum on the tuned path.
@@ -39,14 +40,13 @@ class Batch:
     positions: Tensor
     slots: Tensor
     rows: Tensor
-    # The number of decodes and of pieces, then each piece's first token and its length. A piece is
-    # at most `PIECE_TOKENS` of a chunk.
+    # The number of decodes and of query blocks, then each block's first token and its length.
     layout: Tensor
     # [slots, pages of a sequence]
     page_table: Tensor
     # [`MAX_SPLITS` * heads] of zeros, on which attention counts its finished splits.
     arrivals: Tensor
-    # The first token's pages, as far as one of `REACHES`. A lone decode is spared the table.
+    # The first token's pages, up to its context bucket. They save batch-1 decode a lookup.
     first_pages: Tensor
 
 
@@ -65,6 +65,16 @@ class Activation(NamedTuple):
 
 
 SILU, GELU = Activation("silu"), Activation("gelu")
+
+
+class CacheScales(NamedTuple):
+    """A cache in fp8 holds its keys and values divided by these, and clamped to e4m3's range."""
+
+    keys: float
+    values: float
+
+
+UNSCALED = CacheScales(1.0, 1.0)
 
 
 class HeadTable(NamedTuple):
@@ -129,6 +139,7 @@ class Ops(Protocol):
         batch: Batch,
         keys: Tensor,
         values: Tensor,
+        cache_scales: CacheScales = UNSCALED,
     ) -> Tensor:
         """Caches the keys and values, and returns the queries as [tokens, heads, head width].
 
@@ -160,6 +171,7 @@ class Ops(Protocol):
         batch: Batch,
         keys: Tensor,
         values: Tensor,
+        cache_scales: CacheScales = UNSCALED,
     ) -> Tensor:
         """The rest of `qkv`, given the sum of the ranks' `squares`."""
 
@@ -174,6 +186,8 @@ class Ops(Protocol):
         group: int,
         skipped: int,
         sinks: Tensor | None = None,
+        exact: bool = False,
+        cache_scales: CacheScales = UNSCALED,
     ) -> Tensor:
         """Causal attention over the last `window` tokens (0: all), as [tokens, heads * width].
 
@@ -191,13 +205,25 @@ class Ops(Protocol):
     ) -> Tensor:
         """The `activation` of the matrix's two halves."""
 
-    def project(self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
-        """A partial product. The rank that adds the `residual` also adds the bias."""
+    def project(
+        self,
+        x: Tensor,
+        matrix: Linear,
+        residual: Tensor | None,
+        scale: float,
+        *,
+        routing: Routing | None = None,
+        peaks: Tensor | None = None,
+        partial: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """float32 `(x @ matrix.T + bias) * scale + residual`. With no residual there is no bias.
 
-    def project_into(
-        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, out: Tensor
-    ) -> None:
-        """`project` of a small batch, written to the first rows of `out`."""
+        With a `routing` it sums over each token's experts, whose biases count by their weights.
+        `peaks` set the scales of fp8 inputs: see `fp8_inputs`. A `partial` result is yet to be
+        added to other ranks'. If the sum is in fixed point, it is then [tokens, limbs, width], and
+        any order of addition gives the same total. With `out`, it goes into the first rows of that.
+        """
 
     def route(
         self,
@@ -224,27 +250,8 @@ class Ops(Protocol):
     ) -> Tensor:
         """[tokens, chosen, columns]: `gate_up` of each of a token's experts, times its weight."""
 
-    def experts_project(
-        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, routing: Routing
-    ) -> Tensor:
-        """`project`, summed over a token's experts. Their biases count by their weights."""
-
-    def experts_project_into(
-        self,
-        x: Tensor,
-        matrix: Linear,
-        residual: Tensor | None,
-        scale: float,
-        routing: Routing,
-        out: Tensor,
-    ) -> None:
-        """`experts_project` of a small batch, written to the first rows of `out`."""
-
     def add_norm(self, hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
         """`hidden` plus the norm of a float32 `x`."""
-
-    def total(self, summed: Tensor) -> Tensor:
-        """The float32 value of the ranks' sum of partial products."""
 
     def head(
         self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float

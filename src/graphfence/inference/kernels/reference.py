@@ -9,12 +9,15 @@ from torch import Tensor
 from graphfence.inference.kernels.attention import reference as reference_attention
 from graphfence.inference.kernels.experts import reference as reference_experts
 from graphfence.inference.kernels.linear import reference as reference_linear
-from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.fp8_inputs import round_inputs
+from graphfence.inference.kernels.linear.linear import Linear, add_limbs
 from graphfence.inference.kernels.ops import (
     PAGE_TOKENS,
     SILU,
+    UNSCALED,
     Activation,
     Batch,
+    CacheScales,
     HeadTable,
     Routing,
 )
@@ -90,9 +93,9 @@ class Reference:
     def _projected(
         self, hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float
     ) -> Tensor:
-        if norm_weight is None:
-            return self.linear(hidden.to(matrix.packed.dtype), matrix, matrix.bias)
-        return self.linear(self.rms_norm(hidden, norm_weight, eps), matrix, matrix.bias)
+        dtype = matrix.packed.dtype
+        x = hidden.to(dtype) if norm_weight is None else self.rms_norm(hidden, norm_weight, eps)
+        return self.linear(round_inputs(x, matrix.format), matrix, matrix.bias)
 
     def qkv(
         self,
@@ -105,6 +108,7 @@ class Reference:
         batch: Batch,
         keys: Tensor,
         values: Tensor,
+        cache_scales: CacheScales = UNSCALED,
     ) -> Tensor:
         projected = self._projected(hidden, norm_weight, matrix, eps)
         query, key, value = _heads(projected, keys.shape[1], keys.shape[3])
@@ -113,7 +117,9 @@ class Reference:
                 self.rms_norm(query, head_norms[0], eps),
                 self.rms_norm(key, head_norms[1], eps),
             )
-        return _rotate_and_cache(query, key, value, rotation, batch, keys, values)
+        return _rotate_and_cache(
+            query, key, value, rotation, batch, keys, values, cache_scales, matrix.packed.dtype
+        )
 
     def qkv_squares(
         self,
@@ -147,6 +153,7 @@ class Reference:
         batch: Batch,
         keys: Tensor,
         values: Tensor,
+        cache_scales: CacheScales = UNSCALED,
     ) -> Tensor:
         def normed(heads: Tensor, sums: Tensor, weight: Tensor) -> Tensor:
             factor = self.inverse_root(self.row_sums(sums) / (sums.shape[1] * table.width) + eps)
@@ -155,7 +162,9 @@ class Reference:
         query, key, value = _heads(projected, table.keys, table.width)
         query = normed(query, squares[:, : table.all_queries], norms[0])
         key = normed(key, squares[:, table.all_queries :], norms[1])
-        return _rotate_and_cache(query, key, value, rotation, batch, keys, values)
+        return _rotate_and_cache(
+            query, key, value, rotation, batch, keys, values, cache_scales, norms[0].dtype
+        )
 
     def gate_up(
         self,
@@ -168,15 +177,46 @@ class Reference:
         gate, up = self._projected(hidden, norm_weight, matrix, eps).chunk(2, dim=-1)
         return self.activate(gate, up, activation)
 
-    def project(self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
-        if residual is None:
-            return self.linear(x, matrix, None).float() * scale
-        return _add_scaled(residual, self.linear(x, matrix, matrix.bias), scale)
+    def project(
+        self,
+        x: Tensor,
+        matrix: Linear,
+        residual: Tensor | None,
+        scale: float,
+        *,
+        routing: Routing | None = None,
+        peaks: Tensor | None = None,
+        partial: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        x, bias = round_inputs(x, matrix.format, peaks), None if residual is None else matrix.bias
+        result = self.summed(x, matrix, bias, residual, scale, routing)
+        if matrix.chunk and not partial:
+            result = add_limbs(result)
+        return result if out is None else out[: len(x)].copy_(result)
 
-    def project_into(
-        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, out: Tensor
-    ) -> None:
-        out[: len(x)] = self.project(x, matrix, residual, scale)
+    def summed(
+        self,
+        x: Tensor,
+        matrix: Linear,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        scale: float,
+        routing: Routing | None,
+    ) -> Tensor:
+        """The arithmetic of `project`."""
+        if routing is None:
+            product = self.linear(x, matrix, bias)
+        else:
+            terms = self.expert_linear(x, matrix, routing)
+            if bias is not None:
+                biases = bias.view(routing.count, -1)[routing.experts]
+                terms = terms + biases * routing.weights[..., None]
+            product = terms.sum(1)
+        if residual is None:
+            return product.float() * scale
+        # Not `add(..., alpha=scale)`: Inductor folds that into `addmm`, and loses the alpha.
+        return residual + (product if scale == 1 else product.float() * scale)
 
     def route(
         self,
@@ -203,46 +243,16 @@ class Reference:
         routing: Routing,
     ) -> Tensor:
         x = self.rms_norm(hidden, norm_weight, eps)
-        projected = self.expert_linear(x[:, None], matrix, routing)
+        projected = self.expert_linear(round_inputs(x, matrix.format)[:, None], matrix, routing)
         if matrix.bias is not None:
             projected = projected + matrix.bias.view(routing.count, -1)[routing.experts]
         gate, up = projected.chunk(2, dim=-1)
         return (self.activate(gate, up, activation) * routing.weights[..., None]).to(x.dtype)
 
-    def experts_project(
-        self, x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, routing: Routing
-    ) -> Tensor:
-        terms = self.expert_linear(x, matrix, routing)
-        if residual is None:
-            return terms.sum(1) * scale
-        if matrix.bias is not None:
-            biases = matrix.bias.view(routing.count, -1)[routing.experts]
-            terms = terms + biases * routing.weights[..., None]
-        return _add_scaled(residual, terms.sum(1), scale)
-
-    def experts_project_into(
-        self,
-        x: Tensor,
-        matrix: Linear,
-        residual: Tensor | None,
-        scale: float,
-        routing: Routing,
-        out: Tensor,
-    ) -> None:
-        out[: len(x)] = self.experts_project(x, matrix, residual, scale, routing)
-
-    def total(self, summed: Tensor) -> Tensor:
-        return summed
-
     def head(
         self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
         return self.project(self.rms_norm(hidden, norm_weight, eps), matrix, None, scale)
-
-
-def _add_scaled(residual: Tensor, x: Tensor, scale: float) -> Tensor:
-    # Not `add(..., alpha=scale)`: Inductor folds that and a product into `addmm`, and loses alpha.
-    return residual + (x if scale == 1 else x.float() * scale)
 
 
 def _heads(projected: Tensor, kv_heads: int, width: int) -> list[Tensor]:
@@ -258,17 +268,23 @@ def _rotate_and_cache(
     batch: Batch,
     keys: Tensor,
     values: Tensor,
+    cache_scales: CacheScales,
+    dtype: torch.dtype,
 ) -> Tensor:
     cos, sin = rotation[batch.positions][:, None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(keys.dtype)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
     page, offset = batch.rows // PAGE_TOKENS, batch.rows % PAGE_TOKENS
-    keys[page, :, offset] = rotate(key)
-    values[page, :, offset] = value.to(values.dtype)
-    return rotate(query)
+    if keys.dtype == torch.float8_e4m3fn:
+        reference_attention.store_fp8(keys, rotate(key), page, offset, cache_scales.keys)
+        reference_attention.store_fp8(values, value, page, offset, cache_scales.values)
+    else:
+        keys[page, :, offset] = rotate(key).to(keys.dtype)
+        values[page, :, offset] = value.to(values.dtype)
+    return rotate(query).to(dtype)
 
 
 reference = Reference()

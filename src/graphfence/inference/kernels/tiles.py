@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
+from graphfence.inference.kernels.dependent_launch import register_limit
 from graphfence.inference.kernels.linear import quantized_tiles
 from graphfence.inference.kernels.linear.formats import BITS, Format
 
@@ -64,10 +65,10 @@ _PRODUCTS = {
         (128256, 2048): (64, 128, 1, 0, (0, 0), 4, 4),
     },
 }
-_LONE_NAMES = ("MEMBERS", "TOKENS", "num_warps", "maxnreg")
+_BATCH_ONE_NAMES = ("MEMBERS", "TOKENS", "num_warps", "maxnreg")
 # By the bound on the context, and by head width in 16 bits. `TOKENS` divides the bound. With 168
 # registers three programs share a multiprocessor, so that none starts after the others have ended.
-_LONE = {
+_BATCH_ONE = {
     256: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
     512: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
     1024: {64: (1, 256, 8, 255), 128: (1, 256, 8, 255), 256: (1, 128, 8, 255)},
@@ -75,12 +76,15 @@ _LONE = {
     2048: {64: (1, 128, 4, 168), 128: (1, 128, 4, 168)},
 }
 _DECODE_NAMES = ("TOKENS", "num_warps", "num_stages", "HOLDS", "SPLITS")
-# By batch size and head width.
+# By whether the cache is in fp8, by a bound on the batch size, and by a bound on the head width.
 _DECODES = {
-    1: {64: (64, 2, 3, 0, 32), 128: (64, 2, 3, 0, 32)},
-    8: {64: (256, 4, 1, 1, 32), 128: (128, 4, 3, 1, 32)},
-    32: {64: (256, 4, 1, 1, 32), 128: (128, 4, 3, 1, 32)},
-    128: {64: (64, 2, 3, 0, 64), 128: (64, 2, 3, 0, 64)},
+    False: {
+        1: {math.inf: (64, 2, 3, 0, 32)},
+        32: {64: (256, 4, 1, 1, 32), math.inf: (128, 4, 3, 1, 32)},
+        64: {64: (256, 4, 1, 1, 32), math.inf: (64, 2, 3, 1, 64)},
+        math.inf: {math.inf: (64, 2, 3, 0, 64)},
+    },
+    True: {64: {math.inf: (64, 2, 5, 0, 64)}, math.inf: {math.inf: (32, 1, 5, 0, 64)}},
 }
 
 
@@ -97,20 +101,20 @@ def product(
     rows: int, columns: int, vectors: int, memory: int, format: Format | None = None
 ) -> Tile:
     """For a [rows, columns] weight times so many `vectors`: the nearest shape's, cut to fit."""
-    tables = _PRODUCTS if format is None else quantized_tiles.PRODUCTS[BITS[format.code]]
-    table = tables[1 if vectors == 1 else 8 if vectors <= 16 else 32]
+    table = _PRODUCTS[1 if vectors == 1 else 8 if vectors <= 16 else 32]
+    if format is not None:
+        table = quantized_tiles.PRODUCTS[BITS[format.code]]
     tile = dict(zip((*NAMES, "maxnreg"), nearest(table, rows, columns), strict=False))
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(columns)))
     if format is not None:
-        tile = quantized_tiles.fitted(tile, vectors, format)
-        # A widened tile passes through shared memory too.
-        memory -= 2 * tile["ROWS"] * tile["COLUMNS"]
+        tile = quantized_tiles.fitted(tile, format)
     while vectors > 1 and _pipeline_bytes(tile, columns, vectors) > memory:
         tile["COLUMNS"] //= 2
     return tile
 
 
-def nearest(table: Mapping[tuple[int, int], tuple[Any, ...]], *shape: int) -> tuple[Any, ...]:
+def nearest(table: Mapping[tuple[int, int], Any], *shape: int) -> Any:
+    """The entry of the most similar shape."""
     wanted = list(map(math.log, shape))
     return table[min(table, key=lambda known: math.dist(wanted, list(map(math.log, known))))]
 
@@ -128,16 +132,19 @@ def _pipeline_bytes(tile: Tile, columns: int, vectors: int) -> int:
     return 2 * (tile["ROWS"] + vectors) * tile["COLUMNS"] * buffers + 4 * tile["ROWS"] * vectors
 
 
-def lone_attention(context: int, width: int, itemsize: int) -> Tile | None:
-    """For one decode: see `attend_alone`. None if its tile would not fit into registers."""
-    found = within(_LONE, context).get(max(64, next_power_of_2(width * itemsize // 2)))
-    return None if found is None else dict(zip(_LONE_NAMES, found, strict=True))
+def batch_one_attention(context: int, width: int, itemsize: int) -> Tile | None:
+    """For one decode: see `attend_batch_one`. None if its tile would not fit into registers."""
+    found = within(_BATCH_ONE, context).get(max(64, next_power_of_2(width * itemsize // 2)))
+    return None if found is None else dict(zip(_BATCH_ONE_NAMES, found, strict=True))
 
 
 def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Tile:
     """For the decodes in a batch of `tokens`: see `attend_decode`."""
-    table = _DECODES[1 if tokens == 1 else 8 if tokens <= 16 else 32 if tokens <= 64 else 128]
-    tile = dict(zip(_DECODE_NAMES, table[64 if width <= 64 else 128], strict=True))
+    found = within(within(_DECODES[itemsize == 1], tokens), width)
+    tile = dict(zip(_DECODE_NAMES, found, strict=True))
+    if itemsize == 1:
+        # Wider heads need more threads' registers. The loads of pages take two of the stages.
+        return tile | {"num_warps": tile["num_warps"] * max(1, next_power_of_2(width) // 128)}
     # Keys and values for each stage, and a quarter as much again for queries and scores.
     token_bytes = 5 * itemsize * next_power_of_2(width) * max(1, tile["num_stages"] - 1) // 2
     while tile["TOKENS"] * (token_bytes + 2 * itemsize * width) > memory and tile["TOKENS"] > 16:
@@ -145,8 +152,18 @@ def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Til
     return tile
 
 
-def prefill_attention(width: int, itemsize: int) -> Tile:
-    """For the pieces of prompts: see `attend_prefill`."""
-    row_bytes = itemsize * next_power_of_2(width)
-    tokens = 64 if itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    return {"QUERIES": tokens, "TOKENS": tokens, "num_warps": 4, "num_stages": 2}
+def prefill_attention(
+    tokens: int, width: int, keys: torch.dtype, queries: torch.dtype, device: torch.device
+) -> Tile:
+    """For a step of so many `tokens`: see `attend_prefill`."""
+    row_bytes = queries.itemsize * next_power_of_2(width)
+    size = 64 if queries.itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    tile = {"QUERIES": size, "TOKENS": size, "num_warps": 4, "num_stages": 2}
+    if size < 64 or shared_memory(device) < 200 * 1024:
+        return tile
+    # With 64 queries a program, a long context is bound by L2 and not by the tensor cores.
+    large = tile | {"QUERIES": 128, "num_warps": 8}
+    if keys.itemsize == 1:
+        return large | {"TOKENS": 128, "num_stages": 5}
+    # Two programs share a multiprocessor, so that one's softmax overlaps the other's products.
+    return large | register_limit(128) if tokens >= 1024 else tile

@@ -1,12 +1,15 @@
-"""The ops of `kernels.ops` on Triton, for bfloat16 and float16. One op per file.
+"""The ops of `kernels.ops` on Triton, for bfloat16 and float16. `Linear.exact` makes them exact.
 
 The kernels of a small batch are dependent launches on SM90 and later: each starts while its
 predecessors still run. Before `await_inputs` a kernel stores nothing and loads only what is fixed
 for the whole step: weights, the `Batch` and the cache rows of earlier steps. `locate`, the first
 kernel of a step, is an ordinary launch, and `embed` lets no other start until that has ended.
 At least one program of each kernel waits, so that a wait covers every kernel before it.
-An expert's address is known only after a wait: see `lone_experts` for the one exception.
+An expert's address is known only after a wait: see `experts.batch_one` for the one exception.
 """
+
+import torch
+from torch import Tensor
 
 from graphfence.inference.kernels.attention.attend import attend
 from graphfence.inference.kernels.attention.locate import locate
@@ -16,13 +19,14 @@ from graphfence.inference.kernels.experts.route import route
 from graphfence.inference.kernels.experts.tuned import (
     expert_linear,
     experts_gate_up,
-    experts_project,
-    experts_project_into,
+    summed_experts,
 )
 from graphfence.inference.kernels.linear.embed import embed
 from graphfence.inference.kernels.linear.gate_up import gate_up
-from graphfence.inference.kernels.linear.project import head, project, project_into, total
+from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.project import head, linear_product
 from graphfence.inference.kernels.norm.rms_norm import add_norm
+from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.kernels.sampling.adjust import adjust
 from graphfence.inference.kernels.sampling.advance import advance
 from graphfence.inference.kernels.sampling.best_token import best_token
@@ -37,17 +41,48 @@ __all__ = [
     "embed",
     "expert_linear",
     "experts_gate_up",
-    "experts_project",
-    "experts_project_into",
     "gate_up",
     "head",
     "locate",
     "project",
-    "project_into",
     "qkv",
     "qkv_normed",
     "qkv_squares",
     "route",
     "threshold",
-    "total",
 ]
+
+
+def project(
+    x: Tensor,
+    matrix: Linear,
+    residual: Tensor | None,
+    scale: float,
+    *,
+    routing: Routing | None = None,
+    peaks: Tensor | None = None,
+    partial: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    limbs = out is not None and matrix.chunk > 0
+    if out is None:
+        tokens, width = x.shape[0], matrix.shape[0] // (routing.count if routing else 1)
+        if partial and matrix.chunk:
+            out = x.new_empty((tokens, 1, width), dtype=torch.float64)
+        else:
+            out = x.new_empty((tokens, width), dtype=torch.float32)
+    terms = {
+        "peaks": peaks,
+        "bias": None if residual is None else matrix.bias,
+        "residual": residual,
+        "scale": scale,
+        "chunk": matrix.chunk,
+        "limbs": limbs,
+    }
+    if routing is None:
+        linear_product(out, x, *matrix.operands, exact=matrix.chunk > 0, **terms)
+    else:
+        summed_experts(
+            out, x, *matrix.operands, routing.experts, routing.weights, routing.groups, **terms
+        )
+    return out

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graphfence.inference.kernels.attention.scale_queries import scale_queries
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Batch, HeadTable
+from graphfence.inference.kernels.ops import UNSCALED, Batch, CacheScales, HeadTable
 from graphfence.inference.layers.base import Mixer, PositionTable, State, StateSpec, SublayerModule
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import Features, Parameters, linear, replicated, vector
@@ -48,6 +48,8 @@ class Attention(Mixer):
     sinks: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
+    # With these scales, keys and values are cached in fp8.
+    fp8_cache: CacheScales | None = None
     # The checkpoint's modules for queries, keys and values, or one module that holds all three.
     qkv_modules: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 
@@ -98,6 +100,7 @@ class Attention(Mixer):
 
     def state(self, shard: Shard, dtype: torch.dtype) -> dict[str, StateSpec]:
         _, kv_heads = self.heads_of(shard)
+        dtype = dtype if self.fp8_cache is None else torch.float8_e4m3fn
         pages = StateSpec(heads=kv_heads, shape=(self.head_dim,), dtype=dtype, window=self.window)
         return {"keys": pages, "values": pages}
 
@@ -146,6 +149,7 @@ class AttentionModule(SublayerModule[Attention]):
     def forward(self, rank: RankContext, hidden: Tensor, batch: Batch, state: State) -> Tensor:
         ops, spec, eps = rank.ops, self.spec, self.eps
         keys, values, rotation = state["keys"], state["values"], state["rotation"]
+        scales = spec.fp8_cache or UNSCALED
         norms: Any = (self.query_norm, self.key_norm) if spec.qk_norm else None
         if spec.qk_norm == "across_heads":
             # This norm needs the sum of squares over all heads, and other ranks hold some of them.
@@ -153,16 +157,25 @@ class AttentionModule(SublayerModule[Attention]):
             projected, squares = ops.qkv_squares(hidden, self.norm, self.qkv, eps, table)
             squares = rank.group.sum_(squares)
             queries = ops.qkv_normed(
-                projected, squares, table, norms, eps, rotation, batch, keys, values
+                projected, squares, table, norms, eps, rotation, batch, keys, values, scales
             )
         else:
             queries = ops.qkv(
-                hidden, self.norm, self.qkv, norms, eps, rotation, batch, keys, values
+                hidden, self.norm, self.qkv, norms, eps, rotation, batch, keys, values, scales
             )
         if spec.query_scaling is not None:
             queries = scale_queries(queries, state["query_factors"], batch.positions)
-        group, skipped = self.group_size, self.skipped_heads
         mixed = ops.attend(
-            queries, keys, values, batch, spec.scale, spec.window, group, skipped, self.sinks
+            queries,
+            keys,
+            values,
+            batch,
+            scale=spec.scale,
+            window=spec.window,
+            group=self.group_size,
+            skipped=self.skipped_heads,
+            sinks=self.sinks,
+            exact=self.out.exact,
+            cache_scales=scales,
         )
         return self.add_output(rank, mixed, self.out, residual=hidden)

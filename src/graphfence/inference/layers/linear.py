@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.distributed.group import Group
 from graphfence.distributed.symmetric import sum_buffer
-from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.fp8_inputs import input_peaks
+from graphfence.inference.kernels.linear.linear import Linear, add_limbs
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops, Routing
 
 
@@ -37,14 +39,21 @@ def row_parallel(
     ops, group, buffer = rank.ops, rank.group, rank.symmetric
     if group.rank != 0:
         residual = None
-    if buffer is None or group.name is None or x.shape[0] > SMALL_BATCH:
-        if routing is None:
-            partial = ops.project(x, linear, residual, scale)
-        else:
-            partial = ops.experts_project(x, linear, residual, scale, routing)
-        return ops.total(group.sum_(partial))
-    if routing is None:
-        ops.project_into(x, linear, residual, scale, buffer)
-    else:
-        ops.experts_project_into(x, linear, residual, scale, routing, buffer)
-    return ops.total(sum_buffer(buffer, x.shape[0], group.name))
+    if group.name is None:
+        return ops.project(x, linear, residual, scale, routing=routing)
+    tokens, peaks = x.shape[0], _shared_input_peaks(x, linear, group)
+    out = buffer if tokens <= SMALL_BATCH else None
+    part = ops.project(
+        x, linear, residual, scale, routing=routing, peaks=peaks, partial=True, out=out
+    )
+    total = group.sum_(part) if out is None else sum_buffer(out, tokens, group.name)
+    return add_limbs(total) if linear.chunk else total
+
+
+def _shared_input_peaks(x: Tensor, linear: Linear, group: Group) -> Tensor | None:
+    """Where ranks share a scale of fp8 inputs, they agree on it, as one rank would compute it."""
+    if linear.shared_input_groups is None or linear.format is None:
+        return None
+    (first, count), own = linear.shared_input_groups, input_peaks(x, linear.format)
+    last = first + own.shape[-1]
+    return group.stack(F.pad(own, (first, count - last))).amax(0)[..., first:last]

@@ -52,6 +52,9 @@ class Decoder(nn.Module):
             nn.ModuleDict({each.name: each.build(self.shard, device, dtype) for each in layer})
             for layer in spec.layers
         )
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.exact = spec.exact is not None
 
     def forward(
         self,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from graphfence.inference.kernels.ops import (
+    CONTEXT_BUCKETS,
     MAX_SPLITS,
     PAGE_TOKENS,
-    PIECE_TOKENS,
-    REACHES,
+    QUERY_BLOCK_TOKENS,
     SMALL_BATCH,
 )
 from graphfence.inference.models.decoder import Decoder
@@ -23,7 +23,7 @@ from graphfence.inference.scheduling.request import MAX_LOGPROBS
 # On a GPU a batch is padded to one of these sizes, which limits the number of graphs and kernels.
 SIZES = (1, 8, 16, 32, *range(SMALL_BATCH, SLOTS, 64), *range(SLOTS, STEP_TOKENS + 1, 128))
 # The context bucket that serves a context of any length.
-ANY_CONTEXT = REACHES[-1]
+ANY_CONTEXT = CONTEXT_BUCKETS[-1]
 # The rows of the one tensor that a step uploads.
 _TOKENS, _POSITIONS, _SLOTS, _LAYOUT, _SAMPLED_INDEX, _SAMPLED_SLOTS = range(6)
 
@@ -87,13 +87,15 @@ class Buffers:
         """A batch-1 decode has a graph for each of a few context lengths. This picks one."""
         if size > 1 or not self.pads:
             return ANY_CONTEXT
-        return next((bucket for bucket in REACHES if bucket >= longest), ANY_CONTEXT)
+        return next((bucket for bucket in CONTEXT_BUCKETS if bucket >= longest), ANY_CONTEXT)
 
     def shapes(self) -> list[tuple[int, int]]:
         """Every (size, context bucket) that is captured or compiled on its own, largest first."""
         if not self.pads:
             return [(2, ANY_CONTEXT), (1, ANY_CONTEXT)]
-        return [(size, ANY_CONTEXT) for size in SIZES[:0:-1]] + [(1, bucket) for bucket in REACHES]
+        return [(size, ANY_CONTEXT) for size in SIZES[:0:-1]] + [
+            (1, bucket) for bucket in CONTEXT_BUCKETS
+        ]
 
     def inputs(self, size: int, bucket: int) -> StepInputs:
         if (size, bucket) not in self._input_views:
@@ -125,8 +127,8 @@ class Buffers:
             inputs[_TOKENS, at : at + count] = chunk.tokens
             inputs[_POSITIONS, at : at + count] = np.arange(chunk.position, chunk.position + count)
             inputs[_SLOTS, at : at + count] = chunk.slot
-            for before in range(0, count, PIECE_TOKENS):
-                tiles.append((at + before, min(PIECE_TOKENS, count - before)))
+            for before in range(0, count, QUERY_BLOCK_TOKENS):
+                tiles.append((at + before, min(QUERY_BLOCK_TOKENS, count - before)))
             at += count
             sampled += [at - 1] * chunk.chooses
         # Attention works through a chunk in tiles. Those with the longest context start first.

@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from graphfence.distributed.group import Group
 from graphfence.distributed.symmetric import symmetric_obstacle, verified_buffer
-from graphfence.errors import GraphfenceError
+from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.checkpoints.load import load_shard
+from graphfence.inference.checkpoints.quantized.kv_cache import has_fp8_cache
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.exact import Exact
+from graphfence.inference.kernels.linear.formats import converts_fp8
 from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
@@ -32,9 +33,13 @@ def load_decoder(weights: Weights, options: Options, place: Place) -> Decoder:
         if options.tuned:
             require_whole_words(weights)
     spec, dtype = weights.spec, options.torch_dtype
+    if has_fp8_cache(spec) and place.device.type == "cuda" and not converts_fp8(place.device):
+        raise InputError(
+            "--kv-cache-dtype fp8 needs an NVIDIA card of Ada's generation or later: leave it out"
+        )
     require_memory(weights, place.group.size, place.device, dtype)
     buffer = _symmetric_buffer(spec.hidden_size, options, place)
-    ops = _ops(options, place.group)
+    ops = _ops(options)
     decoder = Decoder(spec, place.group, ops, place.device, dtype, buffer, deferred=True)
     load_shard(decoder, weights)
     if options.exact and options.tuned:
@@ -47,16 +52,12 @@ def make_runner(decoder: Decoder, mode: str, keeps_logits: bool = False) -> Runn
     return Runner(decoder, MODE_CLASSES[mode](decoder.device), keeps_logits)
 
 
-def _ops(options: Options, group: Group) -> Ops:
+def _ops(options: Options) -> Ops:
     if options.device == "cpu":
         return Exact() if options.exact else reference
     # Triton comes only with CUDA builds of PyTorch.
     from graphfence.inference.kernels import tuned
 
-    if options.exact:
-        from graphfence.inference.kernels.tuned_exact import TunedExact
-
-        return TunedExact(alone=group.name is None)
     return tuned if options.tuned else Reference(tuned.attend, tuned.expert_linear)
 
 

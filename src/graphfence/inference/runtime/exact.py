@@ -59,7 +59,9 @@ def require_fixed_order(decoder: Decoder) -> None:
     generator = torch.Generator(decoder.device).manual_seed(0)
     x = torch.empty((STEP_TOKENS, linear.shape[1]), device=decoder.device, dtype=decoder.dtype)
     x.normal_(std=16, generator=generator)
-    few, many = (decoder.ops.project(rows, linear, None, 1.0)[:8] for rows in (x[:8], x))
+    few, many = (
+        decoder.ops.project(rows, linear, None, 1.0, partial=True)[:8] for rows in (x[:8], x)
+    )
     agree = (few.nan_to_num() == many.nan_to_num()).all()
     if not decoder.group.stack(agree.int()[None]).all():
         raise InputError(

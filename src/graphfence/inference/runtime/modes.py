@@ -127,7 +127,8 @@ class Graphs(Eager):
 
     def forget(self) -> None:
         # The graphs must all go at once, because they share a pool that has cuBLAS's workspace.
-        super().forget()
+        # A shape that has run before has its kernels loaded, and needs no second warm-up.
+        self._calls = Counter(dict.fromkeys(self._calls, 1))
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor | None]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 

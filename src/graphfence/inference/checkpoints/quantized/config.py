@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graphfence.errors import InputError, one_line
 
 log = logging.getLogger(__name__)
+ACTIVATIONS = ("auto", "fp8", "full")
 REPACKINGS = ("fp8", "int8", "int4", "lossless")
 _REMEDY = "use the unquantized checkpoint, with --weights to quantize it"
 # The formats in which compressed-tensors stores 8-bit floats and integers.
@@ -25,6 +26,8 @@ class Coding:
     zeros: bool = False
     # Whether a group's columns are scattered (act-order), so that a tensor lists their groups.
     ordered: bool = False
+    # If its inputs are rounded to fp8: the columns that share a scale, or 0 for a whole token.
+    input_group: int | None = None
 
 
 # A regular expression for the start of a module's name. None leaves the module unquantized.
@@ -38,6 +41,15 @@ class Quantization:
     layout: str | None = None
     rules: tuple[Rule, ...] = ()
     repack: str | None = None
+    # Whether `repack`ed projections round their inputs to fp8, with a scale for each token.
+    fp8_inputs: bool = False
+    # What the checkpoint asks of its activations, if `Coding.input_group` cannot express it.
+    unsupported_activations: str | None = None
+
+    @property
+    def rounds_inputs(self) -> bool:
+        codings = (coding for _, coding in self.rules if coding is not None)
+        return self.fp8_inputs or any(coding.input_group is not None for coding in codings)
 
     def coding(self, *names: str) -> Coding | None:
         """The coding of the module that has these names, or None if it is not quantized."""
@@ -110,8 +122,39 @@ def _block(fields: dict[str, Any], name: str) -> tuple[int, int]:
     raise InputError(f"quantization_config has {name} = {shown}: it must be two sizes")
 
 
-def _note_activations(what: str) -> None:
-    log.warning("the checkpoint asks to quantize %s too: they stay in 16 bits or more", what)
+def with_activations(stated: Quantization | None, activations: object) -> Quantization | None:
+    """Applies `--activations`. With `auto`, the rules say what the checkpoint asks for already."""
+    if activations not in ACTIVATIONS:
+        choices = ", ".join(ACTIVATIONS)
+        raise InputError(f"there are no activations {one_line(repr(activations))}: use {choices}")
+    found = stated or Quantization()
+    if activations == "auto":
+        if found.unsupported_activations:
+            log.warning(
+                "the checkpoint asks for %s: they keep the precision of --dtype instead",
+                found.unsupported_activations,
+            )
+        return stated
+
+    def applied(coding: Coding | None) -> Coding | None:
+        if coding is None or coding.code != "fp8":
+            return coding
+        group = coding.input_group or (128 if coding.columns == 128 else 0)
+        return replace(coding, input_group=group if activations == "fp8" else None)
+
+    rules = tuple((pattern, applied(coding)) for pattern, coding in found.rules)
+    found = replace(found, rules=rules, fp8_inputs=activations == found.repack)
+    if activations == "fp8" and not found.rounds_inputs:
+        raise InputError(
+            "--activations fp8 needs fp8 weights: use an fp8 checkpoint, or add --weights fp8"
+        )
+    return stated and found
+
+
+def _input_group(columns: object) -> int | None:
+    """The kernels take a scale for each token, or for a power of two of its columns."""
+    fits = type(columns) is int and columns in (0, 16, 32, 64, 128, 256, 512)
+    return columns if fits else None  # type: ignore[return-value]
 
 
 def _compressed_tensors(stated: dict[str, Any]) -> Quantization:
@@ -120,19 +163,25 @@ def _compressed_tensors(stated: dict[str, Any]) -> Quantization:
     _among(stated, "format", (*_COMPRESSED, "mixed-precision"))
     groups = (stated.get("config_groups") or {}).values()
     targets: dict[str, Coding | None] = {}
+    unsupported = None
     for group in groups:
         _among(group, "format", (*_COMPRESSED, "dense"), "dense")
         coding = _compressed_coding(group["weights"]) if group.get("weights") else None
+        inputs = group.get("input_activations")
+        if inputs and coding is not None and coding.code == "fp8":
+            coding = replace(coding, input_group=_compressed_inputs(inputs))
+        if group.get("output_activations") or (
+            inputs and (not coding or coding.input_group is None)
+        ):
+            unsupported = "activations that are integers, or have fixed scales"
         targets |= dict.fromkeys(group.get("targets"), coding)
-    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
-        _note_activations("activations")
     if stated.get("kv_cache_scheme"):
-        _note_activations("keys and values")
+        log.info("the checkpoint has scales for an fp8 cache, which --kv-cache-dtype fp8 uses")
     # A name goes before a pattern, and that before a class.
     ranked = sorted(targets, key=lambda each: (each in _CLASSES, each.startswith("re:"), each))
     rules: list[Rule] = [(_pattern(each), None) for each in stated.get("ignore") or ()]
     rules += ((_pattern(each), targets[each]) for each in ranked)
-    return Quantization("compressed-tensors", tuple(rules))
+    return Quantization("compressed-tensors", tuple(rules), unsupported_activations=unsupported)
 
 
 _CLASSES = {"Embedding": r".*embed_tokens$", "Linear": r"(?!.*embed_tokens$)"}
@@ -161,11 +210,25 @@ def _compressed_coding(weights: dict[str, Any]) -> Coding:
     return Coding("fp8" if floats else f"int{bits}", *block, not symmetric, ordered)
 
 
+def _compressed_inputs(inputs: dict[str, Any]) -> int | None:
+    """A scale for the whole batch would tie a request to its neighbours, so each token gets one."""
+    if (inputs.get("type"), inputs.get("num_bits"), inputs.get("dynamic")) != ("float", 8, True):
+        return None
+    by_token = inputs.get("strategy") in ("token", "tensor")
+    return _input_group(0 if by_token else inputs.get("group_size"))
+
+
 def _fp8(stated: dict[str, Any]) -> Quantization:
     _among(stated, "fmt", ["e4m3"], "e4m3")
     block = _block(stated, "weight_block_size") if stated.get("weight_block_size") else (0, 0)
-    _note_activations("activations")
-    return Quantization("fp8", (("", Coding("fp8", *block)),))
+    is_dynamic = stated.get("activation_scheme", "dynamic") == "dynamic"
+    coding = Coding("fp8", *block, input_group=_input_group(block[1]) if is_dynamic else None)
+    unsupported = "fp8 activations with fixed scales, or in blocks of an unusual width"
+    return Quantization(
+        "fp8",
+        (("", coding),),
+        unsupported_activations=unsupported if coding.input_group is None else None,
+    )
 
 
 def _gptq(stated: dict[str, Any]) -> Quantization:

@@ -18,6 +18,7 @@ class Scheme:
     group: int = 0
     scale_dtype: str = "float32"
     zeros: bool = False
+    input_group: int | None = None
 
     def format(self, columns: range, width: int, dtype: torch.dtype, orders: int = 0) -> Format:
         """The format of some `columns` of `width`. With scattered groups it has every scale."""
@@ -26,7 +27,15 @@ class Scheme:
         skew = scaled.start % group if group else 0
         groups = -(-(skew + len(scaled)) // group) if group else 1
         shape = len(columns), str(dtype).removeprefix("torch."), group, skew, groups
-        return Format(self.code, *shape, self.scale_dtype, self.zeros, orders)
+        return Format(
+            self.code,
+            *shape,
+            scale_dtype=self.scale_dtype,
+            zeros=self.zeros,
+            orders=orders,
+            input_group=self.input_group,
+            input_skew=columns.start % self.input_group if self.input_group else 0,
+        )
 
 
 class Codes(NamedTuple):

@@ -1,4 +1,4 @@
-"""Attention over the live pages of the cache. It also takes float32."""
+"""Attention over the paged KV cache: chooses a step's kernels. It also takes float32."""
 
 import math
 
@@ -6,11 +6,19 @@ from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels import tiles
-from graphfence.inference.kernels.attention.batch_one import attend_alone
+from graphfence.inference.kernels.attention.arguments import AttentionArguments
+from graphfence.inference.kernels.attention.batch_one import attend_batch_one
 from graphfence.inference.kernels.attention.decode import attend_decode
 from graphfence.inference.kernels.attention.exact_decode import attend_exactly
 from graphfence.inference.kernels.attention.prefill import attend_prefill
-from graphfence.inference.kernels.ops import PAGE_TOKENS, REACHES, SMALL_BATCH, Batch
+from graphfence.inference.kernels.ops import (
+    CONTEXT_BUCKETS,
+    PAGE_TOKENS,
+    SMALL_BATCH,
+    UNSCALED,
+    Batch,
+    CacheScales,
+)
 
 
 def attend(
@@ -24,11 +32,26 @@ def attend(
     skipped: int,
     sinks: Tensor | None = None,
     exact: bool = False,
+    cache_scales: CacheScales = UNSCALED,
 ) -> Tensor:
-    places = (batch.slots, batch.positions, batch.rows, batch.layout, batch.page_table)
     return paged_attention(
-        *(queries, keys, values, sinks, *places, batch.arrivals, batch.first_pages),
-        *(scale, window, group, skipped, exact),
+        queries,
+        keys,
+        values,
+        sinks,
+        slots=batch.slots,
+        positions=batch.positions,
+        cache_rows=batch.rows,
+        layout=batch.layout,
+        page_table=batch.page_table,
+        arrivals=batch.arrivals,
+        first_pages=batch.first_pages,
+        scale=scale * cache_scales.keys,
+        value_scale=cache_scales.values,
+        window=window,
+        group=group,
+        skipped=skipped,
+        exact=exact,
     )
 
 
@@ -51,31 +74,44 @@ def paged_attention(
     arrivals: Tensor,
     first_pages: Tensor,
     scale: float,
+    value_scale: float,
     window: int,
     group: int,
     skipped: int,
     exact: bool,
 ) -> Tensor:
-    out = _output(queries)
-    inputs = (queries.contiguous(), keys, values, sinks, slots, positions)
-    # The kernels take powers of 2, which the hardware computes directly.
-    scale *= math.log2(math.e)
-    settings = (scale, window, group, skipped)
-    reach = len(first_pages) * PAGE_TOKENS
-    context = min(reach, window or reach)
-    tile = None
-    if len(queries) == 1 and context <= REACHES[-2] and not exact:
-        tile = tiles.lone_attention(context, queries.shape[2], keys.itemsize)
+    out, (tokens, heads, width) = _output(queries), queries.shape
+    common = AttentionArguments(
+        queries=queries.contiguous(),
+        keys=keys,
+        values=values,
+        sinks=sinks,
+        slots=slots,
+        positions=positions,
+        page_table=page_table,
+        result=(out, None if value_scale == 1 else value_scale),
+        scale=scale * math.log2(math.e),
+        stride=page_table.stride(0),
+        skipped=skipped,
+        WINDOW=window,
+        HEADS=heads,
+        KV_HEADS=keys.shape[1],
+        GROUP=group,
+        WIDTH=width,
+    )
+    bucket = len(first_pages) * PAGE_TOKENS
+    context, tile = min(bucket, window or bucket), None
+    if tokens == 1 and context <= CONTEXT_BUCKETS[-2] and not exact:
+        tile = tiles.batch_one_attention(context, width, queries.itemsize)
     if tile is not None:
-        tensors = (*inputs, cache_rows, first_pages, page_table, out)
-        # A window that covers the reach hides nothing.
-        window = window if context < reach else 0
-        attend_alone(tensors, arrivals, context, tile, scale, window, group, skipped)
+        # A window that covers the whole bucket hides nothing.
+        common = common._replace(WINDOW=window if context < bucket else 0)
+        attend_batch_one(common, tile, context, cache_rows, first_pages, arrivals)
         return out
     if exact:
-        attend_exactly((*inputs, layout, page_table, out), arrivals, *settings)
+        attend_exactly(common, layout, arrivals)
     else:
-        attend_decode((*inputs, cache_rows, layout, page_table, out), arrivals, *settings)
-    if len(queries) > SMALL_BATCH:
-        attend_prefill((*inputs, layout, page_table, out), *settings, exact)
+        attend_decode(common, layout, cache_rows, arrivals)
+    if tokens > SMALL_BATCH:
+        attend_prefill(common, layout, exact)
     return out

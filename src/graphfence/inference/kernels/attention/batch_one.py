@@ -4,48 +4,48 @@ Here latency is everything. Tensor cores would need shared memory, and a kernel 
 it does not overlap with the mat-vec kernels around it: that costs 3 to 7 µs a layer on Hopper.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphfence.inference.kernels.attention.arguments import AttentionArguments
 from graphfence.inference.kernels.attention.pages import cache_offset, cache_row, load_heads
 from graphfence.inference.kernels.attention.splits import join_if_last, load_sinks, new_parts
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.tiles import Tile
 
 
-def attend_alone(
-    tensors: Sequence[Any],
-    arrivals: Tensor,
-    context: int,
+def attend_batch_one(
+    common: AttentionArguments,
     tile: Tile,
-    scale: float,
-    window: int,
-    group: int,
-    skipped: int,
+    context: int,
+    cache_rows: Tensor,
+    first_pages: Tensor,
+    arrivals: Tensor,
 ) -> None:
     """A program takes `TOKENS` of the at most `context` tokens, for `MEMBERS` heads of a group."""
-    queries, keys, *_, page_table, _ = tensors
-    (_, heads, width), kv_heads = queries.shape, keys.shape[1]
-    splits, members = triton.cdiv(context, tile["TOKENS"]), tile["MEMBERS"]
-    members = min(members, triton.next_power_of_2(group))
-    options = {**tile, "MEMBERS": members, **launch_options(keys.device)}
+    splits = triton.cdiv(context, tile["TOKENS"])
+    members = min(tile["MEMBERS"], triton.next_power_of_2(common.GROUP))
+    options = {**tile, "MEMBERS": members, **launch_options(common.keys.device)}
     if not options["PDL"]:
-        # Measured on Hopper, and unknown to other makers' compilers.
+        # This bound was measured on Hopper, and other makers' compilers do not know it.
         del options["maxnreg"]
-    _attend_alone[(kv_heads * triton.cdiv(group, members), splits)](
-        *(*tensors, *new_parts(queries, splits), arrivals, scale, page_table.stride(0), skipped),
-        *(window, heads, kv_heads, group, width, triton.next_power_of_2(width)),
+    parts, log_weights = new_parts(common.queries, splits)
+    _attend_batch_one[(common.KV_HEADS * triton.cdiv(common.GROUP, members), splits)](
+        **common._asdict(),
+        cache_rows=cache_rows,
+        first_pages=first_pages,
+        parts=parts,
+        log_weights=log_weights,
+        arrivals=arrivals,
+        BLOCK=triton.next_power_of_2(common.WIDTH),
         SPLITS=triton.next_power_of_2(splits),
         **options,
     )
 
 
 @triton.jit(do_not_specialize=["stride", "skipped"])
-def _attend_alone(
+def _attend_batch_one(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -55,7 +55,7 @@ def _attend_alone(
     cache_rows: tl.tensor,
     first_pages: tl.tensor,
     page_table: tl.tensor,
-    out: tl.tensor,
+    result: tl.tuple,
     parts: tl.tensor,
     log_weights: tl.tensor,
     arrivals: tl.tensor,
@@ -74,6 +74,7 @@ def _attend_alone(
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
+    out, value_scale = result
     SHARES: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
     kv_head, first_member = tl.program_id(0) // SHARES, tl.program_id(0) % SHARES * MEMBERS
     first_head, split = kv_head * GROUP + first_member - skipped, tl.program_id(1)
@@ -117,6 +118,8 @@ def _attend_alone(
         if sinks is not None:
             total += tl.exp2(sink - peak)
         mixed = tl.sum(weights * value.to(tl.float32), 0, keep_dims=True) / total
+        if value_scale is not None:
+            mixed *= value_scale
         head = first_head + member + tl.zeros([1, 1], tl.int32)
         held = (head >= 0) & (head < HEADS) & (head < (kv_head + 1) * GROUP - skipped)
         if SPLITS == 1:

@@ -4,20 +4,25 @@ Few decodes leave most of the card idle, so their contexts are split among more 
 batch and the lengths decide that on the device, and one graph serves them all.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from graphfence.inference.kernels import tiles
-from graphfence.inference.kernels.attention.pages import cache_offset, cache_row, load_heads
+from graphfence.inference.kernels.attention.arguments import AttentionArguments
+from graphfence.inference.kernels.attention.pages import (
+    cache_offset,
+    cache_row,
+    for_product,
+    load_heads,
+    load_queries,
+)
 from graphfence.inference.kernels.attention.splits import (
     heads_from,
     join_if_last,
     load_sinks,
     new_parts,
+    normalized,
 )
 from graphfence.inference.kernels.dependent_launch import (
     await_inputs,
@@ -27,19 +32,25 @@ from graphfence.inference.kernels.dependent_launch import (
 
 
 def attend_decode(
-    tensors: Sequence[Any], arrivals: Tensor, scale: float, window: int, group: int, skipped: int
+    common: AttentionArguments, layout: Tensor, cache_rows: Tensor, arrivals: Tensor
 ) -> None:
     """A program takes one split for one KV head. With `HOLDS` it loads its first tile early."""
-    queries, keys, *_, page_table, _ = tensors
-    (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    tile = tiles.decode_attention(tokens, width, keys.itemsize, tiles.shared_memory(keys.device))
-    parts = new_parts(queries, tile["SPLITS"])
-    _attend_decode[(kv_heads, max(min(tokens, len(page_table) - 1), tile["SPLITS"]))](
-        *(*tensors, *parts, arrivals, scale, page_table.stride(0), skipped),
-        *(window, heads, kv_heads, group, width, max(16, triton.next_power_of_2(width))),
-        MEMBERS=triton.next_power_of_2(group),
+    tokens, device = len(common.queries), common.keys.device
+    memory = tiles.shared_memory(device)
+    tile = tiles.decode_attention(tokens, common.WIDTH, common.keys.itemsize, memory)
+    parts, log_weights = new_parts(common.queries, tile["SPLITS"])
+    most_decodes = min(tokens, len(common.page_table) - 1)
+    _attend_decode[(common.KV_HEADS, max(most_decodes, tile["SPLITS"]))](
+        **common._asdict(),
+        cache_rows=cache_rows,
+        layout=layout,
+        parts=parts,
+        log_weights=log_weights,
+        arrivals=arrivals,
+        BLOCK=max(16, triton.next_power_of_2(common.WIDTH)),
+        MEMBERS=triton.next_power_of_2(common.GROUP),
         **tile,
-        **launch_options(keys.device),
+        **launch_options(device),
     )
 
 
@@ -55,6 +66,7 @@ def _absorb(
     mixed: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One tile of the online softmax. Scores are [tokens, queries], `mixed` [queries, width]."""
+    key, value = for_product(key, query), for_product(value, query)
     scores = tl.dot(key, tl.trans(query), input_precision="ieee")
     scores = tl.where(live[:, None], scores * scale, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 0))
@@ -76,7 +88,7 @@ def _attend_decode(
     cache_rows: tl.tensor,
     layout: tl.tensor,
     page_table: tl.tensor,
-    out: tl.tensor,
+    result: tl.tuple,
     parts: tl.tensor,
     log_weights: tl.tensor,
     arrivals: tl.tensor,
@@ -96,6 +108,7 @@ def _attend_decode(
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
+    out, value_scale = result
     work = tl.program_id(1)
     decodes = tl.load(layout)
     most_splits = tl.maximum(SPLITS // tl.maximum(decodes, 1), 1)
@@ -134,7 +147,7 @@ def _attend_decode(
     columns = tl.arange(0, BLOCK)[None, :]
     inside = held[:, None] & (columns < WIDTH)
     own = (token * HEADS + head[:, None]) * WIDTH + columns
-    query = tl.load(queries + own, mask=inside, other=0.0)
+    query = load_queries(queries + own, inside, keys)
     adds = (columns < WIDTH) & (split == 0)
     new_key = tl.load(keys + newest + columns, mask=adds, other=0.0).to(tl.float32)
     new_value = tl.load(values + newest + columns, mask=adds, other=0.0).to(tl.float32)
@@ -158,7 +171,7 @@ def _attend_decode(
         key = load_heads(keys, places, live, WIDTH, BLOCK)
         value = load_heads(values, places, live, WIDTH, BLOCK)
         peak, total, mixed = _absorb(query, key, value, live, scale, peak, total, mixed)
-    mixed /= total[:, None]
+    mixed = normalized(mixed, total[:, None], value_scale)
     if splits == 1:
         tl.store(out + own, mixed, mask=inside)
         return

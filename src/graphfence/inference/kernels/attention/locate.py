@@ -36,7 +36,7 @@ def locate(
     return outputs
 
 
-@triton.jit(do_not_specialize=["count", "reach", "stride"])
+@triton.jit(do_not_specialize=["count", "bucket_pages", "stride"])
 def _locate(
     tokens: tl.tensor,
     positions: tl.tensor,
@@ -49,7 +49,7 @@ def _locate(
     positions_out: tl.tensor,
     rows_out: tl.tensor,
     count: int,
-    reach: int,
+    bucket_pages: int,
     stride: int,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -64,7 +64,7 @@ def _locate(
     pages = tl.load(page_table + tl.load(slots) * stride + tl.minimum(index, stride - 1))
     token = tl.where(position < 0, tl.load(last_tokens + slot), token)
     position = tl.where(position < 0, tl.load(last_positions + slot), position)
-    tl.store(first_pages + index, pages, mask=index < reach)
+    tl.store(first_pages + index, pages, mask=index < bucket_pages)
     tl.store(tokens_out + index, token, mask=inside)
     tl.store(positions_out + index, position, mask=inside)
     tl.store(rows_out + index, cache_row(page_table + slot * stride, position, inside), mask=inside)

@@ -41,6 +41,23 @@ def load_heads(
 
 
 @triton.jit
+def for_product(x: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    """Dequantizes keys or values that are in fp8, whose own products would be summed too coarsely.
+
+    One instruction converts two of them to float16, so `load_queries` gives that too.
+    """
+    return x.to(tl.float16).to(queries.dtype) if x.dtype.is_fp8() else x
+
+
+@triton.jit
+def load_queries(places: tl.tensor, inside: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    queries = tl.load(places, mask=inside, other=0.0)
+    if keys.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)
+    return queries
+
+
+@triton.jit
 def prefetch_pages(
     keys: tl.tensor,
     values: tl.tensor,

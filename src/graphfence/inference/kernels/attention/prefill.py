@@ -1,36 +1,54 @@
-"""Attention of the pieces of prompts. They are listed on the device, so one graph serves any."""
+"""Attention of the chunks of prompts, cut into blocks of queries.
 
-from collections.abc import Sequence
-from typing import Any
+The blocks are listed on the device, in `Batch.layout`, so one graph serves any mix of prompts.
+"""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from graphfence.inference.kernels import tiles
-from graphfence.inference.kernels.attention.exact_decode import SPLIT_TOKENS, fold, split_of
-from graphfence.inference.kernels.attention.pages import cache_offset, cache_row, load_heads
-from graphfence.inference.kernels.attention.splits import load_sinks
+from graphfence.inference.kernels.attention.arguments import AttentionArguments
+from graphfence.inference.kernels.attention.pages import (
+    cache_offset,
+    cache_row,
+    for_product,
+    load_heads,
+    load_queries,
+)
+from graphfence.inference.kernels.attention.segments import (
+    TILE_TOKENS,
+    absorb_exactly,
+    empty_state,
+    fold,
+    segment_start,
+)
+from graphfence.inference.kernels.attention.splits import load_sinks, normalized
+from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.fixed_point import UNFUSED
-from graphfence.inference.kernels.ops import PIECE_TOKENS
+from graphfence.inference.kernels.ops import QUERY_BLOCK_TOKENS
 
-# Each prompt ends in a piece that is not full. Beyond this many, programs take a second piece.
-_SPARE_PIECES = 4
+# Each prompt ends in a partial block. With more prompts than this, programs take a second block.
+_SPARE_BLOCKS = 4
 
 
-def attend_prefill(
-    tensors: Sequence[Any], scale: float, window: int, group: int, skipped: int, exact: bool
-) -> None:
-    queries, keys, *_, page_table, _ = tensors
-    (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    tile = tiles.prefill_attention(width, keys.itemsize)
+def attend_prefill(common: AttentionArguments, layout: Tensor, exact: bool) -> None:
+    queries, keys, tokens = common.queries, common.keys, len(common.queries)
+    # Exact attention has two accumulators, and no registers left for a long step's large tile.
+    size = 0 if exact else tokens
+    tile = tiles.prefill_attention(size, common.WIDTH, keys.dtype, queries.dtype, keys.device)
     if exact:
-        tile |= {"TOKENS": SPLIT_TOKENS, **UNFUSED}
-    parts = PIECE_TOKENS // tile["QUERIES"]
-    _attend_prefill[(heads, (triton.cdiv(tokens, PIECE_TOKENS) + _SPARE_PIECES) * parts)](
-        *(*tensors, scale, page_table.stride(0), skipped),
-        *(window, heads, kv_heads, group, width, max(16, triton.next_power_of_2(width)), parts),
+        tile |= {"TOKENS": TILE_TOKENS, **UNFUSED}
+    parts = QUERY_BLOCK_TOKENS // tile["QUERIES"]
+    blocks = triton.cdiv(tokens, QUERY_BLOCK_TOKENS) + _SPARE_BLOCKS
+    _attend_prefill[(common.HEADS, blocks * parts)](
+        **common._asdict(),
+        layout=layout,
+        BLOCK=max(16, triton.next_power_of_2(common.WIDTH)),
+        PARTS=parts,
         EXACT=exact,
         **tile,
+        **launch_options(keys.device),
     )
 
 
@@ -44,7 +62,7 @@ def _attend_prefill(
     positions: tl.tensor,
     layout: tl.tensor,
     page_table: tl.tensor,
-    out: tl.tensor,
+    result: tl.tuple,
     scale: float,
     stride: int,
     skipped: int,
@@ -58,45 +76,86 @@ def _attend_prefill(
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
     EXACT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    release_next(PDL)
+    await_inputs(PDL)
+    out, value_scale = result
     head = tl.program_id(0)
     kv_head = (head + skipped) // GROUP
     members, columns = tl.arange(0, QUERIES)[:, None], tl.arange(0, BLOCK)[None, :]
     for work in range(tl.program_id(1), tl.load(layout + 1) * PARTS, tl.num_programs(1)):
-        piece, before = layout + 2 + work // PARTS * 2, work % PARTS * QUERIES
-        first, count = tl.load(piece) + before, tl.minimum(tl.load(piece + 1) - before, QUERIES)
+        block, before = layout + 2 + work // PARTS * 2, work % PARTS * QUERIES
+        first, count = tl.load(block) + before, tl.minimum(tl.load(block + 1) - before, QUERIES)
         if count > 0:
             position = tl.load(positions + first)
             pages = page_table + tl.load(slots + first) * stride
             own = ((first + members) * HEADS + head) * WIDTH + columns
             inside = (members < count) & (columns < WIDTH)
-            query = tl.load(queries + own, mask=inside, other=0.0)
-            # Finite, because a window can hide a whole tile from a token.
-            peak = tl.full([QUERIES, 1], -1e30, tl.float32)
-            total = tl.zeros([QUERIES, 1], tl.float32)
-            mixed = tl.zeros([QUERIES, BLOCK], tl.float32)
+            query = load_queries(queries + own, inside, keys)
+            state = empty_state(QUERIES, BLOCK)
             if sinks is not None:
-                peak, total = tl.maximum(peak, load_sinks(sinks, head, HEADS, True)), total + 1
+                sink = tl.maximum(state[0], load_sinks(sinks, head, HEADS, True))
+                state = sink, state[1] + 1, state[2]
+            segment = empty_state(QUERIES, BLOCK) if EXACT else ()
             begin = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
             end = position + count
-            for start in range(begin // TOKENS * TOKENS if EXACT else begin, end, TOKENS):
-                seen = start + tl.arange(0, TOKENS)
-                live = (seen >= begin) & (seen < end) if EXACT else seen < end
-                rows = cache_offset(cache_row(pages, seen, live), kv_head, KV_HEADS, WIDTH)
-                key = load_heads(keys, rows, live, WIDTH, BLOCK)
-                value = load_heads(values, rows, live, WIDTH, BLOCK)
-                scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-                age = position + members - seen[None, :]
-                visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
-                scores = tl.where(visible, scores, -float("inf"))
-                if EXACT:
-                    peak, total, mixed = fold((peak, total, mixed), split_of(scores, value))
-                else:
-                    new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-                    weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
-                    total = total * decay + tl.sum(weights, 1, keep_dims=True)
-                    mixed = tl.dot(
-                        weights.to(value.dtype), value, mixed * decay, input_precision="ieee"
-                    )
-                    peak = new_peak
-            tl.store(out + own, mixed / tl.where(total == 0, 1.0, total), mask=inside)
+            # Every query sees all of the tiles before this one, which therefore need no mask.
+            diagonal = (begin if WINDOW else position) // TOKENS * TOKENS
+            context = keys, values, pages, kv_head, query, position + members, begin, end, scale
+            if not WINDOW:
+                state, segment = _absorb_tiles(
+                    state, segment, context, 0, diagonal, TOKENS, None, KV_HEADS, WIDTH, EXACT
+                )
+            state, segment = _absorb_tiles(
+                state, segment, context, diagonal, end, TOKENS, WINDOW, KV_HEADS, WIDTH, EXACT
+            )
+            tl.store(out + own, normalized(state[2], state[1], value_scale), mask=inside)
+
+
+@triton.jit
+def _absorb_tiles(
+    state: tl.tuple,
+    segment: tl.tuple,
+    context: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tl.tuple:
+    """Attends to the positions from `first` to `last`. A `WINDOW` of None means no mask at all."""
+    keys, values, pages, kv_head, query, own_positions, begin, end, scale = context
+    QUERIES: tl.constexpr = query.shape[0]
+    BLOCK: tl.constexpr = query.shape[1]
+    for start in range(first, last, TOKENS):
+        seen = tl.multiple_of(start, TOKENS) + tl.arange(0, TOKENS)
+        live = tl.full([TOKENS], 1, tl.int1) if WINDOW is None else (seen >= begin) & (seen < end)
+        rows = cache_offset(cache_row(pages, seen, live), kv_head, KV_HEADS, WIDTH)
+        key = for_product(load_heads(keys, rows, live, WIDTH, BLOCK), query)
+        value = for_product(load_heads(values, rows, live, WIDTH, BLOCK), query)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if WINDOW is not None:
+            age = own_positions - seen[None, :]
+            visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
+            scores = tl.where(visible, scores, -float("inf"))
+        if EXACT:
+            segment = absorb_exactly(segment, scores * scale, value)
+            following = start // TOKENS + 1
+            if segment_start(following) == following or start + TOKENS >= end:
+                state, segment = fold(state, segment), empty_state(QUERIES, BLOCK)
+        else:
+            state = _absorb(state, scores, scale, value)
+    return state, segment
+
+
+@triton.jit
+def _absorb(state: tl.tuple, scores: tl.tensor, scale: float, value: tl.tensor) -> tl.tuple:
+    """One tile of the online softmax. The positive `scale` costs nothing in the exponent's sum."""
+    peak = tl.maximum(state[0], tl.max(scores, 1, keep_dims=True) * scale)
+    weights, decay = tl.exp2(scores * scale - peak), tl.exp2(state[0] - peak)
+    total = state[1] * decay + tl.sum(weights, 1, keep_dims=True)
+    mixed = tl.dot(weights.to(value.dtype), value, state[2] * decay, input_precision="ieee")
+    return peak, total, mixed

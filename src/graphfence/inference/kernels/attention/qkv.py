@@ -1,21 +1,28 @@
 """Norm, the QKV projection, RoPE and the cache write: in one kernel for a small batch."""
 
-import torch.nn.functional as F
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.attention.rotate_and_cache import destination, rotate_and_cache
+from graphfence.inference.kernels.attention.rotate_and_cache import (
+    Heads,
+    destinations,
+    rotate_and_cache,
+    store_heads,
+)
 from graphfence.inference.kernels.dependent_launch import await_inputs
+from graphfence.inference.kernels.linear import matvec
 from graphfence.inference.kernels.linear.formats import packed
+from graphfence.inference.kernels.linear.inputs import Source
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.linear.matvec import first_tile, launch, multiply, split_pairs
+from graphfence.inference.kernels.linear.matvec import first_tile, split_pairs, times_inputs
+from graphfence.inference.kernels.linear.multiply import uses_matvec
 from graphfence.inference.kernels.linear.prefetch import prefetch
-from graphfence.inference.kernels.linear.project import product
-from graphfence.inference.kernels.linear.weights import Operand, widened
-from graphfence.inference.kernels.norm.rms_norm import narrowed
-from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
+from graphfence.inference.kernels.linear.project import linear_product
+from graphfence.inference.kernels.linear.weights import Operand
+from graphfence.inference.kernels.ops import SMALL_BATCH, UNSCALED, Batch, CacheScales
 
 
 def qkv(
@@ -28,27 +35,41 @@ def qkv(
     batch: Batch,
     keys: Tensor,
     values: Tensor,
+    cache_scales: CacheScales = UNSCALED,
 ) -> Tensor:
+    query_norm, key_norm = head_norms or (None, None)
     return rotated_product(
-        *(hidden, norm_weight, *matrix.operands, matrix.bias, *(head_norms or (None, None))),
-        *(eps, rotation, batch.positions, batch.rows, keys, values),
+        hidden,
+        *matrix.operands,
+        keys=keys,
+        values=values,
+        norm=norm_weight,
+        bias=matrix.bias,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        eps=eps,
+        rotation=rotation,
+        positions=batch.positions,
+        cache_rows=batch.rows,
+        cache_scales=list(cache_scales),
+        exact=matrix.exact,
     )
 
 
-def _output(
-    hidden: Tensor, norm: Tensor | None, tensors: list[Tensor], format: str, *rest: Tensor
-) -> Tensor:
-    _, kv_heads, _, width = rest[-1].shape
-    heads = tensors[0].shape[0] // width - 2 * kv_heads
-    return rest[-1].new_empty((hidden.shape[0], heads, width))
+def _output(hidden: Tensor, tensors: list[Tensor], format: str, keys: Tensor, *_: object) -> Tensor:
+    weight, (_, kv_heads, _, width) = packed(tensors, format), keys.shape
+    heads = weight.shape[0] // width - 2 * kv_heads
+    return hidden.new_empty((hidden.shape[0], heads, width), dtype=weight.dtype)
 
 
 @custom_op(_output, mutates=["keys", "values"])
 def rotated_product(
     hidden: Tensor,
-    norm: Tensor | None,
     tensors: list[Tensor],
     format: str,
+    keys: Tensor,
+    values: Tensor,
+    norm: Tensor | None,
     bias: Tensor | None,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
@@ -56,21 +77,20 @@ def rotated_product(
     rotation: Tensor,
     positions: Tensor,
     cache_rows: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache_scales: list[float],
+    exact: bool,
 ) -> Tensor:
-    weight, queries = packed(tensors, format), _output(hidden, norm, tensors, format, values)
-    _, kv_heads, _, width = keys.shape
-    places = (rotation, positions, cache_rows, queries, keys, values)
-    if len(hidden) > SMALL_BATCH:
-        projected = F.linear(narrowed(hidden, norm, eps, weight.dtype), widened(weight), bias)
-    elif query_norm is not None:
-        # A per-head norm needs the whole head, and a program of the fused kernel has a few rows.
-        projected = product(hidden, norm, tensors, format, bias, None, eps, 1.0)
-    else:
-        launch(_qkv, hidden, norm, weight, eps, bias, *places, KV_HEADS=kv_heads, WIDTH=width)
+    weight, queries = packed(tensors, format), _output(hidden, tensors, format, keys)
+    tokens, source = len(hidden), Source(hidden, norm, eps)
+    heads = destinations(queries, keys, values, cache_rows, cache_scales)
+    # A per-head norm needs the whole head, and a program of the fused kernel has only a few rows.
+    if uses_matvec(weight, tokens, exact) and query_norm is None:
+        matvec.launch(_qkv, source, weight, bias, rotation, positions, heads)
         return queries
-    rotate_and_cache(projected, query_norm, key_norm, eps, *places)
+    dtype = torch.float32 if exact or tokens <= SMALL_BATCH else weight.dtype
+    projected = hidden.new_empty((tokens, weight.shape[0]), dtype=dtype)
+    linear_product(projected, hidden, tensors, format, norm, eps, bias=bias, exact=exact)
+    rotate_and_cache(projected, query_norm, key_norm, eps, rotation, positions, heads)
     return queries
 
 
@@ -83,12 +103,7 @@ def _qkv(
     bias: tl.tensor,
     rotation: tl.tensor,
     positions: tl.tensor,
-    cache_rows: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    heads: Heads,
     N: tl.constexpr,
     K: tl.constexpr,
     BATCH: tl.constexpr,
@@ -100,11 +115,11 @@ def _qkv(
     early: tl.tuple,
     PDL: tl.constexpr,
 ) -> None:
+    WIDTH: tl.constexpr = heads.WIDTH
     HALF: tl.constexpr = WIDTH // 2
-    HEADS: tl.constexpr = N // WIDTH - 2 * KV_HEADS
     members = tl.arange(0, VECTORS)[:, None]
     position = tl.load(positions + tl.minimum(members, BATCH - 1))
-    cache_row = tl.load(cache_rows + tl.minimum(members, BATCH - 1))
+    cache_row = tl.load(heads.cache_rows + tl.minimum(members, BATCH - 1))
     # RoPE mixes a row of a head with the one half a head on, so a program takes such pairs.
     first = tl.program_id(0) * (ROWS // 2)
     slots = tl.arange(0, ROWS)
@@ -115,17 +130,14 @@ def _qkv(
 
     pairs = first + tl.arange(0, ROWS // 2)[None, :]
     head, column = pairs // HALF, pairs % HALF
-    rotated = head < HEADS + KV_HEADS
+    rotated = head < heads.QUERIES + heads.KV
     cos = tl.where(rotated, tl.load(rotation + position * WIDTH + column), 1.0)
     sin = tl.where(rotated, tl.load(rotation + position * WIDTH + HALF + column), 0.0)
     await_inputs(PDL)
-    projected = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    projected = times_inputs(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:
         projected += tl.load(bias + rows).to(tl.float32)[None, :]
     low, high = split_pairs(projected)
-    out = column + destination(
-        queries, keys, values, members, cache_row, head, HEADS, KV_HEADS, WIDTH
-    )
     inside = (members < BATCH) & (pairs < N // 2)
-    tl.store(out, low * cos - high * sin, mask=inside)
-    tl.store(out + HALF, high * cos + low * sin, mask=inside)
+    halves = low * cos - high * sin, high * cos + low * sin
+    store_heads(heads, halves, members, cache_row, head, column, inside)

@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.attention.rotate_and_cache import rotate_and_cache
+from graphfence.inference.kernels.attention.rotate_and_cache import destinations, rotate_and_cache
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.fixed_point import UNFUSED
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import product
-from graphfence.inference.kernels.ops import Batch, HeadTable
+from graphfence.inference.kernels.ops import UNSCALED, Batch, CacheScales, HeadTable
 
 _BLOCK_HEADS = 16
 
@@ -18,7 +18,7 @@ _BLOCK_HEADS = 16
 def qkv_squares(
     hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float, table: HeadTable
 ) -> tuple[Tensor, Tensor]:
-    projected = product(hidden, norm_weight, *matrix.operands, matrix.bias, None, eps, 1.0)
+    projected = product(hidden, norm_weight, matrix, eps)
     return projected, head_squares(projected, list(table))
 
 
@@ -32,9 +32,22 @@ def qkv_normed(
     batch: Batch,
     keys: Tensor,
     values: Tensor,
+    cache_scales: CacheScales = UNSCALED,
 ) -> Tensor:
-    places = (rotation, batch.positions, batch.rows, keys, values)
-    return rotated_across(projected, squares, table.all_queries, *norms, eps, *places)
+    return rotated_across(
+        projected,
+        keys,
+        query_norm=norms[0],
+        key_norm=norms[1],
+        values=values,
+        squares=squares,
+        all_queries=table.all_queries,
+        eps=eps,
+        rotation=rotation,
+        positions=batch.positions,
+        cache_rows=batch.rows,
+        cache_scales=list(cache_scales),
+    )
 
 
 def _squares(projected: Tensor, fields: list[int]) -> Tensor:
@@ -51,29 +64,32 @@ def head_squares(projected: Tensor, fields: list[int]) -> Tensor:
     return out
 
 
-def _queries(projected: Tensor, *rest: Tensor) -> Tensor:
-    _, kv_heads, _, width = rest[-1].shape
+def _queries(projected: Tensor, keys: Tensor, query_norm: Tensor, *_: object) -> Tensor:
+    _, kv_heads, _, width = keys.shape
     heads = projected.shape[1] // width - 2 * kv_heads
-    return rest[-1].new_empty((projected.shape[0], heads, width))
+    return query_norm.new_empty((projected.shape[0], heads, width))
 
 
 @custom_op(_queries, mutates=["keys", "values"])
 def rotated_across(
     projected: Tensor,
-    squares: Tensor | None,
+    keys: Tensor,
+    query_norm: Tensor,
+    key_norm: Tensor,
+    values: Tensor,
+    squares: Tensor,
     all_queries: int,
-    query_norm: Tensor | None,
-    key_norm: Tensor | None,
     eps: float,
     rotation: Tensor,
     positions: Tensor,
     cache_rows: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache_scales: list[float],
 ) -> Tensor:
-    queries = _queries(projected, values)
-    places = (rotation, positions, cache_rows, queries, keys, values)
-    rotate_and_cache(projected, query_norm, key_norm, eps, *places, squares, all_queries)
+    queries = _queries(projected, keys, query_norm)
+    heads = destinations(queries, keys, values, cache_rows, cache_scales)
+    rotate_and_cache(
+        projected, query_norm, key_norm, eps, rotation, positions, heads, squares, all_queries
+    )
     return queries
 
 

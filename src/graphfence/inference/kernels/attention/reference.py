@@ -1,12 +1,20 @@
-"""Attention over pages in plain PyTorch, one decode or piece at a time."""
+"""Attention over pages in plain PyTorch, one decode or block of queries at a time."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphfence.compat.custom_op import custom_op
+from graphfence.compat.custom_op import custom_op, returns_nothing
 from graphfence.inference.kernels.linear import exact_sums
-from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
+from graphfence.inference.kernels.linear.formats import FP8_MAX
+from graphfence.inference.kernels.ops import PAGE_TOKENS, UNSCALED, Batch, CacheScales
+
+
+# Opaque to the compiler, which may skip a rounding, and has no indexed store for fp8.
+@custom_op(returns_nothing, mutates=["cache"])
+def store_fp8(cache: Tensor, heads: Tensor, page: Tensor, offset: Tensor, scale: float) -> None:
+    codes = (heads.float() * (1 / scale)).clamp(-FP8_MAX, FP8_MAX).to(cache.dtype)
+    cache.view(torch.uint8)[page, :, offset] = codes.view(torch.uint8)
 
 
 def attend(
@@ -20,6 +28,7 @@ def attend(
     skipped: int,
     sinks: Tensor | None = None,
     exact: bool = False,
+    cache_scales: CacheScales = UNSCALED,
 ) -> Tensor:
     heads, kv_heads = queries.shape[1], keys.shape[1]
     if kv_heads == 1:
@@ -29,7 +38,9 @@ def attend(
         queries = F.pad(queries, (0, 0, *padding))
         sinks = None if sinks is None else F.pad(sinks, padding)
     places = (batch.slots, batch.positions, batch.layout, batch.page_table)
-    mixed = attend_in_turn(queries, keys, values, sinks, *places, scale, window, exact)
+    mixed = attend_in_turn(
+        queries, keys, values, sinks, *places, scale, window, exact, list(cache_scales)
+    )
     return mixed[:, skipped : skipped + heads].flatten(1)
 
 
@@ -47,10 +58,11 @@ def attend_in_turn(
     scale: float,
     window: int,
     exact: bool,
+    cache_scales: list[float],
 ) -> Tensor:
-    decodes, pieces = layout[:2].tolist()
+    decodes, blocks = layout[:2].tolist()
     spans = [(token, 1) for token in range(decodes)]
-    spans += layout[2 : 2 + 2 * pieces].view(-1, 2).tolist()
+    spans += layout[2 : 2 + 2 * blocks].view(-1, 2).tolist()
     slot_of, position_of = slots.tolist(), positions.tolist()
     out = queries.new_zeros(queries.shape)
     _, kv_heads, _, width = keys.shape
@@ -58,6 +70,11 @@ def attend_in_turn(
         position = position_of[first]
         seen = range(max(0, position - window + 1) if window else 0, position + count)
         key, value = (_rows(cache, page_table[slot_of[first]], seen) for cache in (keys, values))
+        if keys.dtype == torch.float8_e4m3fn:
+            # The exact ops keep float32 between their steps.
+            dtype = torch.float32 if exact else queries.dtype
+            key = (key.float() * cache_scales[0]).to(dtype)
+            value = (value.float() * cache_scales[1]).to(dtype)
         query = queries[first : first + count]
         if count == 1 and sinks is None and not exact:
             # A group stands in for the token dimension, so that its KV head is read once.

@@ -1,5 +1,7 @@
 """QK norms, RoPE and the cache write, after a projection that ran on its own."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,8 +9,35 @@ from torch import Tensor
 from graphfence.inference.kernels.attention.pages import cache_offset
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.fixed_point import UNFUSED
+from graphfence.inference.kernels.linear.formats import FP8_MAX
+from graphfence.inference.kernels.linear.inputs import round_to_fp8
 
+_FP8_MAX = tl.constexpr(FP8_MAX)
 _BLOCK_HEADS = 16
+
+
+class Heads(NamedTuple):
+    """Where a step's queries, keys and values go, as one argument of a kernel."""
+
+    queries: Any
+    keys: Any
+    # `values` is a method of Triton's tuples.
+    cached_values: Any
+    cache_rows: Any
+    # For a cache in fp8, the reciprocals of its scales.
+    key_factor: Any
+    value_factor: Any
+    QUERIES: Any
+    KV: Any
+    WIDTH: Any
+
+
+def destinations(
+    queries: Tensor, keys: Tensor, values: Tensor, cache_rows: Tensor, cache_scales: list[float]
+) -> Heads:
+    factors = [1 / scale if keys.itemsize == 1 else None for scale in cache_scales]
+    sizes = map(tl.constexpr, (queries.shape[1], keys.shape[1], keys.shape[3]))
+    return Heads(queries, keys, values, cache_rows, *factors, *sizes)
 
 
 def rotate_and_cache(
@@ -18,42 +47,56 @@ def rotate_and_cache(
     eps: float,
     rotation: Tensor,
     positions: Tensor,
-    cache_rows: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    heads: Heads,
     squares: Tensor | None = None,
     all_queries: int = 0,
 ) -> None:
     """The norms are by head, or with `squares` across all heads: see `Ops.qkv_squares`."""
-    (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    _rotate_and_cache[(tokens, triton.cdiv(heads + 2 * kv_heads, _BLOCK_HEADS))](
-        *(projected, query_norm, key_norm, eps, rotation, positions, cache_rows),
-        *(queries, keys, values, squares, all_queries, 0 if squares is None else squares.shape[1]),
-        *(heads, kv_heads, width, _BLOCK_HEADS, triton.next_power_of_2(width // 2)),
+    tokens, width = len(projected), heads.WIDTH.value
+    _rotate_and_cache[(tokens, triton.cdiv(projected.shape[1] // width, _BLOCK_HEADS))](
+        projected,
+        query_norm,
+        key_norm,
+        eps,
+        rotation,
+        positions,
+        heads,
+        squares,
+        ALL_QUERIES=all_queries,
+        TABLE=0 if squares is None else squares.shape[1],
+        BLOCK_HEADS=_BLOCK_HEADS,
+        BLOCK=triton.next_power_of_2(width // 2),
         **UNFUSED,
-        **launch_options(keys.device),
+        **launch_options(projected.device),
     )
 
 
 @triton.jit
-def destination(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+def store_heads(
+    heads: Heads,
+    halves: tl.tuple,
     token: tl.tensor,
     cache_row: tl.tensor,
     head: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """Where a head of [q | k | v] goes: to the queries, or to its row of the cache."""
-    is_key = head < HEADS + KV_HEADS
-    kv_head = tl.where(is_key, head - HEADS, head - HEADS - KV_HEADS)
-    row = cache_offset(cache_row, kv_head, KV_HEADS, WIDTH)
-    query = queries + (token * HEADS + head) * WIDTH
-    return tl.where(head < HEADS, query, tl.where(is_key, keys + row, values + row))
+    column: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    """Stores both halves of heads of [q | k | v]: in the queries, or in their row of the cache."""
+    is_query, is_key = head < heads.QUERIES, head < heads.QUERIES + heads.KV
+    kv_head = tl.where(is_key, head - heads.QUERIES, head - heads.QUERIES - heads.KV)
+    row = cache_offset(cache_row, kv_head, heads.KV, heads.WIDTH)
+    query = heads.queries + (token * heads.QUERIES + head) * heads.WIDTH
+    cached = tl.where(is_key, heads.keys + row, heads.cached_values + row)
+    for half in tl.static_range(2):
+        columns, x = half * (heads.WIDTH // 2) + column, halves[half]
+        if heads.key_factor is None:
+            tl.store(tl.where(is_query, query, cached) + columns, x, mask=inside)
+        else:
+            tl.store(query + columns, x, mask=inside & is_query)
+            x *= tl.where(is_key, heads.key_factor, heads.value_factor)
+            # Not by `clamp`, which would turn NaN into a plausible number.
+            x = tl.where(x > _FP8_MAX, _FP8_MAX, tl.where(x < -_FP8_MAX, -_FP8_MAX, x))
+            tl.store(cached + columns, round_to_fp8(x), mask=inside & ~is_query)
 
 
 @triton.jit
@@ -64,25 +107,22 @@ def _rotate_and_cache(
     eps: float,
     rotation: tl.tensor,
     positions: tl.tensor,
-    cache_rows: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    heads: Heads,
     squares: tl.tensor,
     ALL_QUERIES: tl.constexpr,
     TABLE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    HEADS: tl.constexpr = heads.QUERIES
+    KV_HEADS: tl.constexpr = heads.KV
+    WIDTH: tl.constexpr = heads.WIDTH
     HALF: tl.constexpr = WIDTH // 2
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     release_next(PDL)
     token = tl.program_id(0)
-    position, cache_row = tl.load(positions + token), tl.load(cache_rows + token)
+    position, cache_row = tl.load(positions + token), tl.load(heads.cache_rows + token)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (head < ALL_HEADS) & (column < HALF)
@@ -111,8 +151,5 @@ def _rotate_and_cache(
         high = tl.where(
             rotated, high * scale * tl.load(norm + HALF, mask=inside).to(tl.float32), high
         )
-    out = column + destination(
-        queries, keys, values, token, cache_row, head, HEADS, KV_HEADS, WIDTH
-    )
-    tl.store(out, low * cos - high * sin, mask=inside)
-    tl.store(out + HALF, high * cos + low * sin, mask=inside)
+    halves = low * cos - high * sin, high * cos + low * sin
+    store_heads(heads, halves, token, cache_row, head, column, inside)

@@ -41,6 +41,15 @@ def load_sinks(
 
 
 @triton.jit
+def normalized(mixed: tl.tensor, total: tl.tensor, value_scale: float) -> tl.tensor:
+    """The weighted values over the sum of their weights, which is 0 for padding."""
+    result = mixed / tl.where(total == 0, 1.0, total)
+    if value_scale is not None:
+        result *= value_scale
+    return result
+
+
+@triton.jit
 def join_if_last(
     counter: tl.tensor,
     parts: tl.tensor,

@@ -1,8 +1,8 @@
 """What speculation asks of its kernels. All work on integers, so the two kinds agree exactly.
 
-`seats` has the slot of each sequence of a step, and then zeros for padding. `history` has the token
-of each row of the cache, so the page table finds a sequence's text. A sequence's last token is
-not there yet, but in its slot. Its drafts are put after that.
+`sequence_slots` has the slot of each sequence of a step, and then zeros for padding.
+`history` has the token of each row of the cache, so the page table finds a sequence's text. The
+last token is not there yet, but in the sequence's slot. Its drafts are put after that.
 """
 
 from typing import Protocol
@@ -16,7 +16,7 @@ MATCHED_TOKENS = 8
 class DraftOps(Protocol):
     def look_up(
         self,
-        seats: Tensor,
+        sequence_slots: Tensor,
         last_tokens: Tensor,
         last_positions: Tensor,
         page_table: Tensor,
@@ -30,7 +30,7 @@ class DraftOps(Protocol):
 
     def lay_out(
         self,
-        seats: Tensor,
+        sequence_slots: Tensor,
         newest: Tensor | None,
         offset: int,
         count: int,
@@ -40,16 +40,16 @@ class DraftOps(Protocol):
         spare: int,
         batch: tuple[Tensor, Tensor, Tensor, Tensor],
     ) -> None:
-        """Writes a `batch` (tokens, positions, slots, layout) of `count` decodes for each seat.
+        """Writes a `batch` (tokens, positions, slots, layout) of `count` decodes a sequence.
 
-        They begin `offset` after its last position. The last takes the seat's entry of `newest`,
+        They begin `offset` after its last position. The last takes its entry of `newest`,
         if given, which goes to `history` too. `state` is the slots' last tokens, last positions,
         noise keys and settings. There, slot `spare + row` is set up to choose what follows `row`.
         """
 
     def accept(
         self,
-        seats: Tensor,
+        sequence_slots: Tensor,
         width: int,
         tokens: Tensor,
         chosen: Tensor,

@@ -1,4 +1,4 @@
-"""The ops of `kernels.drafting` in plain PyTorch."""
+"""The ops of `drafting.ops` in plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -8,19 +8,21 @@ from graphfence.inference.kernels.ops import PAGE_TOKENS
 
 
 def look_up(
-    seats: Tensor,
+    sequence_slots: Tensor,
     last_tokens: Tensor,
     last_positions: Tensor,
     page_table: Tensor,
     history: Tensor,
     drafts: int,
 ) -> None:
-    for slot in seats[seats > 0].tolist():
+    for slot in sequence_slots[sequence_slots > 0].tolist():
         last = int(last_positions[slot])
-        rows = _rows(page_table, slot, torch.arange(last + 1 + drafts, device=seats.device))
+        rows = _rows(
+            page_table, slot, torch.arange(last + 1 + drafts, device=sequence_slots.device)
+        )
         text = torch.cat([history[rows[:last]], last_tokens[slot, None]])
         # For each earlier token, whether the text up to it still ends as the whole does.
-        matches = torch.ones(last, dtype=torch.bool, device=seats.device)
+        matches = torch.ones(last, dtype=torch.bool, device=sequence_slots.device)
         source = last - 1
         for back in range(min(MATCHED_TOKENS, last)):
             matches[:back] = False
@@ -32,7 +34,7 @@ def look_up(
 
 
 def lay_out(
-    seats: Tensor,
+    sequence_slots: Tensor,
     newest: Tensor | None,
     offset: int,
     count: int,
@@ -43,8 +45,8 @@ def lay_out(
     batch: tuple[Tensor, Tensor, Tensor, Tensor],
 ) -> None:
     last_tokens, last_positions, noise_keys, settings = state
-    real = seats[seats > 0]
-    after = torch.arange(offset, offset + count, device=seats.device).repeat(len(real))
+    real = sequence_slots[sequence_slots > 0]
+    after = torch.arange(offset, offset + count, device=sequence_slots.device).repeat(len(real))
     slots = real.repeat_interleave(count)
     positions = last_positions[slots] + after
     rows = _rows(page_table, slots, positions)
@@ -62,7 +64,7 @@ def lay_out(
 
 
 def accept(
-    seats: Tensor,
+    sequence_slots: Tensor,
     width: int,
     tokens: Tensor,
     chosen: Tensor,
@@ -70,12 +72,12 @@ def accept(
     last_positions: Tensor,
     dropped: int,
 ) -> None:
-    real = seats[seats > 0]
+    real = sequence_slots[sequence_slots > 0]
     tokens, chosen = (each[: len(real) * width].view(-1, width) for each in (tokens, chosen))
     right = (tokens[:, 1:] == chosen[:, :-1]).cumprod(1).sum(1, keepdim=True)
     last_tokens[real] = chosen.gather(1, right)[:, 0]
     last_positions[real] += right[:, 0].int() + 1
-    chosen.masked_fill_(torch.arange(width, device=seats.device) > right, dropped)
+    chosen.masked_fill_(torch.arange(width, device=sequence_slots.device) > right, dropped)
 
 
 def _rows(page_table: Tensor, slots: Tensor | int, positions: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ops of `kernels.drafting`. They are ordinary launches, and no compiler sees them."""
+"""The ops of `drafting.ops`. They are ordinary launches, and no compiler sees them."""
 
 import triton
 import triton.language as tl
@@ -17,21 +17,29 @@ _PLACES = tl.constexpr(1 << 27)
 
 
 def look_up(
-    seats: Tensor,
+    sequence_slots: Tensor,
     last_tokens: Tensor,
     last_positions: Tensor,
     page_table: Tensor,
     history: Tensor,
     drafts: int,
 ) -> None:
-    _look_up[(len(seats),)](
-        *(seats, last_tokens, last_positions, page_table, history, page_table.stride(0), drafts),
+    _look_up[(len(sequence_slots),)](
+        *(
+            sequence_slots,
+            last_tokens,
+            last_positions,
+            page_table,
+            history,
+            page_table.stride(0),
+            drafts,
+        ),
         num_warps=16,
     )
 
 
 def lay_out(
-    seats: Tensor,
+    sequence_slots: Tensor,
     newest: Tensor | None,
     offset: int,
     count: int,
@@ -42,15 +50,15 @@ def lay_out(
     batch: tuple[Tensor, Tensor, Tensor, Tensor],
 ) -> None:
     _lay_out[(1,)](
-        *(seats, newest, page_table, history, *state, *batch),
-        *(len(seats), 0 if newest is None else newest.stride(0), page_table.stride(0)),
+        *(sequence_slots, newest, page_table, history, *state, *batch),
+        *(len(sequence_slots), 0 if newest is None else newest.stride(0), page_table.stride(0)),
         *(offset, count, spare, len(batch[0])),
         num_warps=2,
     )
 
 
 def accept(
-    seats: Tensor,
+    sequence_slots: Tensor,
     width: int,
     tokens: Tensor,
     chosen: Tensor,
@@ -58,8 +66,8 @@ def accept(
     last_positions: Tensor,
     dropped: int,
 ) -> None:
-    _accept[(len(seats),)](
-        seats, tokens, chosen, last_tokens, last_positions, width, dropped, num_warps=1
+    _accept[(len(sequence_slots),)](
+        sequence_slots, tokens, chosen, last_tokens, last_positions, width, dropped, num_warps=1
     )
 
 
@@ -72,7 +80,7 @@ def _token_at(
 
 @triton.jit(do_not_specialize=["stride", "drafts"])
 def _look_up(
-    seats: tl.tensor,
+    sequence_slots: tl.tensor,
     last_tokens: tl.tensor,
     last_positions: tl.tensor,
     page_table: tl.tensor,
@@ -80,7 +88,7 @@ def _look_up(
     stride: int,
     drafts: int,
 ) -> None:
-    slot = tl.load(seats + tl.program_id(0))
+    slot = tl.load(sequence_slots + tl.program_id(0))
     if slot == 0:
         return
     pages = page_table + slot * stride
@@ -110,7 +118,7 @@ def _look_up(
     do_not_specialize_on_alignment=["newest"],
 )
 def _lay_out(
-    seats: tl.tensor,
+    sequence_slots: tl.tensor,
     newest: tl.tensor,
     page_table: tl.tensor,
     history: tl.tensor,
@@ -131,15 +139,17 @@ def _lay_out(
     size: int,
 ) -> None:
     row = tl.arange(0, _ROWS)
-    seat, after = row // count, offset + row % count
-    slot = tl.load(seats + seat, mask=seat < sequences, other=0)
+    sequence, after = row // count, offset + row % count
+    slot = tl.load(sequence_slots + sequence, mask=sequence < sequences, other=0)
     real, inside = slot > 0, row < size
     position = tl.where(real, tl.load(last_positions + slot) + after, 0)
     place = history + cache_row(page_table + slot * stride, position, real)
     token = tl.load(place, mask=real, other=0)
     if newest is not None:
         is_newest = real & (row % count == count - 1)
-        token = tl.where(is_newest, tl.load(newest + seat * apart, mask=is_newest, other=0), token)
+        token = tl.where(
+            is_newest, tl.load(newest + sequence * apart, mask=is_newest, other=0), token
+        )
         tl.store(place, token, mask=is_newest)
     token = tl.where(real & (after == 0), tl.load(last_tokens + slot), token)
     tl.store(tokens + row, tl.maximum(token, 0), mask=inside)
@@ -156,7 +166,7 @@ def _lay_out(
 
 @triton.jit(do_not_specialize=["width", "dropped"])
 def _accept(
-    seats: tl.tensor,
+    sequence_slots: tl.tensor,
     tokens: tl.tensor,
     chosen: tl.tensor,
     last_tokens: tl.tensor,
@@ -164,7 +174,7 @@ def _accept(
     width: int,
     dropped: int,
 ) -> None:
-    slot = tl.load(seats + tl.program_id(0))
+    slot = tl.load(sequence_slots + tl.program_id(0))
     if slot == 0:
         return
     index = tl.arange(0, _WIDTH)

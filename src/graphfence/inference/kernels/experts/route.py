@@ -18,8 +18,8 @@ _TAKEN = tl.constexpr(-(2**31))
 def route(
     hidden: Tensor, norm_weight: Tensor, router: Linear, eps: float, chosen: int, renormalizes: bool
 ) -> Routing:
-    logits = product(hidden, norm_weight, *router.operands, router.bias, None, eps, 1.0)
-    return Routing(router.shape[0], *best_experts(logits, chosen, renormalizes, False))
+    logits = product(hidden, norm_weight, router, eps)
+    return Routing(router.shape[0], *best_experts(logits, chosen, renormalizes, router.exact))
 
 
 def _outputs(logits: Tensor, chosen: int, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,7 +32,7 @@ def _outputs(logits: Tensor, chosen: int, *_: object) -> tuple[Tensor, Tensor, T
 def best_experts(
     logits: Tensor, chosen: int, renormalizes: bool, always_groups: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of a `Routing`. A lone token's groups are filled only on request."""
+    """The fields of a `Routing`. A single token's groups are filled only on request."""
     (experts, weights, groups), (tokens, count) = _outputs(logits, chosen), logits.shape
     # One warp, so that a maximum is one instruction and needs no barrier.
     _best_experts[(tokens,)](

@@ -17,5 +17,5 @@ def activate(
         # Not by `minimum`, which would turn NaN into a plausible number.
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        joined = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+        joined = gate * tl.sigmoid(gate * ALPHA) * (up + 1)
     return joined

@@ -1,4 +1,4 @@
-"""Turns a narrow matrix's words, scales and zeros into float32.
+"""Turns a quantized matrix's words, scales and zeros into float32.
 
 Integer conversions would bound the speed. So a code is masked into a float32's bits where it lies,
 which makes a tiny number that is linear in the code, and a power of two makes up the difference.

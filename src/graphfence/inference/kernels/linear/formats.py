@@ -1,4 +1,4 @@
-"""How a narrow matrix lies in memory. Every checkpoint's layout is turned into one of these.
+"""How a quantized matrix lies in memory. Every checkpoint is converted to one of these formats.
 
 A weight is `(code - zero) * scale` in float32, rounded once to the activations' dtype.
 
@@ -25,6 +25,8 @@ from graphfence.inference.kernels.linear import lossless
 BITS = {"fp8": 8, "int8": 8, "int4": 4, "fp4": 4, "lossless": 12}
 # Rows are padded to so many columns, which aligns them for 16-byte loads.
 ALIGNMENT = 32
+# The largest e4m3 value, and the least scale of fp8 activations, which a row of zeros gets.
+FP8_MAX, MIN_INPUT_SCALE = 448.0, 2.0**-100
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,10 @@ class Format:
     orders: int = 0
     # The room for outliers in a lossless row.
     outliers: int = 0
+    # If the matrix's inputs are quantized to fp8: the columns that share a scale, or 0 for all.
+    input_group: int | None = None
+    # The shard begins this many columns into such a group.
+    input_skew: int = 0
 
     @property
     def padded(self) -> int:

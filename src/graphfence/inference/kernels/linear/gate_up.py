@@ -1,22 +1,22 @@
 """Norm, the gate and up projections and their activation: in one kernel for a small batch."""
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.dependent_launch import await_inputs
+from graphfence.inference.kernels.linear import matvec
 from graphfence.inference.kernels.linear.activation import activate
+from graphfence.inference.kernels.linear.epilogue import epilogue
 from graphfence.inference.kernels.linear.formats import packed
+from graphfence.inference.kernels.linear.inputs import Source
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.linear.matvec import first_tile, launch, multiply, split_pairs
+from graphfence.inference.kernels.linear.matvec import first_tile, split_pairs, times_inputs
+from graphfence.inference.kernels.linear.multiply import multiply, uses_matvec
 from graphfence.inference.kernels.linear.prefetch import prefetch
-from graphfence.inference.kernels.linear.weights import Operand, widened
-from graphfence.inference.kernels.norm.rms_norm import narrowed
-from graphfence.inference.kernels.ops import SILU, SMALL_BATCH, Activation
-
-_BLOCK = 2048
+from graphfence.inference.kernels.linear.weights import Operand
+from graphfence.inference.kernels.ops import SILU, Activation
 
 
 def gate_up(
@@ -26,12 +26,18 @@ def gate_up(
     eps: float,
     activation: Activation = SILU,
 ) -> Tensor:
-    return gated_product(hidden, norm_weight, *matrix.operands, matrix.bias, eps, *activation)
+    return gated_product(
+        hidden,
+        *matrix.operands,
+        norm=norm_weight,
+        eps=eps,
+        bias=matrix.bias,
+        exact=matrix.exact,
+        **activation._asdict(),
+    )
 
 
-def _output(
-    hidden: Tensor, norm: Tensor | None, tensors: list[Tensor], format: str, *_: object
-) -> Tensor:
+def _output(hidden: Tensor, tensors: list[Tensor], format: str, *_: object) -> Tensor:
     weight = packed(tensors, format)
     return hidden.new_empty((hidden.shape[0], weight.shape[0] // 2), dtype=weight.dtype)
 
@@ -39,41 +45,24 @@ def _output(
 @custom_op(_output)
 def gated_product(
     hidden: Tensor,
-    norm: Tensor | None,
     tensors: list[Tensor],
     format: str,
-    bias: Tensor | None,
+    norm: Tensor | None,
     eps: float,
+    bias: Tensor | None,
+    exact: bool,
     kind: str,
     alpha: float,
     limit: float,
 ) -> Tensor:
-    weight, out = packed(tensors, format), _output(hidden, norm, tensors, format)
-    tokens, columns = out.shape
-    if tokens <= SMALL_BATCH:
-        launch(_gate_up, hidden, norm, weight, eps, bias, out, kind, alpha, limit)
+    weight, out = packed(tensors, format), _output(hidden, tensors, format)
+    source = Source(hidden, norm, eps)
+    if uses_matvec(weight, len(hidden), exact):
+        matvec.launch(_gate_up, source, weight, bias, out, kind, alpha, limit)
     else:
-        projected = F.linear(narrowed(hidden, norm, eps, weight.dtype), widened(weight), bias)
-        grid = (triton.cdiv(columns, _BLOCK), tokens)
-        _swiglu[grid](projected, out, kind, alpha, limit, columns, _BLOCK)
+        end = epilogue(out, bias=bias, activation=Activation(kind, alpha, limit))
+        multiply(source, weight, end, exact=exact)
     return out
-
-
-@triton.jit
-def _swiglu(
-    projected: tl.tensor,
-    out: tl.tensor,
-    KIND: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    N: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    token, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    gates = projected + token * 2 * N + columns
-    gate = tl.load(gates, mask=columns < N).to(tl.float32)
-    up = tl.load(gates + N, mask=columns < N).to(tl.float32)
-    tl.store(out + token * N + columns, activate(gate, up, KIND, ALPHA, LIMIT), mask=columns < N)
 
 
 @triton.jit
@@ -106,7 +95,7 @@ def _gate_up(
     tile = first_tile(weight, rows, K, COLUMNS, SLICES, HOLDS, PDL)
     prefetch(weight, rows, early, N, K, HOLDS * COLUMNS, True, PDL)
     await_inputs(PDL)
-    product = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    product = times_inputs(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
     gate, up = split_pairs(product)

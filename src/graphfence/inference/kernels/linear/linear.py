@@ -1,4 +1,4 @@
-"""A weight with its format and its bias."""
+"""A linear layer's weight and bias, with the weight's format and how its products are summed."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from graphfence.inference.kernels.linear.formats import Format, Packed, dequanti
 class Linear(nn.Module):
     """A rank's part of a linear layer, as [outputs, inputs]. It starts uninitialized and plain.
 
-    A plain matrix has a `weight`. A narrow one has the tensors of its `format` instead.
+    A plain matrix has a `weight`. A quantized one has the tensors of its `format` instead.
     """
 
     def __init__(self, outputs: int, inputs: int, bias: bool = False, **like: Any) -> None:
@@ -23,6 +23,11 @@ class Linear(nn.Module):
         # With --exact, how many columns are summed in floating point before the sum is rounded to
         # fixed point.
         self.chunk = 0
+        # Whether its products must have the same bits in any batch and on any shard.
+        self.exact = False
+        # If a scale of its fp8 inputs covers columns of several ranks: this rank's first group of
+        # columns, and the number of groups in the whole matrix.
+        self.shared_input_groups: tuple[int, int] | None = None
         self._encoded = ""
         self._names: tuple[str, ...] = ("weight",)
 
@@ -51,3 +56,8 @@ class Linear(nn.Module):
     def dense(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """The values of some rows, in the activations' dtype. They do not depend on the shard."""
         return self.weight[rows] if self.format is None else dequantize(self.packed, rows)
+
+
+def add_limbs(summed: Tensor) -> Tensor:
+    """The float32 value of a fixed-point sum of [tokens, limbs, width]. It is rounded once."""
+    return summed.sum(1, dtype=torch.float64).float()

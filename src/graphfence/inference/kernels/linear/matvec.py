@@ -1,40 +1,32 @@
 """A few rows of a weight times a decode step's vectors: the core of every projection kernel.
 
-A kernel calls `first_tile`, `prefetch`, `await_inputs` and `multiply`, and then its own epilogue.
+A kernel calls `first_tile`, `prefetch`, `await_inputs` and `times_inputs`, then its epilogue.
 """
 
 from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.dependent_launch import launch_options, release_next
 from graphfence.inference.kernels.linear import quantized_matvec
 from graphfence.inference.kernels.linear.formats import Packed
+from graphfence.inference.kernels.linear.inputs import Source, for_matvec
 from graphfence.inference.kernels.linear.weights import Operand, operand
-from graphfence.inference.kernels.norm.rms_norm import narrowed
 
 
 def launch(
-    kernel: Any,
-    x: Tensor,
-    norm: Tensor | None,
-    weight: Packed,
-    eps: float,
-    *arguments: object,
-    **constants: object,
+    kernel: Any, source: Source, weight: Packed, *arguments: object, **constants: object
 ) -> None:
-    """Runs `kernel` over all rows of `weight`, on `x`, normalized first if there is a `norm`."""
+    """Runs `kernel` over all rows of `weight`. Only plain weights take more than one token."""
+    # In a batch, tensor cores need 16-bit operands, and every program would repeat the norm.
+    x, norm, eps, _ = for_matvec(source, weight)
     batch, (rows, columns) = x.shape[0], weight.shape
-    if batch > 1:
-        # Tensor cores want 16-bit operands, and each program would redo the whole batch's norm.
-        x, norm = narrowed(x, norm, eps, weight.dtype), None
     members = 1 if batch == 1 else max(8, triton.next_power_of_2(batch))
     tile = tiles.product(rows, columns, members, tiles.shared_memory(weight.device), weight.format)
     kernel[(triton.cdiv(rows, tile["ROWS"]),)](
-        x.contiguous(),
+        x,
         norm,
         operand(weight),
         eps,
@@ -99,7 +91,7 @@ def first_tile(
     HOLDS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tuple:
-    """Gets `rows` under way while earlier kernels still run. The result is for `multiply`.
+    """Gets `rows` under way while earlier kernels still run. The result is for `times_inputs`.
 
     With `HOLDS`, which a single vector needs, the first tile goes to registers.
     """
@@ -110,12 +102,12 @@ def first_tile(
         tile = _weights(starts, 0, K, COLUMNS, SLICES) if HOLDS else 0.0
         held = starts, tile
     else:
-        held = quantized_matvec.first_tile(weight, rows, K, COLUMNS, HOLDS)
+        held = quantized_matvec.first_tile(weight, rows, K, COLUMNS)
     return held
 
 
 @triton.jit
-def multiply(
+def times_inputs(
     held: tl.tuple,
     weight: Operand,
     rows: tl.tensor,
@@ -136,10 +128,7 @@ def multiply(
             product = quantized_matvec.times_vector(held, weight, rows, x, norm, eps, K, COLUMNS)
     else:
         vectors = x + tl.minimum(tl.arange(0, VECTORS), BATCH - 1) * K
-        if weight.CODE == "plain":
-            product = _times_batch(held[1], held[0], vectors, K, COLUMNS, SLICES)
-        else:
-            product = quantized_matvec.times_batch(held, weight, rows, vectors, K, COLUMNS, SLICES)
+        product = _times_batch(held[1], held[0], vectors, K, COLUMNS, SLICES)
     return product
 
 

@@ -17,13 +17,13 @@ def prefetch(
     early: tl.tuple,
     N: tl.constexpr,
     K: tl.constexpr,
-    HELD: tl.constexpr,
+    first: int,
     HALVES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`early` has two distances, and no choice of them changes a result.
 
-    The first is in columns of the program's own `rows`, after those that are `HELD` in registers.
+    The first is in columns of the program's own `rows`, from the column `first`.
     The second is in KiB from the matrix's start, or from the starts of its `HALVES`, and the first
     programs share it. More is soon slower: L2 is smaller than the rows that are being worked on.
     """
@@ -37,7 +37,7 @@ def prefetch(
         EIGHT: tl.constexpr = 16 if PLAIN else 32 // weight.EACH
         if ahead > 0:
             starts, size = start + rows.to(tl.int64) * ROW, ahead // 8 * EIGHT
-            _along_rows(starts, HELD // 8 * EIGHT, size, ROW // PLANES, PLANES)
+            _along_rows(starts, first // 8 * EIGHT, size, ROW // PLANES, PLANES)
         program = tl.program_id(0) + tl.program_id(1)
         if lead > 0 and program < _FIRST:
             PARTS: tl.constexpr = 2 if HALVES else 1
@@ -47,13 +47,13 @@ def prefetch(
 
 @triton.jit
 def _along_rows(
-    starts: tl.tensor, FIRST: tl.constexpr, size: int, PLANE: tl.constexpr, PLANES: tl.constexpr
+    starts: tl.tensor, first: int, size: int, PLANE: tl.constexpr, PLANES: tl.constexpr
 ) -> None:
-    if PLANE > FIRST:
+    if first < PLANE:
         # A piece for each thread: with fewer, threads would repeat one another's requests.
         PIECES: tl.constexpr = max(1, num_threads() // starts.shape[0])
-        piece = tl.cdiv(tl.minimum(size, PLANE - FIRST), 16 * PIECES) * 16
-        places = FIRST + tl.arange(0, PIECES)[None, :] * piece
+        piece = tl.cdiv(tl.minimum(size, PLANE - first), 16 * PIECES) * 16
+        places = first + tl.arange(0, PIECES)[None, :] * piece
         for plane in tl.static_range(PLANES):
             fetch(starts[:, None] + plane * PLANE + places, tl.minimum(piece, PLANE - places))
 

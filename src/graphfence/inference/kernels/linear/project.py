@@ -7,76 +7,63 @@ from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op, returns_nothing
 from graphfence.inference.kernels.dependent_launch import await_inputs
+from graphfence.inference.kernels.linear import matvec
+from graphfence.inference.kernels.linear.epilogue import epilogue
 from graphfence.inference.kernels.linear.formats import packed
+from graphfence.inference.kernels.linear.inputs import Source
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.linear.matvec import first_tile, launch, multiply
+from graphfence.inference.kernels.linear.matvec import first_tile, times_inputs
+from graphfence.inference.kernels.linear.multiply import multiply, uses_matvec
 from graphfence.inference.kernels.linear.prefetch import prefetch
-from graphfence.inference.kernels.linear.weights import Operand, widened
-from graphfence.inference.kernels.norm.rms_norm import narrowed
-from graphfence.inference.kernels.ops import SMALL_BATCH
+from graphfence.inference.kernels.linear.weights import Operand
 
 
-def project(x: Tensor, matrix: Linear, residual: Tensor | None, scale: float) -> Tensor:
-    bias = None if residual is None else matrix.bias
-    return product(x, None, *matrix.operands, bias, residual, 0.0, scale)
-
-
-def project_into(
-    x: Tensor, matrix: Linear, residual: Tensor | None, scale: float, out: Tensor
-) -> None:
-    product_into(
-        x, *matrix.operands, None if residual is None else matrix.bias, residual, scale, out
+def product(hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float) -> Tensor:
+    """float32: the normalized stream times a matrix whose columns no other rank shares."""
+    out = hidden.new_empty((hidden.shape[0], matrix.shape[0]), dtype=torch.float32)
+    linear_product(
+        out,
+        hidden,
+        *matrix.operands,
+        norm=norm_weight,
+        eps=eps,
+        bias=matrix.bias,
+        exact=matrix.exact,
     )
-
-
-def total(summed: Tensor) -> Tensor:
-    return summed
+    return out
 
 
 def head(hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float) -> Tensor:
-    return product(hidden, norm_weight, *matrix.operands, None, None, eps, scale)
-
-
-def _output(x: Tensor, norm: Tensor | None, tensors: list[Tensor], *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], tensors[0].shape[0]), dtype=torch.float32)
-
-
-@custom_op(_output)
-def product(
-    x: Tensor,
-    norm: Tensor | None,
-    tensors: list[Tensor],
-    format: str,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    eps: float,
-    scale: float,
-) -> Tensor:
-    weight = packed(tensors, format)
-    if len(x) <= SMALL_BATCH:
-        out = _output(x, norm, tensors)
-        launch(_project, x, norm, weight, eps, bias, residual, out, scale)
-        return out
-    x = narrowed(x, norm, eps, weight.dtype)
-    if residual is not None:
-        out = torch.addmm(residual, x, widened(weight).T, out_dtype=torch.float32, alpha=scale)
-    else:
-        out = torch.mm(x, widened(weight).T, out_dtype=torch.float32)
-        out = out if scale == 1 else out.mul_(scale)
-    return out if bias is None else out.add_(bias, alpha=scale)
+    out = hidden.new_empty((hidden.shape[0], matrix.shape[0]), dtype=torch.float32)
+    linear_product(
+        out, hidden, *matrix.operands, norm=norm_weight, eps=eps, scale=scale, exact=matrix.exact
+    )
+    return out
 
 
 @custom_op(returns_nothing, mutates=["out"])
-def product_into(
+def linear_product(
+    out: Tensor,
     x: Tensor,
     tensors: list[Tensor],
     format: str,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    scale: float,
-    out: Tensor,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    peaks: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    exact: bool = False,
+    chunk: int = 0,
+    limbs: bool = False,
 ) -> None:
-    launch(_project, x, None, packed(tensors, format), 0.0, bias, residual, out, scale)
+    """Writes `(norm(x) @ weight.T + bias) * scale + residual` to the first rows of `out`."""
+    weight, source = packed(tensors, format), Source(x, norm, eps, peaks)
+    if uses_matvec(weight, len(x), exact):
+        matvec.launch(_project, source, weight, bias, residual, out, scale)
+    else:
+        end = epilogue(out[: len(x)], bias=bias, residual=residual, scale=scale, limbs=limbs)
+        multiply(source, weight, end, exact=exact, chunk=chunk)
 
 
 @triton.jit
@@ -113,5 +100,5 @@ def _project(
         added = tl.load(residual + offsets, mask=inside)
     if bias is not None:
         added += tl.load(bias + rows).to(tl.float32)[None, :] * scale
-    projected = multiply(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
+    projected = times_inputs(tile, weight, rows, x, norm, eps, K, BATCH, VECTORS, COLUMNS, SLICES)
     tl.store(out + offsets, projected * scale + added, mask=inside)

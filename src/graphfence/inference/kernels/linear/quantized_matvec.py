@@ -1,4 +1,4 @@
-"""What `matvec` does with a narrow matrix."""
+"""The mat-vec of one token with a quantized matrix: see `matvec`."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,6 @@ from graphfence.inference.kernels.linear.codes import (
     as_scales,
     as_zeros,
     lifts,
-    lossless_numbers,
     raw_codes,
 )
 from graphfence.inference.kernels.linear.weights import (
@@ -15,25 +14,22 @@ from graphfence.inference.kernels.linear.weights import (
     load_outliers,
     load_planes,
     load_scales,
-    load_words,
+    missing_from_codes,
     scale_places,
     scaled,
-    scaled_by,
-    tile_scales,
 )
 
 
 @triton.jit
 def first_tile(
-    weight: Operand, rows: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr, HOLDS: tl.constexpr
+    weight: Operand, rows: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     # What the end needs is asked for now: by then nothing else would be in flight.
     by_row = () if weight.GROUP else load_scales(weight, rows)
     outliers = 0
     if weight.CODE == "lossless":
         outliers = load_outliers(weight, rows, 0, triton.next_power_of_2(weight.OUTLIERS))
-    pieces = _load_pieces(weight, rows, 0, K, COLUMNS) if HOLDS else ()
-    return pieces, by_row, outliers
+    return _load_pieces(weight, rows, 0, K, COLUMNS), by_row, outliers
 
 
 @triton.jit
@@ -91,7 +87,7 @@ def times_vector(
         found = tl.load(x + (outliers & 65535)).to(tl.float32)
         if norm is not None:
             found *= tl.load(norm + (outliers & 65535)).to(tl.float32)
-        found *= _missing(outliers, 0, by_row[0])
+        found *= missing_from_codes(outliers, 0, by_row[0])
     for start in range(0, K, COLUMNS):
         words, factors = pieces
         if K > COLUMNS:
@@ -150,63 +146,3 @@ def _load_vector(
         high = _load_vector(x, firsts + PIECE // 2, K, COLUMNS, PIECE // 2)
         loaded = tl.reshape(tl.permute(tl.join(low, high), 0, 1, 3, 2), 1, firsts.shape[1], PIECE)
     return loaded
-
-
-@triton.jit
-def _missing(outliers: tl.tensor, first: int, scales: tl.tensor) -> tl.tensor:
-    """What each outlier, from a row's `first`, adds to the number that its code makes."""
-    places = first + tl.arange(0, outliers.shape[1])[None, :]
-    counted = (places + 1).to(tl.float32) / 128 * scales[:, None]
-    values = (outliers & -65536).to(tl.float32, bitcast=True)
-    return tl.where(outliers == 0, 0.0, values - counted)
-
-
-@triton.jit
-def times_batch(
-    held: tl.tuple,
-    weight: Operand,
-    rows: tl.tensor,
-    vectors: tl.tensor,
-    K: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLICES: tl.constexpr,
-) -> tl.tensor:
-    ROWS: tl.constexpr = rows.shape[0]
-    VECTORS: tl.constexpr = vectors.shape[0]
-    WIDTH: tl.constexpr = COLUMNS // SLICES
-    if SLICES == 1:
-        product = tl.zeros([ROWS, VECTORS], tl.float32)
-        members, offsets = vectors[None, :], tl.arange(0, COLUMNS)[:, None]
-    else:
-        product = tl.zeros([SLICES, ROWS, VECTORS], tl.float32)
-        members = vectors[None, None, :]
-        offsets = tl.arange(0, SLICES)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, :, None]
-    # 16 bits hold these codes' numbers, and a row's scale is a power of two. It can wait.
-    LATE: tl.constexpr = weight.CODE == "lossless"
-    factors = tile_scales(weight, rows, 0, K, COLUMNS)
-    for start in range(0, K, COLUMNS):
-        words, own = load_words(weight, rows, start, K, COLUMNS), factors
-        if weight.GROUP:
-            factors = tile_scales(weight, rows, start + COLUMNS, K, COLUMNS)
-        if LATE:
-            tile = lossless_numbers(words, weight.DTYPE)
-        else:
-            tile = scaled_by(weight, words, own, COLUMNS).to(weight.DTYPE)
-        if SLICES > 1:
-            tile = tl.permute(tl.reshape(tile, [ROWS, SLICES, WIDTH]), [1, 0, 2])
-        columns = start + offsets
-        product = tl.dot(tile, tl.load(members + columns, mask=columns < K, other=0.0), product)
-    if SLICES > 1:
-        product = tl.sum(product, 0)
-    if LATE:
-        scales = held[1][0]
-        product *= scales[:, None]
-        # A row's outliers come first in its room, and most of the room is empty.
-        index, most = 0, tl.max(tl.sum((held[2] != 0).to(tl.int32), 1))
-        while index < most:
-            outliers = load_outliers(weight, rows, index, 4)
-            missing = _missing(outliers, index, scales)[:, None, :]
-            places = vectors[None, :, None] + (outliers & 65535)[:, None, :]
-            product += tl.sum(missing * tl.load(places, missing != 0, other=0.0).to(tl.float32), 2)
-            index += 4
-    return tl.trans(product)

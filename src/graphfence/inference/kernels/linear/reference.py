@@ -12,21 +12,21 @@ from graphfence.distributed.lookup import lookup
 from graphfence.inference.kernels.linear.formats import dequantize, packed
 from graphfence.inference.kernels.linear.linear import Linear
 
-# How many narrow weights are widened at a time. On a CPU they then stay in its cache.
+# How many weights are dequantized at a time. On a CPU they then stay in its cache.
 _ON_CPU, _ON_GPU = 1 << 18, 1 << 25
 
 
 def embed(tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
     if table.format is None:
         return lookup(tokens, table.weight, first).float() * scale
-    return narrow_lookup(tokens, *table.operands, first).float() * scale
+    return quantized_lookup(tokens, *table.operands, first).float() * scale
 
 
 def linear(x: Tensor, matrix: Linear, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
     """`x` times some `rows`, whose `bias` is given."""
     if matrix.format is not None:
         start, stop, _ = rows.indices(matrix.shape[0])
-        return narrow_linear(x, *matrix.operands, bias, start, stop)
+        return quantized_linear(x, *matrix.operands, bias, start, stop)
     weight = matrix.dense(rows)
     outputs, columns = weight.shape
     if not x.is_cpu or x.dtype != torch.float32 or x.numel() != columns:
@@ -44,7 +44,7 @@ def _rows(tokens: Tensor, tensors: list[Tensor], format: str, first: int) -> Ten
 
 
 @custom_op(_rows)
-def narrow_lookup(tokens: Tensor, tensors: list[Tensor], format: str, first: int) -> Tensor:
+def quantized_lookup(tokens: Tensor, tensors: list[Tensor], format: str, first: int) -> Tensor:
     table, local = packed(tensors, format), tokens - first
     held = (local >= 0) & (local < table.shape[0])
     return torch.where(held[:, None], dequantize(table, local * held), 0)
@@ -56,7 +56,7 @@ def _product(x: Tensor, *rest: Any) -> Tensor:
 
 
 @custom_op(_product)
-def narrow_linear(
+def quantized_linear(
     x: Tensor, tensors: list[Tensor], format: str, bias: Tensor | None, start: int, stop: int
 ) -> Tensor:
     weight, out = packed(tensors, format), _product(x, start, stop)

@@ -1,4 +1,4 @@
-"""A tile of a matrix in any of `kernels.formats`, for a Triton kernel."""
+"""A matrix as a kernel's argument, and the general loader, which takes a tile in any format."""
 
 import functools
 from typing import Any, NamedTuple
@@ -79,20 +79,20 @@ def _constants(format: Format, rows: int, native: bool) -> tuple[tl.constexpr, .
     return tuple(map(tl.constexpr, constants))
 
 
-def widened(weight: Packed) -> Tensor:
-    """The whole matrix in the activations' dtype, for cuBLAS. A narrow one's is a passing copy."""
+def dequantized(weight: Packed) -> Tensor:
+    """The whole matrix in the activations' dtype, for cuBLAS. If quantized, a copy is made."""
     if weight.format is None:
         return weight.values
     (rows, columns), out = weight.shape, weight.values.new_empty(weight.shape, dtype=weight.dtype)
     width = min(512, max(ALIGNMENT, triton.next_power_of_2(columns)))
     height = 4096 // width
     grid = (triton.cdiv(rows, height) * triton.cdiv(columns, width),)
-    _widen[grid](operand(weight), out, rows, columns, height, width)
+    _dequantize[grid](operand(weight), out, rows, columns, height, width)
     return out
 
 
 @triton.jit
-def _widen(
+def _dequantize(
     weight: Operand,
     out: tl.tensor,
     N: tl.constexpr,
@@ -252,3 +252,12 @@ def load_outliers(weight: Operand, rows: tl.tensor, first: int, COUNT: tl.conste
     places = first + tl.arange(0, COUNT)[None, :]
     starts = weight.outliers + rows[:, None] * weight.OUTLIERS
     return tl.load(starts + places, mask=places < weight.OUTLIERS, other=0)
+
+
+@triton.jit
+def missing_from_codes(outliers: tl.tensor, first: int, scales: tl.tensor) -> tl.tensor:
+    """What each outlier, from a row's `first`, adds to the number that its code makes."""
+    places = first + tl.arange(0, outliers.shape[1])[None, :]
+    counted = (places + 1).to(tl.float32) / 128 * scales[:, None]
+    values = (outliers & -65536).to(tl.float32, bitcast=True)
+    return tl.where(outliers == 0, 0.0, values - counted)

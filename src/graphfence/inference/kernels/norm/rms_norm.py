@@ -9,13 +9,8 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 
 
-@custom_op(lambda x, norm, _: norm.new_empty(x.shape))
-def rms_norm(x: Tensor, norm: Tensor, eps: float) -> Tensor:
-    return narrowed(x, norm, eps, norm.dtype)
-
-
-def narrowed(x: Tensor, norm: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
-    """`x` as tensor cores take it, normalized if there is a `norm`."""
+def normalized(x: Tensor, norm: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    """`x` in `dtype`, after an RMS norm if there is a `norm` weight."""
     if norm is None and x.dtype == dtype:
         return x
     return _launch(x, norm, None, x.new_empty(x.shape, dtype=dtype), eps)

@@ -69,3 +69,41 @@ def test_a_gpu_has_the_cpu_s_answers_at_every_batch_size(case):
             # By the median, since a router's near tie may fall either way.
             errors = (found - logits).norm(dim=-1) / logits.norm(dim=-1)
             assert errors.median() < 20 * torch.finfo(torch.float16).eps
+
+
+ALL_FP8 = {"weights": "fp8", "activations": "fp8", "kv_cache_dtype": "fp8"}
+
+
+@pytest.mark.parametrize(
+    ("device", "mode", "ranks"),
+    [
+        ("cpu", "eager", 3),
+        pytest.param("cpu", "compile", 2, marks=pytest.mark.slow),
+        pytest.param("cuda", "graph", 3, marks=pytest.mark.gpu),
+        pytest.param("cuda", "reduce-overhead", 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_exact_holds_with_fp8_activations_and_an_fp8_cache(device, mode, ranks):
+    checkpoint = open_checkpoint("random:micro-experts", **ALL_FP8)
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    given = Circumstances(device=device, mode=mode, dtype=dtype)
+    expected = alone(given, checkpoint, REQUESTS)
+    if ranks == 1:
+        assert answers(given, checkpoint, REQUESTS)[0] == expected
+        return
+    for found, _ in on_ranks(answers, given, checkpoint, REQUESTS, ranks=ranks, device=device):
+        assert found == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["random:micro", "random:micro-experts"])
+def test_fp8_on_a_gpu_costs_no_more_accuracy_than_its_definition(model):
+    prompts = [prompt_of(length, length) for length in (1, 50, 200)]
+
+    def logits(**options):
+        with LLM(model, **options) as llm:
+            return torch.cat([llm.logits(prompt) for prompt in prompts])
+
+    unrounded = logits(device="cpu", weights="fp8")
+    defined, found = (logits(device=device, **ALL_FP8) for device in ("cpu", "cuda"))
+    assert relative_error(found, unrounded) < 1.25 * relative_error(defined, unrounded)
