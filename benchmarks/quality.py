@@ -1,9 +1,9 @@
-"""What each `--weights` costs in quality, against transformers in float32.
+"""What quantized weights, activations and caches cost in quality, against transformers in float32.
 
     python benchmarks/quality.py HuggingFaceTB/SmolLM2-360M-Instruct TEXT_FILE [WINDOWS]
 
-The windows have 256 tokens each, and are spread evenly over the text. Activations are float32, so
-only the weights differ.
+The windows have 256 tokens each, and are spread evenly over the text. The dtype is float32, so only
+the quantization differs.
 """
 
 import sys
@@ -16,6 +16,12 @@ from graphfence import LLM
 from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 
 TOKENS = 256
+CHOICES = [
+    *({"weights": weights} for weights in REPACKINGS),
+    {"kv_cache_dtype": "fp8"},
+    {"weights": "fp8", "activations": "fp8"},
+    {"weights": "fp8", "activations": "fp8", "kv_cache_dtype": "fp8"},
+]
 
 
 @torch.no_grad()
@@ -32,14 +38,14 @@ def main(model: str, file: str, count: int = 8) -> None:
         divergence = (expected.exp() * (expected - found)).sum(-1).mean()
         agreement = (found.argmax(-1) == expected.argmax(-1)).float().mean()
         perplexity = (-found[:, :-1].gather(2, windows[:, 1:, None]).mean()).exp()
-        print(f"{name:10}{divergence:10.5f}{agreement:8.1%}{perplexity:12.2f}", flush=True)
+        print(f"{divergence:10.5f}{agreement:8.1%}{perplexity:12.2f}  {name}", flush=True)
 
-    print(f"{windows.numel()} tokens\n{'':10}{'KL, nats':>10}{'top-1':>8}{'perplexity':>12}")
+    print(f"{windows.numel()} tokens\n{'KL, nats':>10}{'top-1':>8}{'perplexity':>12}")
     report("float32", expected)
-    for weights in REPACKINGS:
-        with LLM(model, weights=weights, dtype="float32") as llm:
+    for options in CHOICES:
+        with LLM(model, **options, dtype="float32") as llm:
             logits = torch.stack([llm.logits(window.tolist()).cpu() for window in windows])
-        report(weights, logits.log_softmax(-1))
+        report(str(options), logits.log_softmax(-1))
 
 
 if __name__ == "__main__":

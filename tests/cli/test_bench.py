@@ -10,8 +10,11 @@ from commands import run_in_process
 from transformers import ContinuousBatchingManager
 
 from graphfence import LLM
+from graphfence.bench.contenders import Setup
 from graphfence.bench.hugging_face import generate_continuously, transformers_model
+from graphfence.bench.mixed import _least_seconds
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
+from graphfence.inference.runtime.options import resolve_options
 
 BENCH = ["bench", "random:micro", "--device", "cpu", "--context", "16", "--new-tokens", "8"]
 
@@ -37,6 +40,17 @@ def test_a_mixed_load_counts_its_tokens_beside_transformers(tmp_path, capsys):
     for row in result["results"]:
         assert row["tokens_per_second"] == pytest.approx(35 / row["seconds"])
     assert "the limit is" in capsys.readouterr().out
+
+
+def test_the_limit_counts_the_experts_that_each_step_s_tokens_choose():
+    setup = Setup(open_checkpoint("random:micro-experts"), resolve_options(device="cpu"))
+
+    def bytes_read(counts):
+        return _least_seconds(setup, [1] * len(counts), counts, bandwidth=1, operations=1e30)
+
+    # A second token reads 4 of the 16 experts, of which the first has left three quarters unread.
+    layers, expert = 2, 3 * 96 * 256 * 4
+    assert bytes_read([1, 1]) - bytes_read([1]) == pytest.approx(layers * 3 * expert)
 
 
 def test_ctrl_c_does_not_wait_for_the_rest_of_the_peers_load():

@@ -14,9 +14,14 @@ def read_bandwidth(device: torch.device) -> float:
     vector = matrix[:1].clone()
     readers: list[Callable[[], torch.Tensor]] = [matrix.sum, lambda: vector @ matrix.T]
     if on_gpu:
-        from graphfence.inference.kernels.linear.project import product
+        from graphfence.inference.kernels.linear.project import linear_product
 
-        readers.append(lambda: product(vector, None, [matrix], "", None, None, 0.0, 1.0))
+        def with_our_kernel() -> torch.Tensor:
+            out = vector.new_empty((1, rows), dtype=torch.float32)
+            linear_product(out, vector, [matrix], format="")
+            return out
+
+        readers.append(with_our_kernel)
     passes = 20 if on_gpu else 1
     return matrix.nbytes / min(_seconds(read, passes) for read in readers for _ in range(4))
 
@@ -24,8 +29,15 @@ def read_bandwidth(device: torch.device) -> float:
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Floating-point operations a second, in a large matrix product."""
     size, passes = (8192, 20) if device.type == "cuda" else (1024, 1)
-    matrix = torch.empty((size, size), dtype=dtype, device=device).normal_()
-    return 2 * size**3 / min(_seconds(lambda: matrix @ matrix.T, passes) for _ in range(4))
+    matrix = torch.randn((size, size), device=device).to(dtype)
+    one = torch.ones((), device=device)
+
+    def multiply() -> torch.Tensor:
+        if dtype == torch.float8_e4m3fn:
+            return torch._scaled_mm(matrix, matrix.T, one, one, out_dtype=torch.bfloat16)
+        return matrix @ matrix.T
+
+    return 2 * size**3 / min(_seconds(multiply, passes) for _ in range(4))
 
 
 def _seconds(read: Callable[[], torch.Tensor], passes: int) -> float:

@@ -50,11 +50,11 @@ class Baseline(Runner):
         super().__init__(decoder, self._mode)
         self._static = Reference(partial(_attend, -(-longest // PAGE_TOKENS)))
         self._eager = Reference()
-        narrow = [each for each in decoder.modules() if isinstance(each, Linear) and each.format]
-        for matrix in narrow:
+        quantized = [each for each in decoder.modules() if isinstance(each, Linear) and each.format]
+        for matrix in quantized:
             signed = matrix.packed.values[:, : matrix.shape[1]] ^ 128
             matrix.signed = torch.nn.Parameter(signed.view(torch.int8), requires_grad=False)
-        if narrow:
+        if quantized:
             self._static.linear = self._eager.linear = _int8_linear
 
     def launch(self, plan: Plan) -> Callable[[], Result]:
@@ -70,11 +70,21 @@ def _int8_linear(x: Tensor, matrix: Any, bias: Tensor | None, rows: slice = slic
 
 
 def _attend(
-    pages: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *settings: Any
+    pages: int,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    *,
+    scale: float,
+    window: int,
+    group: int,
+    skipped: int,
+    sinks: Tensor | None,
+    **_: object,
 ) -> Tensor:
-    """Decodes, over a fixed number of pages and behind a mask."""
-    scale, window, group, skipped, *sinks = settings
-    if any(sink is not None for sink in sinks):
+    """Attention of decodes, over a fixed number of pages and behind a mask."""
+    if sinks is not None:
         raise InputError("the inductor peer has no attention sinks: leave it out")
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     table = batch.page_table[batch.slots, :pages]

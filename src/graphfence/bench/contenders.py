@@ -14,6 +14,7 @@ from graphfence.bench.hugging_face import generate_continuously, transformers_mo
 from graphfence.distributed.group import Group
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
+from graphfence.inference.checkpoints.quantized.kv_cache import has_fp8_cache
 from graphfence.inference.checkpoints.weights import Weights, find_weights
 from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
@@ -86,6 +87,8 @@ def _contender(name: str, setup: Setup) -> AbstractContextManager[Generate]:
         raise InputError(f"the {name} peer has static shapes: leave out --requests, or the peer")
     if name in _INDUCTORS and setup.checkpoint.spec.experts is not None:
         raise InputError(f"the {name} peer has no experts: leave it out")
+    if name in _INDUCTORS and has_fp8_cache(setup.checkpoint.spec):
+        raise InputError(f"the {name} peer has no fp8 cache: leave it out")
     if name == "wide":
         stated = setup.checkpoint.quantization
         if stated is None or stated.repack is None:

@@ -1,14 +1,19 @@
 """Times many requests of mixed lengths, from the first prompt to the last token."""
 
 import random
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+import torch
 
 from graphfence.bench.bandwidth import product_rate, read_bandwidth
 from graphfence.bench.contenders import Setup, in_turn, weight_bytes
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import find_weights
+from graphfence.inference.kernels.linear.formats import converts_fp8
 from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.runtime.job import alone
 
@@ -61,7 +66,10 @@ def compare_mixed(setup: Setup, peers: Sequence[str], load: MixedLoad) -> MixedC
         )
     contenders, device = in_turn(setup, peers), alone(setup.options).device
     prompts, counts = load.draw(spec.vocabulary)
-    rates = read_bandwidth(device), product_rate(device, setup.options.torch_dtype)
+    stated = setup.checkpoint.quantization
+    in_fp8 = stated is not None and stated.rounds_inputs and converts_fp8(device)
+    dtype = torch.float8_e4m3fn if in_fp8 else setup.options.torch_dtype
+    rates = read_bandwidth(device), product_rate(device, dtype)
     least = _least_seconds(setup, list(map(len, prompts)), counts, *rates)
     results = []
     for name, generate in contenders:
@@ -81,6 +89,7 @@ def _least_seconds(
     """A lower bound on the time: reading the KV cache, prefilling, and decoding.
 
     Decoding multiplies each new token, and reads the weights for each step of the longest output.
+    Of the experts, a step reads those that its tokens would choose at random.
     """
     spec, dtype = setup.checkpoint.spec, setup.options.torch_dtype
     shard = spec.shards(setup.ranks * setup.shard_of)[0]
@@ -90,6 +99,15 @@ def _least_seconds(
         for prompt, count in zip(prompts, counts, strict=True)
     )
     prefill = 2 * (weights - head) * sum(prompts) / operations
-    read = weight_bytes(setup, find_weights(setup.checkpoint), 1)
-    decode = max(2 * sum(counts) * weights / operations, max(counts) * read / bandwidth)
+    found = find_weights(setup.checkpoint)
+    single = weight_bytes(setup, found, 1)
+    read = float(max(counts) * single)
+    if (experts := spec.experts) is not None:
+        # Each further token of a step leaves this share of the remaining experts unread.
+        unread = 1 - experts.chosen / experts.count
+        remaining = weight_bytes(setup, found, sys.maxsize) - single
+        ordered = np.sort(counts)
+        running = len(counts) - np.searchsorted(ordered, np.arange(max(counts)), side="right")
+        read += remaining * float((1 - unread ** (running - 1)).sum())
+    decode = max(2 * sum(counts) * weights / operations, read / bandwidth)
     return cache / bandwidth + prefill + decode

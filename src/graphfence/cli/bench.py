@@ -60,7 +60,9 @@ def bench(
     if against is None:
         narrow = checkpoint.quantization
         inductor = "inductor-int8" if narrow else "inductor"
-        static = requests is None and checkpoint.spec.experts is None
+        static = (
+            requests is None and checkpoint.spec.experts is None and flags.kv_cache_dtype == "auto"
+        )
         applies = {inductor: static, "transformers": shard_of == 1}
         if narrow and narrow.layout and checkpoint.files:
             applies["transformers"] = False

@@ -57,7 +57,7 @@ def qkv(
 
 
 def _output(hidden: Tensor, tensors: list[Tensor], format: str, keys: Tensor, *_: object) -> Tensor:
-    weight, (_, kv_heads, _, width) = packed(tensors, format), keys.shape
+    weight, kv_heads, width = packed(tensors, format), keys.shape[1], keys.shape[3]
     heads = weight.shape[0] // width - 2 * kv_heads
     return hidden.new_empty((hidden.shape[0], heads, width), dtype=weight.dtype)
 

@@ -65,7 +65,7 @@ def head_squares(projected: Tensor, fields: list[int]) -> Tensor:
 
 
 def _queries(projected: Tensor, keys: Tensor, query_norm: Tensor, *_: object) -> Tensor:
-    _, kv_heads, _, width = keys.shape
+    kv_heads, width = keys.shape[1], keys.shape[3]
     heads = projected.shape[1] // width - 2 * kv_heads
     return query_norm.new_empty((projected.shape[0], heads, width))
 

@@ -1,7 +1,7 @@
 """Loading, start-up, decode and prefill with each `--weights`, beside 16 bits.
 
-    python benchmarks/narrow.py random:8b
-    python benchmarks/narrow.py random:70b int4
+    python benchmarks/quantized.py random:8b
+    python benchmarks/quantized.py random:70b int4
 
 Each format has a fresh process and an empty Triton cache. Times are medians of 3 calls after one
 more, from fresh prompts. A step is a call for 128 tokens less a call for one, over 127. The peak is
@@ -27,7 +27,7 @@ from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 from graphfence.inference.checkpoints.weights import find_weights
 
-WIDE, CONTEXT, NEW_TOKENS = "bfloat16", 128, 128
+PLAIN, CONTEXT, NEW_TOKENS = "bfloat16", 128, 128
 
 
 def resident(field: str) -> int:
@@ -35,7 +35,7 @@ def resident(field: str) -> int:
 
 
 def measure(model: str, name: str) -> dict[str, float]:
-    weights, draw = None if name == WIDE else name, random.Random(0)
+    weights, draw = None if name == PLAIN else name, random.Random(0)
     found = find_weights(open_checkpoint(model, weights=weights))
     spec, on_gpu = found.spec, torch.cuda.is_available()
     held = found.bytes_held(spec.shards(1)[0], torch.bfloat16)
@@ -53,7 +53,7 @@ def measure(model: str, name: str) -> dict[str, float]:
         return (median(batch, CONTEXT, NEW_TOKENS) - median(batch, CONTEXT, 1)) / (NEW_TOKENS - 1)
 
     before, began = resident("VmRSS"), time.perf_counter()
-    with LLM(model, weights=weights, dtype=WIDE) as llm:
+    with LLM(model, weights=weights, dtype=PLAIN) as llm:
         peak = torch.cuda.max_memory_reserved() if on_gpu else resident("VmHWM") - before
         if on_gpu:
             torch.cuda.synchronize()
@@ -70,7 +70,7 @@ def measure(model: str, name: str) -> dict[str, float]:
 
 
 def main(model: str, *names: str) -> None:
-    for name in names or (WIDE, *REPACKINGS):
+    for name in names or (PLAIN, *REPACKINGS):
         with TemporaryDirectory() as cache:
             os.environ["TRITON_CACHE_DIR"] = cache
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
