@@ -11,10 +11,14 @@ import builtins
 import ctypes
 import gc
 import inspect
+import operator
 import queue
 import sys
+from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
+from itertools import chain, compress, repeat
 from types import FrameType
 from typing import Any
 
@@ -84,3 +88,21 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return variables
+
+
+def tracked_objects() -> list[Any]:
+    """`gc.get_objects()` without its tuples, so that it is safe to hold while other threads run.
+
+    CPython builds a tuple from an iterator by resizing it, which raises a `SystemError` if anyone
+    else refers to it. All three steps below run in C, so no other thread runs between them.
+    """
+    everything: list[Any] = []
+    kept: list[Any] = []
+    is_kept = map(operator.is_not, map(type, everything), repeat(tuple))
+    steps = (
+        partial(everything.extend, chain.from_iterable(map(operator.call, [gc.get_objects]))),
+        partial(kept.extend, compress(everything, is_kept)),
+        everything.clear,
+    )
+    deque(map(operator.call, steps), maxlen=0)
+    return kept

@@ -18,7 +18,7 @@ import torch
 
 from graphfence.checker.analysis.events import Allocation
 from graphfence.checker.tracing.tensors import allocation_of, has_bytes
-from graphfence.compat.cpython import local_variables
+from graphfence.compat.cpython import local_variables, tracked_objects
 from graphfence.compat.dispatch import with_python_owner
 
 
@@ -45,7 +45,7 @@ def _candidates(
 ) -> dict[int, tuple[weakref.ref[torch.Tensor], Allocation]]:
     """The tensors in these allocations whose counts suggest a Python owner, by their ids."""
     # Filtered by type, because isinstance would wake every lazy proxy in the process.
-    kinds, objects = {torch.Tensor, torch.nn.Parameter}, gc.get_objects()
+    kinds, objects = {torch.Tensor, torch.nn.Parameter}, tracked_objects()
     tensors = list(compress(objects, map(kinds.__contains__, map(type, objects))))
     del objects
     return {
@@ -58,12 +58,12 @@ def _candidates(
 def _referenced(identities: set[int]) -> set[int]:
     """Returns the ids of those objects that a variable or another object refers to.
 
-    The collector does not list running frames, or objects that `gc.freeze` has hidden, so the
+    `tracked_objects` lacks tuples, running frames and whatever `gc.freeze` has hidden, so the
     search starts from the frames and the modules as well, and follows references from there.
     """
     missing = set(identities)
     if missing:
-        frontier = gc.get_objects()
+        frontier = tracked_objects()
         frontier += (sys.modules, *_scopes())
         visited = dict(zip(map(id, frontier), frontier, strict=True))
         while missing and frontier:

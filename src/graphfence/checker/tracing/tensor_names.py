@@ -3,7 +3,6 @@
 This searches the heap, so it is done only for a finding, and costs a clean run nothing.
 """
 
-import gc
 import weakref
 from collections.abc import Iterator
 from itertools import chain, compress
@@ -13,6 +12,7 @@ from torch import nn
 
 from graphfence.checker.analysis.findings import Buffer
 from graphfence.checker.tracing.tensors import CUDA, has_bytes, is_plain
+from graphfence.compat.cpython import tracked_objects
 from graphfence.compat.dispatch import storage_id
 
 # After this many findings the heap is searched only each time that their number has doubled.
@@ -50,7 +50,7 @@ def all_modules() -> list[nn.Module]:
         classes |= new
         new = set(chain.from_iterable(map(type.__subclasses__, new))) - classes
     # By type alone: isinstance would wake every lazy proxy in the process.
-    objects = gc.get_objects()
+    objects = tracked_objects()
     return list(compress(objects, map(classes.__contains__, map(type, objects))))
 
 
