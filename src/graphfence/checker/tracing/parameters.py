@@ -117,6 +117,9 @@ def _marked(tensor: Any, known: Parameter, index: int) -> Parameter:
     name, marks = known.name.lower(), vars(tensor)
     if _is_dtensor(tensor):
         mesh = tensor.device_mesh
+        sizes = zip(mesh.shape, tensor.placements, strict=True)
+        if not any(size > 1 and placement.is_replicate() for size, placement in sizes):
+            return known._replace(is_split=True)
         dimensions = zip(mesh.get_coordinate() or (), tensor.placements, strict=False)
         part = [None if placement.is_replicate() else at for at, placement in dimensions]
         declared = f"{index} {known.name}, part {part} on {mesh.mesh.tolist()}"
