@@ -1,6 +1,7 @@
 """Every program in tests/cases gets the verdict that its fault calls for."""
 
 import pytest
+import torch
 from checker.runs.judging import CASES, HASTY, assert_case_judged, run_case
 from rank_pool import on_ranks
 
@@ -74,6 +75,8 @@ def cases():
 
 @pytest.mark.parametrize(("path", "ranks"), list(cases()))
 def test_a_case_is_judged_right(path, ranks):
+    if path.stem == "jit_wait_ok" and not hasattr(torch.jit, "wait"):
+        pytest.skip("this PyTorch has no torch.jit.wait")
     assert_case_judged(judged(path, ranks), path, rules_of(path))
 
 
