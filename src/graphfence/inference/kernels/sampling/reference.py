@@ -33,9 +33,9 @@ def adjust(
 def _may_penalize(settings: Tensor) -> bool:
     """Penalties can cost a CPU more than a small model's step, and most masked steps have none.
 
-    Only an eager CPU can look at the settings for free.
+    Only an eager CPU can look at the settings for free, and a dry run's fake tensors have none.
     """
-    if settings.device.type != "cpu" or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not settings.is_cpu or type(settings) is not Tensor:
         return True
     has_count_penalty = (settings[ops.PRESENCE] != 0) | (settings[ops.FREQUENCY] != 0)
     return bool((has_count_penalty | (settings[ops.REPETITION] != 1)).any())
