@@ -67,6 +67,7 @@ def make_narrow(decoder, kind):
 
 def compile_only(self, *args, warmup, **options):
     kernel = run(self, *args, warmup=True, **options)
+    assert "enable_fp_fusion" in options, kernel.name
     # A launch takes each argument as its annotation says, and the interpreter does not.
     for name, value in (dict(zip(self.arg_names, args, strict=False)) | options).items():
         assert value is not None or kernel.src.signature.get(name, "constexpr") == "constexpr", name

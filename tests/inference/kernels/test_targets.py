@@ -63,6 +63,6 @@ def test_an_amd_card_is_sent_nothing_of_nvidia_s_launch(capability, monkeypatch)
 
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
     uncached, card = launch_options.__wrapped__, torch.device("cuda", 0)
-    assert uncached(card) == {"PDL": True, "launch_pdl": True}
+    assert uncached(card) == {"PDL": True, "launch_pdl": True, "enable_fp_fusion": True}
     monkeypatch.setattr("torch.version.hip", "7.0")
-    assert uncached(card) == {"PDL": False}
+    assert uncached(card) == {"PDL": False, "enable_fp_fusion": True}

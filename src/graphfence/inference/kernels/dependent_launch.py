@@ -1,4 +1,4 @@
-"""Programmatic dependent launch, and its absence before SM90 and on AMD's cards."""
+"""How kernels are launched: as programmatic dependent launches on NVIDIA's SM90 and later."""
 
 import functools
 
@@ -7,12 +7,20 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+# Triton's default for this is changing, so every launch states it.
+FUSED = {"enable_fp_fusion": True}
+
 
 @functools.cache
-def launch_options(device: torch.device) -> dict[str, bool]:
-    """The keywords of a launch: Triton's own, and the `PDL` constant of our kernels."""
-    # Triton's ROCm back end refuses the keyword, even where it is false.
-    return {"PDL": True, "launch_pdl": True} if launches_early(device) else {"PDL": False}
+def launch_options(device: torch.device, fused: bool = True) -> dict[str, bool]:
+    """The keywords of a launch: Triton's own, and the `PDL` constant of our kernels.
+
+    A fused multiply-add rounds once, and where the compiler fuses depends on the code around it.
+    So a kernel whose bits must not depend on its tile is launched with `fused=False`.
+    """
+    # Triton's ROCm back end refuses `launch_pdl`, even where it is false.
+    early = {"PDL": True, "launch_pdl": True} if launches_early(device) else {"PDL": False}
+    return early | {"enable_fp_fusion": fused}
 
 
 def register_limit(most: int | None) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Sums that come out the same in any order, and what keeps a kernel's bits free of its tile.
+"""Sums that come out the same in any order.
 
 A term is rounded to a multiple of 2 ** -23. A float64 holds the sum of `MAX_TUNED_TERMS` of those
 with no rounding, if none is past 2 ** 21. One that is makes the sum NaN, on whichever rank it is.
@@ -9,8 +9,6 @@ import triton.language as tl
 
 from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
 
-# A fused multiply-add rounds once, and where the compiler fuses follows the code around it.
-UNFUSED = {"enable_fp_fusion": False}
 _LIMIT = tl.constexpr(2.0 ** (53 - 23) / MAX_TUNED_TERMS)
 
 

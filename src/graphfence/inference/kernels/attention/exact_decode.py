@@ -28,7 +28,6 @@ from graphfence.inference.kernels.attention.splits import (
     normalized,
 )
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.fixed_point import UNFUSED
 
 # For each KV head: the programs that a few decodes share, and the segments that those can store.
 _PROGRAMS, _STORED = 32, 1024
@@ -51,8 +50,7 @@ def attend_exactly(common: AttentionArguments, layout: Tensor, arrivals: Tensor)
         STORED=_STORED,
         num_warps=4,
         num_stages=5 if common.WIDTH <= 128 else 1,
-        **UNFUSED,
-        **launch_options(common.keys.device),
+        **launch_options(common.keys.device, fused=False),
     )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.attention.pages import cache_row
-from graphfence.inference.kernels.dependent_launch import launch_options, release_next
+from graphfence.inference.kernels.dependent_launch import FUSED, launch_options, release_next
 
 # It covers the longest `first_pages`.
 _BLOCK = 256
@@ -32,6 +32,7 @@ def locate(
         *(tokens, positions, slots, last_tokens, last_positions, page_table, first_pages, *outputs),
         *(len(tokens), len(first_pages), page_table.stride(0), _BLOCK),
         PDL=launch_options(tokens.device)["PDL"],
+        **FUSED,
     )
     return outputs
 

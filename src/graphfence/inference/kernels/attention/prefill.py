@@ -25,7 +25,6 @@ from graphfence.inference.kernels.attention.segments import (
 )
 from graphfence.inference.kernels.attention.splits import load_sinks, normalized
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.fixed_point import UNFUSED
 from graphfence.inference.kernels.ops import QUERY_BLOCK_TOKENS
 
 # Each prompt ends in a partial block. With more prompts than this, programs take a second block.
@@ -38,7 +37,7 @@ def attend_prefill(common: AttentionArguments, layout: Tensor, exact: bool) -> N
     size = 0 if exact else tokens
     tile = tiles.prefill_attention(size, common.WIDTH, keys.dtype, queries.dtype, keys.device)
     if exact:
-        tile |= {"TOKENS": TILE_TOKENS, **UNFUSED}
+        tile["TOKENS"] = TILE_TOKENS
     parts = QUERY_BLOCK_TOKENS // tile["QUERIES"]
     blocks = triton.cdiv(tokens, QUERY_BLOCK_TOKENS) + _SPARE_BLOCKS
     _attend_prefill[(common.HEADS, blocks * parts)](
@@ -48,7 +47,7 @@ def attend_prefill(common: AttentionArguments, layout: Tensor, exact: bool) -> N
         PARTS=parts,
         EXACT=exact,
         **tile,
-        **launch_options(keys.device),
+        **launch_options(keys.device, fused=not exact),
     )
 
 

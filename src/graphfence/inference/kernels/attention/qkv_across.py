@@ -7,7 +7,6 @@ from torch import Tensor
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.attention.rotate_and_cache import destinations, rotate_and_cache
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.fixed_point import UNFUSED
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import product
 from graphfence.inference.kernels.ops import UNSCALED, Batch, CacheScales, HeadTable
@@ -59,7 +58,11 @@ def _squares(projected: Tensor, fields: list[int]) -> Tensor:
 def head_squares(projected: Tensor, fields: list[int]) -> Tensor:
     out = _squares(projected, fields)
     _head_squares[(len(out), triton.cdiv(out.shape[1], _BLOCK_HEADS))](
-        projected.contiguous(), out, *fields, _BLOCK_HEADS, **UNFUSED, **launch_options(out.device)
+        projected.contiguous(),
+        out,
+        *fields,
+        _BLOCK_HEADS,
+        **launch_options(out.device, fused=False),
     )
     return out
 

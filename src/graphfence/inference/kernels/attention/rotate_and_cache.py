@@ -8,7 +8,6 @@ from torch import Tensor
 
 from graphfence.inference.kernels.attention.pages import cache_offset
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.fixed_point import UNFUSED
 from graphfence.inference.kernels.linear.formats import FP8_MAX
 from graphfence.inference.kernels.linear.inputs import round_to_fp8
 
@@ -66,8 +65,7 @@ def rotate_and_cache(
         TABLE=0 if squares is None else squares.shape[1],
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK=triton.next_power_of_2(width // 2),
-        **UNFUSED,
-        **launch_options(projected.device),
+        **launch_options(projected.device, fused=False),
     )
 
 

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.inference.kernels.attention.pages import cache_row
+from graphfence.inference.kernels.dependent_launch import FUSED
 from graphfence.inference.kernels.drafting.ops import MATCHED_TOKENS
 from graphfence.inference.kernels.ops import SETTINGS, SMALL_BATCH
 
@@ -35,6 +36,7 @@ def look_up(
             drafts,
         ),
         num_warps=16,
+        **FUSED,
     )
 
 
@@ -54,6 +56,7 @@ def lay_out(
         *(len(sequence_slots), 0 if newest is None else newest.stride(0), page_table.stride(0)),
         *(offset, count, spare, len(batch[0])),
         num_warps=2,
+        **FUSED,
     )
 
 
@@ -67,7 +70,15 @@ def accept(
     dropped: int,
 ) -> None:
     _accept[(len(sequence_slots),)](
-        sequence_slots, tokens, chosen, last_tokens, last_positions, width, dropped, num_warps=1
+        sequence_slots,
+        tokens,
+        chosen,
+        last_tokens,
+        last_positions,
+        width,
+        dropped,
+        num_warps=1,
+        **FUSED,
     )
 
 

@@ -11,7 +11,7 @@ from graphfence.compat.custom_op import custom_op, returns_nothing
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.experts import batch_one
 from graphfence.inference.kernels.experts.route import group
-from graphfence.inference.kernels.fixed_point import UNFUSED, fixed
+from graphfence.inference.kernels.fixed_point import fixed
 from graphfence.inference.kernels.linear.epilogue import Epilogue, epilogue, store_result
 from graphfence.inference.kernels.linear.formats import packed
 from graphfence.inference.kernels.linear.inputs import Source
@@ -111,8 +111,7 @@ def summed_experts(
         CHOSEN=chosen,
         N=width,
         BLOCK=_BLOCK,
-        **UNFUSED,
-        **launch_options(out.device),
+        **launch_options(out.device, fused=False),
     )
 
 

@@ -16,7 +16,6 @@ from graphfence.inference.kernels.dependent_launch import (
     register_limit,
     release_next,
 )
-from graphfence.inference.kernels.fixed_point import UNFUSED
 from graphfence.inference.kernels.linear.accumulate import (
     fixed_point_product,
     float_product,
@@ -77,8 +76,7 @@ def gemm(
         num_warps=tile.warps,
         num_stages=tile.stages,
         **register_limit(tile.registers),
-        **(UNFUSED if exact else {}),
-        **launch_options(weight.device),
+        **launch_options(weight.device, fused=not exact),
     )
     if splits > 1:
         finish(own_end.out, end)

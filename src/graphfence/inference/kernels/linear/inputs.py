@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.fixed_point import UNFUSED
 from graphfence.inference.kernels.linear.formats import BITS, FP8_MAX, MIN_INPUT_SCALE, Packed
 from graphfence.inference.kernels.linear.shuffled import shuffle_inputs
 from graphfence.inference.kernels.norm.rms_norm import normalized
@@ -98,8 +97,7 @@ def prepare_inputs(
         RUN=run,
         LOSSLESS=format.code == "lossless",
         num_warps=min(16, max(1, block // 512)),
-        **UNFUSED,
-        **launch_options(x.device),
+        **launch_options(x.device, fused=False),
     )
     return Inputs(
         data,

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphfence.inference.kernels.dependent_launch import FUSED
 from graphfence.inference.kernels.linear.codes import as_scales, as_zeros, lifts, raw_codes
 from graphfence.inference.kernels.linear.formats import (
     ALIGNMENT,
@@ -87,7 +88,7 @@ def dequantized(weight: Packed) -> Tensor:
     width = min(512, max(ALIGNMENT, triton.next_power_of_2(columns)))
     height = 4096 // width
     grid = (triton.cdiv(rows, height) * triton.cdiv(columns, width),)
-    _dequantize[grid](operand(weight), out, rows, columns, height, width)
+    _dequantize[grid](operand(weight), out, rows, columns, height, width, **FUSED)
     return out
 
 

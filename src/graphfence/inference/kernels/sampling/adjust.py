@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.dependent_launch import FUSED
 from graphfence.inference.kernels.sampling.settings import (
     ADJUSTS,
     FREQUENCY,
@@ -34,6 +35,7 @@ def adjust(
     _adjust[(triton.cdiv(vocabulary, _BLOCK), rows)](
         *(logits.contiguous(), slots, settings, counts, bias, allowed, out),
         *(first, vocabulary, allowed.shape[1], _BLOCK),
+        **FUSED,
     )
     return out
 
