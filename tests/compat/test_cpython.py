@@ -1,6 +1,7 @@
 """A search of the heap must not disturb the threads that run beside it."""
 
 import gc
+import weakref
 
 import pytest
 
@@ -27,3 +28,15 @@ def test_a_search_of_the_heap_holds_no_tuple_that_is_being_built():
 def test_cpython_s_own_search_still_does():
     with pytest.raises(SystemError):
         tuple_built_during(gc.get_objects)
+
+
+def test_a_search_of_the_heap_keeps_nothing_alive_once_its_result_is_dropped():
+    item = set()
+    alive = weakref.ref(item)
+    gc.disable()
+    try:
+        assert any(each is alive() for each in tracked_objects())
+        del item
+        assert alive() is None
+    finally:
+        gc.enable()

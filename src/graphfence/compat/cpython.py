@@ -14,8 +14,7 @@ import inspect
 import operator
 import queue
 import sys
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, compress, repeat
@@ -97,12 +96,13 @@ def tracked_objects() -> list[Any]:
     else refers to it. All three steps below run in C, so no other thread runs between them.
     """
     everything: list[Any] = []
-    kept: list[Any] = []
     is_kept = map(operator.is_not, map(type, everything), repeat(tuple))
-    steps = (
+    steps: tuple[Callable[[], Any], ...] = (
         partial(everything.extend, chain.from_iterable(map(operator.call, [gc.get_objects]))),
-        partial(kept.extend, compress(everything, is_kept)),
+        partial(list, compress(everything, is_kept)),
         everything.clear,
     )
-    deque(map(operator.call, steps), maxlen=0)
+    # The result is made after the snapshot. If it contained itself, the cycle would keep every
+    # tensor of the program alive until the next collection.
+    _, kept, _ = map(operator.call, steps)
     return kept
