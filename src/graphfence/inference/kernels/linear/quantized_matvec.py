@@ -104,7 +104,7 @@ def times_vector(
         else:
             lifted = vector * lifts(weight.CODE, PIECE)[None, None, :]
             codes = tl.reshape(raw_codes(weight.CODE, words), [ROWS, PIECES, PIECE])
-            partial, total = tl.sum(codes * lifted, 2), tl.sum(vector, 2)
+            partial, total = _chain(codes, lifted, None), tl.sum(vector, 2)
             if weight.GROUP:
                 sums += _scale(weight, partial, total, factors)
             else:
@@ -118,6 +118,28 @@ def times_vector(
     if norm is not None:
         product *= tl.rsqrt(tl.sum(squares, 1) / K + eps)
     return product[None, :]
+
+
+@triton.jit
+def _chain(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + tl.sum(a * b, 2)` as one chain of multiply-adds.
+
+    From Triton 3.9 `tl.sum` adds in a tree, which takes more instructions and spills registers.
+    """
+    if a.shape[2] == 1:
+        x, y = tl.reshape(a, a.shape[0], a.shape[1]), tl.reshape(b, 1, b.shape[1])
+        result = x * y if total is None else tl.fma(x, y, total)
+    else:
+        first_a, second_a = _halves(a)
+        first_b, second_b = _halves(b)
+        result = _chain(second_a, second_b, _chain(first_a, first_b, total))
+    return result
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    halves = tl.reshape(x, x.shape[0], x.shape[1], 2, x.shape[2] // 2)
+    return tl.split(tl.permute(halves, 0, 1, 3, 2))
 
 
 @triton.jit
