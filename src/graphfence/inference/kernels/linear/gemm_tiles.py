@@ -1,6 +1,8 @@
 """The GEMM's tile sizes: the fastest found on Hopper. `benchmarks/tune_tiles.py` searches them.
 
 A tile of few rows reads the activations many times, and from about 64 tokens L2 bounds the speed.
+Time a small batch inside a step: programs that start early crowd onto the multiprocessors that are
+free first, so a few large programs that use little shared memory end up unevenly spread.
 Under `--exact`, no choice here changes a result.
 """
 
@@ -35,12 +37,17 @@ _OUT, _EARLY = (4096, 4096), (512, 0)
 DENSE = {
     "4 bits": {
         8: {_QKV: T(64, 256, 8, 4, 3, 1056), _GATE_UP: T(32, 256, 8, 2, 4, 1056, _EARLY)},
+        16: {_QKV: T(64, 256, 16, 4, 3, 528)},
         32: {_QKV: T(64, 256, 32, 4, 3, 528), _GATE_UP: T(128, 256, 32, 4, 3, 264)},
         64: {_QKV: T(128, 128, 64, 4, 4, 264), _DOWN: T(64, 256, 64, 4, 3, 132)},
         inf: {_QKV: T(128, 128, 128, 4, 3, 132), _GATE_UP: T(256, 128, 128, 8, 4, 132)},
     },
     "8 bits": {
-        8: {_QKV: T(64, 256, 8, 4, 3, 528, _EARLY), _GATE_UP: T(128, 128, 8, 4, 4, 264)},
+        8: {
+            _QKV: T(64, 128, 8, 4, 5, 528, _EARLY),
+            _GATE_UP: T(64, 256, 8, 4, 2, 1056, _EARLY),
+            _DOWN: T(64, 256, 8, 4, 3, 528, _EARLY),
+        },
         32: {_QKV: T(64, 256, 32, 4, 3, 264, _EARLY), _GATE_UP: T(128, 256, 32, 4, 3, 264)},
         64: {_QKV: T(64, 128, 64, 4, 4, 264, _EARLY), _GATE_UP: T(128, 128, 64, 4, 4, 264)},
         inf: {_QKV: T(128, 64, 128, 8, 4, 264, registers=128)},
@@ -50,7 +57,7 @@ DENSE = {
         inf: {_QKV: T(64, 256, 64, 4, 3, 132), _GATE_UP: T(128, 128, 64, 4, 3, 264, _EARLY)},
     },
     "fp8": {
-        32: {_QKV: T(64, 256, 32, 4, 4, 264, _EARLY), _GATE_UP: T(128, 128, 32, 4, 4, 264)},
+        32: {_QKV: T(64, 256, 32, 4, 4, 264, _EARLY)},
         64: {_QKV: T(64, 128, 64, 4, 5, 264, _EARLY), _GATE_UP: T(128, 128, 64, 8, 4, 264)},
         inf: {_QKV: T(64, 128, 128, 4, 4, 264)},
     },
