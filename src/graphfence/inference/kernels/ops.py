@@ -55,7 +55,7 @@ class Activation(NamedTuple):
 
     | `kind` | Result |
     |---|---|
-    | `silu`, `gelu` | That function of the gate, times up. GELU is the one with tanh |
+    | `silu`, `gelu`, `sigmoid` | That function of the gate, times up. GELU is the one with tanh |
     | `clamped` | `g * sigmoid(alpha * g) * (u + 1)`, with `g` and `abs(u)` cut at `limit` |
     """
 
@@ -64,7 +64,7 @@ class Activation(NamedTuple):
     limit: float = 0.0
 
 
-SILU, GELU = Activation("silu"), Activation("gelu")
+SILU, GELU, SIGMOID = Activation("silu"), Activation("gelu"), Activation("sigmoid")
 
 
 class CacheScales(NamedTuple):
@@ -204,6 +204,17 @@ class Ops(Protocol):
         activation: Activation = SILU,
     ) -> Tensor:
         """The `activation` of the matrix's two halves."""
+
+    def gate(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Linear,
+        eps: float,
+        activation: Activation,
+        up: Tensor,
+    ) -> Tensor:
+        """`gate_up` for a matrix that holds only the gate. `up` is [tokens, the matrix's rows]."""
 
     def project(
         self,

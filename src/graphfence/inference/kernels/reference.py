@@ -75,6 +75,8 @@ class Reference:
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         if activation.kind == "silu":
             return F.silu(gate) * up
+        if activation.kind == "sigmoid":
+            return torch.sigmoid(gate) * up
         if activation.kind == "gelu":
             return F.gelu(gate, approximate="tanh") * up
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
@@ -176,6 +178,17 @@ class Reference:
     ) -> Tensor:
         gate, up = self._projected(hidden, norm_weight, matrix, eps).chunk(2, dim=-1)
         return self.activate(gate, up, activation)
+
+    def gate(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Linear,
+        eps: float,
+        activation: Activation,
+        up: Tensor,
+    ) -> Tensor:
+        return self.activate(self._projected(hidden, norm_weight, matrix, eps), up, activation)
 
     def project(
         self,

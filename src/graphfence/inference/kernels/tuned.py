@@ -22,6 +22,7 @@ from graphfence.inference.kernels.experts.tuned import (
     summed_experts,
 )
 from graphfence.inference.kernels.linear.embed import embed
+from graphfence.inference.kernels.linear.gate import gate
 from graphfence.inference.kernels.linear.gate_up import gate_up
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import head, linear_product
@@ -41,6 +42,7 @@ __all__ = [
     "embed",
     "expert_linear",
     "experts_gate_up",
+    "gate",
     "gate_up",
     "head",
     "locate",

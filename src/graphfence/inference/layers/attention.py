@@ -9,10 +9,17 @@ from torch import Tensor, nn
 
 from graphfence.inference.kernels.attention.scale_queries import scale_queries
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import UNSCALED, Batch, CacheScales, HeadTable
+from graphfence.inference.kernels.ops import SIGMOID, UNSCALED, Batch, CacheScales, HeadTable
 from graphfence.inference.layers.base import Mixer, PositionTable, State, StateSpec, SublayerModule
 from graphfence.inference.layers.linear import RankContext
-from graphfence.inference.layers.parameters import Features, Parameters, linear, replicated, vector
+from graphfence.inference.layers.parameters import (
+    Features,
+    Parameters,
+    ParameterSpec,
+    linear,
+    replicated,
+    vector,
+)
 from graphfence.inference.layers.rope import Rope
 from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
 
@@ -46,6 +53,9 @@ class Attention(Mixer):
     qk_norm: Literal["per_head", "across_heads"] | None = None
     # Whether each head has a learned score that takes part in its softmax.
     sinks: bool = False
+    # Whether the query projection holds, for each head, its query and then a gate of the same
+    # size. The head's output is multiplied by the sigmoid of that gate.
+    output_gate: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     # With these scales, keys and values are cached in fp8.
@@ -68,14 +78,24 @@ class Attention(Mixer):
         query_heads, kv_heads = self.heads_of(shard)
         queries = self._features(self.heads, query_heads)
         kvs, hidden = self._features(self.kv_heads, kv_heads), replicated(self.hidden_size)
-        rotated = [Features(total, self.rope.row_order(rows)) for total, [rows] in (queries, kvs)]
+        query_rows, gate_rows = self._query_rows(query_heads)
+        rotated = [
+            Features(total, [part for rows in held for part in self.rope.row_order(rows)])
+            for total, held in (query_rows, kvs)
+        ]
         query_norm = key_norm = None
         if self.qk_norm == "per_head":
-            query_norm = self.norms.weight("self_attn.q_norm", self.head_dim)
-            key_norm = self.norms.weight("self_attn.k_norm", self.head_dim)
+            query_norm = self._norm("q_norm", replicated(self.head_dim))
+            key_norm = self._norm("k_norm", replicated(self.head_dim))
         elif self.qk_norm == "across_heads":
-            query_norm = vector("self_attn.q_norm.weight", queries, self.norms.offset)
-            key_norm = vector("self_attn.k_norm.weight", kvs, self.norms.offset)
+            query_norm, key_norm = self._norm("q_norm", queries), self._norm("k_norm", kvs)
+        gate: Parameters = {"gate": None}
+        if self.output_gate:
+            # `linear` finds rows within a fused module by the sizes of all its projections.
+            outputs = [gate_rows, *[Features(kvs.total, [])] * 2]
+            gate = linear(
+                "gate", modules=self.qkv_modules, outputs=outputs, inputs=hidden, bias=self.qkv_bias
+            )
         sinks = vector("self_attn.sinks", Features(self.heads, [query_heads]))
         return {
             "query_norm": query_norm,
@@ -88,6 +108,7 @@ class Attention(Mixer):
                 inputs=hidden,
                 bias=self.qkv_bias,
             ),
+            **gate,
             **linear(
                 "out",
                 modules=["self_attn.o_proj"],
@@ -119,9 +140,27 @@ class Attention(Mixer):
         size = self.head_dim
         return Features(count * size, [range(held.start * size, held.stop * size)])
 
+    def _query_rows(self, held: range) -> tuple[Features, Features]:
+        """The query projection's rows for the queries of the `held` heads, and for their gates."""
+        size, total = self.head_dim, self.heads * self.head_dim
+        if not self.output_gate:
+            return self._features(self.heads, held), Features(total, [])
+        starts = [2 * size * head for head in held]
+        return (
+            Features(2 * total, [range(start, start + size) for start in starts]),
+            Features(2 * total, [range(start + size, start + 2 * size) for start in starts]),
+        )
+
+    def _norm(self, module: str, features: Features) -> ParameterSpec:
+        """A norm of queries or keys, whose weights are reordered as their projection's rows are."""
+        [rows] = features.held
+        ordered = Features(features.total, self.rope.row_order(rows))
+        return vector(f"self_attn.{module}.weight", ordered, self.norms.offset)
+
 
 class AttentionModule(SublayerModule[Attention]):
     qkv: Linear
+    gate: Linear | None
     out: Linear
     query_norm: Tensor | None
     key_norm: Tensor | None
@@ -178,4 +217,6 @@ class AttentionModule(SublayerModule[Attention]):
             exact=self.out.exact,
             cache_scales=scales,
         )
+        if self.gate is not None:
+            mixed = ops.gate(hidden, self.norm, self.gate, eps, SIGMOID, up=mixed)
         return self.add_output(rank, mixed, self.out, residual=hidden)

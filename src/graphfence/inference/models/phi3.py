@@ -10,7 +10,7 @@ from graphfence.inference.models.spec import Spec
 
 @family("phi3")
 def phi3(config: Any) -> Spec:
-    rope = read_rope(config, partial=True)
+    rope = read_rope(config, partial=True, kinds=("default", "longrope"))
     attention = read.attention(config, rope=rope, qkv_modules=("self_attn.qkv_proj",))
     mlp = read.mlp(config, gate_up_modules=("mlp.gate_up_proj",))
     return read.model(config, read.layers(attention, mlp, windows=read.same_windows(config)))

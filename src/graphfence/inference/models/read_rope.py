@@ -9,6 +9,7 @@ from graphfence.inference.layers.rope import Rope
 from graphfence.inference.models.fields import require_among
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_KINDS = ("default", "linear", "llama3", "yarn")
 
 
 def head_dim_of(config: Any) -> int:
@@ -22,14 +23,22 @@ def no_rope(config: Any) -> Rope:
     return Rope(head_dim_of(config))
 
 
-def read_rope(config: Any, layer_type: str | None = None, partial: bool = False) -> Rope:
+def read_rope(
+    config: Any,
+    layer_type: str | None = None,
+    partial: bool = False,
+    kinds: tuple[str, ...] = _KINDS,
+) -> Rope:
     """Give a `layer_type` if the config has a RoPE for each type of layer.
 
-    `partial` is for a family that, like Phi-3, may rotate only a part of each head.
+    `partial` is for a family that, like Phi-3, may rotate only a part of each head. `kinds` are
+    the values of `rope_type` that the family supports.
+
+    `mrope_section` and `mrope_interleaved` say which pairs follow an image's rows and columns.
+    They change nothing here, since a token of text has the same position along all three axes.
     """
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, head_dim = rope.get("rope_type"), head_dim_of(config)
-    kinds = ("default", "longrope") if partial else ("default", "linear", "llama3", "yarn")
     require_among("in rope_parameters or rope_scaling, rope_type", kind, kinds)
     share = rope.get("partial_rotary_factor", 1)
     if not (share == 1 or (partial and 0 < share < 1)):

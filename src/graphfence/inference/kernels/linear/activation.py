@@ -10,6 +10,8 @@ def activate(
 ) -> tl.tensor:
     if KIND == "silu":
         joined = gate * tl.sigmoid(gate) * up
+    elif KIND == "sigmoid":
+        joined = tl.sigmoid(gate) * up
     elif KIND == "gelu":
         # (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is 2 * sqrt(2 / pi).
         joined = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up

@@ -48,4 +48,6 @@ def activate(gate: Tensor, up: Tensor, kind: str, alpha: float, limit: float) ->
     elif kind == "clamped":
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
         inner = alpha * gate
+    elif kind == "sigmoid":
+        return out.copy_(up / (1 + (-gate).exp()))
     return out.copy_(gate / (1 + (-inner).exp()) * up)
