@@ -21,6 +21,7 @@ from checkpoints import (
     write_checkpoint,
 )
 from transformers import AutoConfig, AutoModelForCausalLM
+from wrappers import WRAPPERS
 
 from graphfence import LLM, InputError
 from graphfence.inference.models.family import families
@@ -136,7 +137,7 @@ def fault(folder, name, may_refuse):
 
 
 def test_every_family_is_tried():
-    assert {*ALL_FAMILIES, "gemma3"} == set(families())
+    assert {*ALL_FAMILIES, *WRAPPERS} == set(families())
 
 
 @pytest.mark.parametrize(

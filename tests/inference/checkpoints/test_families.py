@@ -13,7 +13,7 @@ from checkpoints import (
     rope,
     write_checkpoint,
 )
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from graphfence import LLM, InputError
@@ -39,25 +39,6 @@ def test_experts_as_transformers_holds_them_in_memory(family, tmp_path):
     assert any(tensor.dim() == 3 for tensor in tensors.values())
     save_file(tensors, tmp_path / "model.safetensors")
     assert_is(tmp_path, peer)
-
-
-@pytest.mark.parametrize("in_memory", [False, True])
-def test_the_text_model_inside_gemma_3(in_memory, tmp_path, caplog):
-    text = write_checkpoint(tmp_path / "text", "gemma3_text")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 32}
-    config = AutoConfig.for_model(
-        "gemma3",
-        text_config=text.config.to_dict(),
-        vision_config={**vision, "num_hidden_layers": 1},
-        mm_tokens_per_image=4,
-    )
-    whole = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(tmp_path, save_original_format=not in_memory)
-    assert any("vision_tower" in name for name in load_file(tmp_path / "model.safetensors"))
-    assert_is(tmp_path, whole)
-    assert "no use for" not in caplog.text
-    assert [run.agrees for run in against_transformers(tmp_path).runs][:1] == [True]
 
 
 @pytest.mark.parametrize(

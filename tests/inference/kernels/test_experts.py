@@ -23,6 +23,7 @@ from graphfence.inference.kernels.ops import (
     Activation,
     HeadTable,
     Routing,
+    SigmoidRouting,
 )
 from graphfence.inference.kernels.reference import reference
 
@@ -62,6 +63,46 @@ def test_route(dtype, tokens, renormalizes):
     router = matrix_of(11, 70, dtype, 0.1, bias=True)
     arguments = draw(tokens, 70), draw(70, dtype=dtype), router, EPS, 3, renormalizes
     found, expected = tuned.route(*arguments), reference.route(*widened(arguments))
+    assert torch.equal(found.experts, expected.experts)
+    assert_near(found.weights, expected.weights, dtype)
+
+
+@pytest.mark.parametrize("kernels", [tuned, reference])
+def test_sigmoid_routing_keeps_to_the_groups_whose_two_best_experts_are_best(kernels):
+    # The first group has the best expert, and the last two groups tie.
+    scores = torch.tensor([0.9, 0.1, 0.1, 0.5, 0.2, 0.5, 0.5, 0.5, 0.25, 0.5, 0.5, 0.25])
+    bias = torch.tensor([-0.1, 0, 0, 0, 0.375, 0, 0, 0, 0, 0, 0, 0], device=DEVICE)
+    rule = SigmoidRouting(groups=4, chosen_groups=2, scale=3.0)
+    arguments = *router_with(scores.logit().tolist()), 4, True
+    routing = kernels.route(*arguments, sigmoid=rule, correction_bias=bias)
+    assert routing.experts.tolist() == [[4, 3, 5, 6]]
+    expected = torch.tensor([[0.2, 0.5, 0.5, 0.5]]) * 3 / 1.7
+    torch.testing.assert_close(routing.weights.cpu(), expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("kernels", [tuned, reference])
+@pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
+def test_sigmoid_routing_of_nan_still_names_different_experts(kernels, nan):
+    rule = SigmoidRouting(groups=3, chosen_groups=2)
+    routing = kernels.route(*router_with([nan] * 6), 4, False, sigmoid=rule)
+    assert len(set(routing.experts[0].tolist()) & set(range(6))) == 4
+    assert routing.weights.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "chosen", "renormalizes", "rule"),
+    [
+        (1, 1, 1, False, SigmoidRouting()),
+        (5, 15, 4, True, SigmoidRouting(groups=5, chosen_groups=2, scale=2.5)),
+        (3, 11, 3, False, SigmoidRouting(scale=1.5)),
+    ],
+)
+def test_route_by_sigmoid(tokens, count, chosen, renormalizes, rule):
+    dtype, options = torch.float16, {"sigmoid": rule, "correction_bias": draw(count, scale=0.3)}
+    router = matrix_of(count, 70, dtype, 0.1)
+    arguments = draw(tokens, 70), draw(70, dtype=dtype), router, EPS, chosen, renormalizes
+    found = tuned.route(*arguments, **options)
+    expected = reference.route(*widened(arguments), **options)
     assert torch.equal(found.experts, expected.experts)
     assert_near(found.weights, expected.weights, dtype)
 

@@ -1,6 +1,7 @@
 """Turns a Hugging Face `config.json` into a `Spec`, through the family of its `model_type`."""
 
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from graphfence.errors import InputError, one_line
@@ -45,11 +46,21 @@ def read_config(fields: dict[str, Any]) -> tuple["PreTrainedConfig", Spec]:
         fields = {**fields, "model_type": "ministral"}
     try:
         config = AutoConfig.for_model(**json.loads(json.dumps(fields), object_hook=_number))
-        return config, families()[config.model_type].read(config)
+        return config, _read(config)
     except InputError:
         raise
     except Exception as error:  # transformers validates with errors of many classes
         raise InputError(f"config.json is not valid: {one_line(error)}") from error
+
+
+def _read(config: Any) -> Spec:
+    readers = families()[config.model_type]
+    if None in readers:
+        return readers[None](config)
+    text = config.text_config
+    require_among("in text_config, model_type", text.model_type, list(map(str, readers)))
+    # The head belongs to the wrapper, so the wrapper's config says whether it is tied.
+    return replace(readers[text.model_type](text), tied=bool(config.tie_word_embeddings))
 
 
 def _number(value: dict[str, Any]) -> object:
@@ -59,7 +70,7 @@ def _number(value: dict[str, Any]) -> object:
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
     require_among("model_type", fields.get("model_type"), families(), _OTHER_FAMILIES)
-    nested = families()[fields["model_type"]].text_model
+    nested = [name for name in families()[fields["model_type"]] if name is not None]
     classes = fields.get("architectures") or []
     for name in classes if isinstance(classes, list) else [classes]:
         if not str(name).endswith("ForConditionalGeneration" if nested else "ForCausalLM"):
@@ -71,7 +82,7 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
     if nested:
         if not isinstance(text := fields.get("text_config"), dict):
             raise unsupported("text_config", text)
-        require_among("in text_config, model_type", text.get("model_type", nested), [nested])
+        require_among("in text_config, model_type", text.get("model_type", nested[0]), nested)
         # Published configs of this kind leave out the sizes that have their default values.
         _refuse_values(text, tuple(name for name in _SIZES if name in text))
 

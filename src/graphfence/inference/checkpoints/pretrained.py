@@ -78,17 +78,18 @@ def _folder(name: str, revision: str | None) -> Path:
 
 
 def _load_base(folder: Path, dtype: torch.dtype) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     with _in_utf8(folder) as readable:
         Path(readable, _ADAPTER).unlink(missing_ok=True)
         config = AutoConfig.from_pretrained(readable, trust_remote_code=False)
         # Ministral's attention fails on the None that its own config class leaves here.
-        if getattr(config, "head_dim", 0) is None:
-            config.head_dim = config.hidden_size // config.num_attention_heads
+        if getattr(text := config.get_text_config(), "head_dim", 0) is None:
+            text.head_dim = text.hidden_size // text.num_attention_heads
         if stated := getattr(config, "quantization_config", None):
             config.quantization_config = _dequantizing(stated)
-        model = AutoModelForCausalLM.from_pretrained(
+        auto: Any = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
+        model = auto.from_pretrained(
             readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
     # transformers' grouped product of experts needs rows that are a multiple of 16 bytes.

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.stored import Entry
+from graphfence.inference.checkpoints.unwrap import unwrapped
 from graphfence.inference.layers.experts import Experts
 from graphfence.inference.models.spec import Spec
 
-# The parts of a multimodal checkpoint that lie outside its text model.
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 # For each ending of a fused tensor's name: the ending for one expert, and the number of dimensions.
 _ENDINGS = {
     "": ("weight", 3),
@@ -48,8 +47,8 @@ class ExpertEntry(Entry):
 def plain_entries(entries: Mapping[str, Entry], spec: Spec) -> dict[str, Entry]:
     experts = spec.experts
     plain: dict[str, Entry] = {}
-    for name, entry in entries.items():
-        if _VISION.match(name):
+    for stored, entry in entries.items():
+        if (name := unwrapped(stored)) is None or name.startswith(spec.unused):
             continue
         for alias, ours in spec.aliases:
             name = name.replace(alias, ours)

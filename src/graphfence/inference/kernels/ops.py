@@ -91,6 +91,19 @@ class HeadTable(NamedTuple):
     shared: int
 
 
+class SigmoidRouting(NamedTuple):
+    """Routing in which each expert's score is the sigmoid of its logit, as in DeepSeek-V3.
+
+    Experts are chosen by their scores plus a correction bias. They form `groups` of equal size,
+    and only the `chosen_groups` whose two best experts add up to the most can be chosen from. The
+    weights are the scores without that bias, times `scale`.
+    """
+
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
+
+
 @dataclass(frozen=True, slots=True)
 class Routing:
     """Which of `count` experts each token takes, best first."""
@@ -244,8 +257,11 @@ class Ops(Protocol):
         eps: float,
         chosen: int,
         renormalizes: bool,
+        *,
+        sigmoid: SigmoidRouting | None = None,
+        correction_bias: Tensor | None = None,
     ) -> Routing:
-        """The weights are a softmax: of the `chosen` logits if it `renormalizes`, or else of all.
+        """The scores are a softmax or a `sigmoid`. If it `renormalizes`, the chosen add up to 1.
 
         The lower expert wins a tie. A token's experts exist and differ, even if its logits are NaN.
         """

@@ -20,6 +20,7 @@ from graphfence.inference.kernels.ops import (
     CacheScales,
     HeadTable,
     Routing,
+    SigmoidRouting,
 )
 from graphfence.inference.kernels.sampling import reference as reference_sampling
 
@@ -239,8 +240,16 @@ class Reference:
         eps: float,
         chosen: int,
         renormalizes: bool,
+        *,
+        sigmoid: SigmoidRouting | None = None,
+        correction_bias: Tensor | None = None,
     ) -> Routing:
         logits = self._projected(hidden, norm_weight, router, eps).float()
+        if sigmoid is not None:
+            found = reference_experts.routed_by_sigmoid(
+                logits, correction_bias, chosen, renormalizes, *sigmoid
+            )
+            return Routing(router.shape[0], *found)
         # `topk` does not say who wins a tie.
         ranked, experts = logits.sort(dim=-1, descending=True, stable=True)
         weights = self.softmax(ranked[:, :chosen] if renormalizes else ranked)[:, :chosen]

@@ -8,6 +8,7 @@ tensors. `build` turns one into the module that runs one rank's shard of it.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import Routing
-from graphfence.inference.layers.linear import RankContext, row_parallel
+from graphfence.inference.layers.linear import Product, RankContext, row_parallel
 from graphfence.inference.layers.norm import Norms
 from graphfence.inference.layers.parameters import Parameters, allocate
 from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
@@ -142,12 +143,13 @@ class SublayerModule(nn.Module, Generic[Kind]):
         linear: Linear,
         residual: Tensor,
         routing: Routing | None = None,
+        beside: Product | None = None,
     ) -> Tensor:
         """Projects `x` back to the residual stream, applies any output norm, and adds it."""
         scale = self.spec.residual_scale
+        summed = partial(row_parallel, rank, x, linear, scale=scale, routing=routing, beside=beside)
         if self.output_norm is None:
-            return row_parallel(rank, x, linear, residual=residual, scale=scale, routing=routing)
+            return summed(residual=residual)
         # The bias is added only along with a residual, so a matrix with one is given zeros.
         zeros = None if linear.bias is None else torch.zeros_like(residual)
-        output = row_parallel(rank, x, linear, residual=zeros, scale=scale, routing=routing)
-        return rank.ops.add_norm(residual, output, self.output_norm, self.eps)
+        return rank.ops.add_norm(residual, summed(residual=zeros), self.output_norm, self.eps)

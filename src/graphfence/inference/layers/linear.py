@@ -1,6 +1,7 @@
 """Row-parallel products: each rank multiplies its own columns, and the ranks add their results."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,6 +23,14 @@ class RankContext:
     symmetric: Tensor | None
 
 
+class Product(NamedTuple):
+    """`linear(x)` on this rank's columns. With a `routing`, it is summed over a token's experts."""
+
+    x: Tensor
+    linear: Linear
+    routing: Routing | None = None
+
+
 def row_parallel(
     rank: RankContext,
     x: Tensor,
@@ -30,24 +39,44 @@ def row_parallel(
     residual: Tensor | None,
     scale: float,
     routing: Routing | None = None,
+    beside: Product | None = None,
 ) -> Tensor:
     """`residual + scale * linear(x)` over all ranks, in float32. With `routing`, over experts too.
 
     Only rank 0 adds the residual, so the all-reduce itself yields the new residual stream. The ops
-    add the bias along with the residual, and leave it out if there is none.
+    add the bias along with the residual, and leave it out if there is none. A second product
+    `beside` the first has no bias, and is summed in the same all-reduce.
     """
-    ops, group, buffer = rank.ops, rank.group, rank.symmetric
+    group, last = rank.group, Product(x, linear, routing)
     if group.rank != 0:
         residual = None
+    if beside is not None:
+        own = _partial(rank, last, residual, scale)
+        if linear.chunk:
+            # A kernel would round a residual to float32, so fixed-point sums are added here.
+            return add_limbs(group.sum_(own + _partial(rank, beside, None, scale)))
+        last, residual = beside, own
     if group.name is None:
-        return ops.project(x, linear, residual, scale, routing=routing)
-    tokens, peaks = x.shape[0], _shared_input_peaks(x, linear, group)
-    out = buffer if tokens <= SMALL_BATCH else None
-    part = ops.project(
-        x, linear, residual, scale, routing=routing, peaks=peaks, partial=True, out=out
-    )
+        return rank.ops.project(last.x, last.linear, residual, scale, routing=last.routing)
+    tokens = x.shape[0]
+    out = rank.symmetric if tokens <= SMALL_BATCH else None
+    part = _partial(rank, last, residual, scale, out)
     total = group.sum_(part) if out is None else sum_buffer(out, tokens, group.name)
     return add_limbs(total) if linear.chunk else total
+
+
+def _partial(
+    rank: RankContext,
+    product: Product,
+    residual: Tensor | None,
+    scale: float,
+    out: Tensor | None = None,
+) -> Tensor:
+    x, linear, routing = product
+    peaks = _shared_input_peaks(x, linear, rank.group)
+    return rank.ops.project(
+        x, linear, residual, scale, routing=routing, peaks=peaks, partial=True, out=out
+    )
 
 
 def _shared_input_peaks(x: Tensor, linear: Linear, group: Group) -> Tensor | None:

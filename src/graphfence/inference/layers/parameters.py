@@ -38,6 +38,8 @@ class ParameterSpec:
     chunk: int = 0
     # A constant that is added to the stored values while they load.
     offset: float = 0.0
+    # For a vector that needs more precision than the model's dtype may have.
+    dtype: torch.dtype | None = None
     # The start of every source's name, such as `model.layers.3.`.
     prefix: str = ""
 
@@ -127,5 +129,5 @@ def allocate(
             matrix.chunk = spec.chunk
             setattr(module, attribute, matrix)
         else:
-            values = torch.empty(spec.shape, device=device, dtype=dtype)
+            values = torch.empty(spec.shape, device=device, dtype=spec.dtype or dtype)
             setattr(module, attribute, nn.Parameter(values, requires_grad=False))

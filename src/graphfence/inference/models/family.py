@@ -4,7 +4,6 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from graphfence.inference import models
@@ -12,23 +11,22 @@ from graphfence.inference.models.spec import Spec
 
 # A function from transformers' config to our description of the model.
 Reader = Callable[[Any], Spec]
-
-
-@dataclass(frozen=True, slots=True)
-class Family:
-    read: Reader
-    # For a multimodal model: the `model_type` of its `text_config`, which is the part that we run.
-    text_model: str | None
-
+# The readers of one `model_type`. A multimodal model has one for each `model_type` that its
+# `text_config` may have, and any other model has a single one under None.
+Family = dict[str | None, Reader]
 
 _FAMILIES: dict[str, Family] = {}
 
 
 def family(model_type: str, text_model: str | None = None) -> Callable[[Reader], Reader]:
-    """Declares the decorated function as the reader of configs with this `model_type`."""
+    """Declares the decorated function as the reader of configs with this `model_type`.
+
+    For a multimodal model, `text_model` is the `model_type` of its `text_config`. The function is
+    given that inner config, so one function can read the text model with and without a wrapper.
+    """
 
     def declare(read: Reader) -> Reader:
-        _FAMILIES[model_type] = Family(read, text_model)
+        _FAMILIES.setdefault(model_type, {})[text_model] = read
         return read
 
     return declare

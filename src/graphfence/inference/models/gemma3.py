@@ -11,20 +11,11 @@ from graphfence.inference.models.read_rope import ropes_by_layer_type
 from graphfence.inference.models.spec import Spec
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": GELU, "gelu_new": GELU, "silu": SILU, "swish": SILU}
-_ALIASES = (
-    ("language_model.model.", "model."),
-    ("model.language_model.", "model."),
-    ("language_model.lm_head.", "lm_head."),
-)
 
 
 @family("gemma3", text_model="gemma3_text")
-def gemma3(config: Any) -> Spec:
-    return replace(gemma3_text(config.text_config), tied=bool(config.tie_word_embeddings))
-
-
 @family("gemma3_text")
-def gemma3_text(config: Any) -> Spec:
+def gemma3(config: Any) -> Spec:
     for name in ("attn_logit_softcapping", "final_logit_softcapping"):
         if getattr(config, name) is not None:
             raise unsupported(name, getattr(config, name))
@@ -48,4 +39,4 @@ def gemma3_text(config: Any) -> Spec:
     )
     layers = read.layers(attention, mlp, windows=windows, ropes=ropes)
     scale = config.hidden_size**0.5
-    return read.model(config, layers, final_norm=norm, embedding_scale=scale, aliases=_ALIASES)
+    return read.model(config, layers, final_norm=norm, embedding_scale=scale)

@@ -9,6 +9,7 @@ from graphfence.inference.models.fields import require_count, require_number
 from graphfence.inference.models.spec import Spec
 
 
+@family("mistral3", text_model="ministral3")
 @family("ministral3")
 def ministral3(config: Any) -> Spec:
     rope = config.rope_parameters

@@ -7,12 +7,14 @@ from graphfence.inference.models.family import family
 from graphfence.inference.models.spec import Spec
 
 
+@family("mistral3", text_model="mistral")
 @family("mistral")
 def mistral(config: Any) -> Spec:
     attention, windows = read.attention(config), read.same_windows(config)
     return read.model(config, read.layers(attention, read.mlp(config), windows=windows))
 
 
+@family("mistral3", text_model="ministral")
 @family("ministral")
 def ministral(config: Any) -> Spec:
     attention, windows = read.attention(config), read.windows_by_layer_type(config)

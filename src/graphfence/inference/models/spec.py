@@ -45,6 +45,8 @@ class Spec:
     logit_scale: float = 1.0
     # Pairs of (another spelling of a part of a tensor's name, the spelling that the layers use).
     aliases: tuple[tuple[str, str], ...] = ()
+    # The starts of the names of tensors that a checkpoint may hold, and that are never read.
+    unused: tuple[str, ...] = ()
     # Set for a model that is to run with `--exact`.
     exact: ExactChunks | None = None
 

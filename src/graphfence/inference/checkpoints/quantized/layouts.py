@@ -12,6 +12,7 @@ from graphfence.errors import InputError
 from graphfence.inference.checkpoints.quantized.config import Coding, Quantization
 from graphfence.inference.checkpoints.quantized.entry import QuantizedEntry, Scheme, Table
 from graphfence.inference.checkpoints.stored import Entry
+from graphfence.inference.checkpoints.unwrap import is_wrapped, wrapped_names
 from graphfence.inference.kernels.linear.formats import BITS
 
 _SCALES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -135,7 +136,9 @@ def quantized_entries(
 
 def _matrix(module: _Module, stated: Quantization) -> QuantizedEntry:
     last = [*module.parts.values()][-1]
-    coding = stated.coding(module.name, last.name.rpartition(".")[0])
+    # A quantizer's rules name modules as they were in memory, which may not be how they are stored.
+    in_wrapper = wrapped_names(module.name) if is_wrapped(last.name) else []
+    coding = stated.coding(module.name, last.name.rpartition(".")[0], *in_wrapper)
     if coding is None:
         raise InputError(
             f"the weights have {last.name}, but quantization_config leaves that module "

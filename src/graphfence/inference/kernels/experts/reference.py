@@ -1,4 +1,4 @@
-"""Products with experts in plain PyTorch, one expert at a time."""
+"""Sigmoid routing, and products with one expert at a time, in plain PyTorch."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.linear.exact_sums import in_order
 from graphfence.inference.kernels.linear.formats import Packed, dequantize, packed
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import Routing
@@ -45,3 +46,39 @@ def experts_in_turn(
     for places, inputs, weight in by_expert(x, packed(tensors, format), experts, count):
         out[places] = F.linear(inputs, weight).float()
     return out
+
+
+def _routing_like(logits: Tensor, _: Tensor | None, chosen: int, *__: object) -> tuple[Tensor, ...]:
+    shape = logits.shape[0], chosen
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+
+
+# Opaque to the compiler and in float64, so that it also serves `--exact`.
+@custom_op(_routing_like)
+def routed_by_sigmoid(
+    logits: Tensor,
+    correction_bias: Tensor | None,
+    chosen: int,
+    renormalizes: bool,
+    groups: int,
+    chosen_groups: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """The experts and the weights of a `Routing`: see `SigmoidRouting`."""
+    scores = 1 / (1 + (-logits.double()).exp())
+    merits = scores if correction_bias is None else scores + correction_bias
+    if chosen_groups < groups:
+        grouped = merits.unflatten(-1, (groups, -1))
+        order = _best_first(grouped.topk(2).values.sum(-1))
+        dropped = order[:, chosen_groups:, None].expand(-1, -1, grouped.shape[-1])
+        merits = grouped.scatter(1, dropped, -torch.inf).flatten(1)
+    experts = _best_first(merits)[:, :chosen]
+    weights = scores.gather(1, experts)
+    if renormalizes:
+        weights = weights / (in_order(weights) + 1e-20)
+    return experts.int().contiguous(), (weights * scale).float().contiguous()
+
+
+def _best_first(merits: Tensor) -> Tensor:
+    # `topk` does not say who wins a tie.
+    return merits.argsort(dim=-1, descending=True, stable=True)
