@@ -36,6 +36,10 @@ def generate(
     logprobs: Annotated[
         int | None, typer.Option(help="Give log-probabilities, with this many alternatives.")
     ] = None,
+    logprobs_mode: Annotated[
+        str | None,
+        typer.Option(help="raw, or processed: after penalties, temperature and cuts."),
+    ] = None,
     source: Annotated[
         str | None,
         typer.Option(
@@ -69,6 +73,7 @@ def generate(
         began = time.perf_counter()
         settings = setting_flags.settings() | ({"chat": True} if chat else {})
         settings |= {} if logprobs is None else {"logprobs": logprobs}
+        settings |= {} if logprobs_mode is None else {"logprobs_mode": logprobs_mode}
         builder = RequestBuilder(model_flags.open(), settings, setting_flags.system)
         inputs: dict[str, Sequence[Path | str | None]]
         inputs = {**model_flags.paths(builder.model), **setting_flags.paths()}

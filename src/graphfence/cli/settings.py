@@ -24,8 +24,14 @@ class SettingFlags:
         typer.Option(help="Variables of the chat template, or a file of them.", metavar="JSON"),
     ] = None
     max_new_tokens: Annotated[int | None, typer.Option(help="The most tokens to add.")] = None
+    min_new_tokens: Annotated[
+        int | None, typer.Option(help="Choose no end token before so many new tokens.")
+    ] = None
     stop: Annotated[
         list[str] | None, typer.Option(help="Text to end before. It may be repeated.")
+    ] = None
+    stop_token_ids: Annotated[
+        list[int] | None, typer.Option(help="A token to end with. It may be repeated.")
     ] = None
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on after an end token.")] = (
         False

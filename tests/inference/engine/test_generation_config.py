@@ -64,7 +64,7 @@ def test_each_field_is_applied_or_refused_or_changes_nothing(tmp_path):
     [
         {"epsilon_cutoff": 3e-4},
         {"typical_p": 0.9},
-        {"min_new_tokens": 5},
+        {"min_length": 5},
         {"bad_words_ids": [[5], [6, 7]]},
         {"begin_suppress_tokens": [0]},
         {"forced_eos_token_id": 0},

@@ -225,13 +225,17 @@ def test_attend_reads_only_the_live_context(
 @pytest.mark.parametrize("kernels", [tuned, reference])
 def test_adjust_against_arithmetic(kernels):
     own = {ops.ADJUSTS: 1, ops.REPETITION: 2, ops.PRESENCE: 0.5, ops.FREQUENCY: 0.25}
-    slots, settings = settings_of(own, {})
+    slots, settings = settings_of(own | {ops.ENDS_FROM: 9}, {})
     logits = torch.tensor([[4.0, -4, 4, 4, 4, 4]] * 2, device=DEVICE)
     # Tokens 30 to 35: unseen, in the prompt, new 3 times, both, biased, and not allowed.
     counts = integers([[0, 1, 6, 3, 0, 0]] * 3)
     bias = torch.tensor([[0, 0, 0, 0, 7.0, 0]] * 3, device=DEVICE)
-    found = kernels.adjust(logits, 30, slots, settings, counts, bias, integers([[-1, 7]] * 3))
+    # Tokens 31 and 32 are end tokens.
+    tables = counts, bias, integers([[-1, 7]] * 3), integers([[-(2**31), 1]] * 3)
+    found = kernels.adjust(logits, 30, slots, settings, *tables, integers([9] * 3))
     assert found.tolist() == [[4, -8, 0.75, 1.25, 11, -torch.inf], logits[1].tolist()]
+    early = kernels.adjust(logits, 30, slots, settings, *tables, integers([8] * 3))
+    assert early.tolist() == [[4, -torch.inf, -torch.inf, 1.25, 11, -torch.inf], logits[1].tolist()]
 
 
 def cut(temperature, top_k, top_p, min_p=0.0):

@@ -65,17 +65,20 @@ def _deliver_prompts(
 ) -> dict[Generation, None]:
     changed: dict[Generation, None] = {}
     for place in result.prompt_scores.keys() | result.prompt_logits.keys():
-        running, position = step.chunked[place], step.plan.chunks[place].position
+        running, chunk = step.chunked[place], step.plan.chunks[place]
         if not running.live:
             continue
         changed[generation := running.sequence.owner] = None
-        # After a preemption, the first scores have already been delivered.
         if place in result.prompt_logits:
             if options.exact and not result.prompt_logits[place].isfinite().all():
                 generation.fail(_not_finite("the prompt", options))
-            generation.add_logits(position, result.prompt_logits[place])
-        known = len(generation.prompt_logprobs) - position
-        for row in result.prompt_scores.get(place, [])[max(known, 0) :]:
+            generation.add_logits(chunk.position, result.prompt_logits[place])
+        if chunk.scoring is None:
+            continue
+        # After a preemption, the first scores have already been delivered.
+        unscored = generation.request.first_scored + len(generation.prompt_logprobs)
+        known = unscored - (chunk.position + chunk.scoring.first + 1)
+        for row in result.prompt_scores[place][max(known, 0) :]:
             if math.isnan(row[0]):
                 generation.fail(_not_finite("the prompt", options))
             generation.add_score(row[0], _alternatives(row, generation))

@@ -73,7 +73,7 @@ class Generation:
         self.reasoning_tokens = 0
         self.logprobs: list[float] = []
         self.top_logprobs: list[Alternatives] = []
-        # For each prompt token after the first.
+        # For each prompt token from the request's `first_scored` on.
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[Alternatives] = []
         # The prompt's logits, chunk by chunk, if the request keeps them.
@@ -91,7 +91,7 @@ class Generation:
         if request.grammar is not None:
             assert tokenizer is not None
             self.matcher = Matcher(request.grammar, tokenizer, vocabulary, request.end_tokens)
-        scores = request.scores_prompt and len(request.prompt) > 1
+        scores = request.scores_prompt and len(request.prompt) > request.first_scored
         if request.limit == 0 and not (scores or request.keeps_logits):
             self._finish("length")
 
@@ -109,7 +109,7 @@ class Generation:
         if self.done:
             return
         request, matcher = self.request, self.matcher
-        ends = complete = token in request.end_tokens
+        ends = complete = token in request.end_tokens or token in request.stop_tokens
         # Unsplit text shows an end token that is not special, as transformers' `decode` does.
         hidden = ends and self.is_split
         if matcher is not None:
@@ -135,9 +135,11 @@ class Generation:
     def add_score(self, logprob: float, alternatives: Sequence[tuple[int, float]] = ()) -> None:
         if self.done:
             return
-        self.prompt_top_logprobs.append(list(alternatives[: self.request.logprobs or 0]))
+        request = self.request
+        self.prompt_top_logprobs.append(list(alternatives[: request.logprobs or 0]))
         self.prompt_logprobs.append(logprob)
-        if self.request.limit == 0 and len(self.prompt_logprobs) == len(self.request.prompt) - 1:
+        scored = request.first_scored + len(self.prompt_logprobs)
+        if request.limit == 0 and scored == len(request.prompt):
             self._finish("length")
 
     def add_logits(self, position: int, logits: Tensor) -> None:
@@ -155,7 +157,10 @@ class Generation:
         assert self.matcher is not None
         if not self.done:
             try:
-                return self.matcher.allowed()
+                mask = self.matcher.allowed()
+                if not self._must_end_early(mask):
+                    return mask
+                self._finish("stop")
             except GraphfenceError as error:
                 self.fail(error)
         return b"\xff" * self.matcher.mask_bytes
@@ -185,6 +190,14 @@ class Generation:
             top_logprobs=list(self.top_logprobs) if asked else None,
             reasoning=reasoning or None,
         )
+
+    def _must_end_early(self, mask: bytes) -> bool:
+        """Whether the grammar allows only tokens that `min_new_tokens` still bans."""
+        request = self.request
+        if len(self.token_ids) >= request.min_new_tokens:
+            return False
+        banned = sum(1 << token for token in {*request.end_tokens, *request.stop_tokens})
+        return not int.from_bytes(mask, "little") & ~banned
 
     def _read(self, token: int, ends: bool) -> None:
         parser = self._parser

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 _APPLIED = frozenset(
     """
-    do_sample eos_token_id max_new_tokens min_p repetition_penalty stop_strings suppress_tokens
-    temperature top_k top_p
+    do_sample eos_token_id max_new_tokens min_new_tokens min_p repetition_penalty stop_strings
+    suppress_tokens temperature top_k top_p
     """.split()  # noqa: SIM905
 )
 # These change no token. They are bookkeeping, concern speed or extra outputs, or only tune a method

@@ -20,6 +20,7 @@ from graphfence.inference.engine.running import (
     first_failure,
     pieces,
 )
+from graphfence.inference.engine.scoring import Completion, scoring_requests
 from graphfence.inference.engine.settings import Settings
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.text.prompts import Prompt, encode_prompt, is_conversation
@@ -142,6 +143,47 @@ class LLM:
         for generation in generations:
             results.append(torch.cat(generation.logits))
             generation.logits.clear()
+        return results[0] if single else results
+
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self,
+        prompts: Prompt,
+        completions: Completion,
+        temperature: float = 1.0,
+        *,
+        chat: bool = False,
+    ) -> list[float]: ...
+
+    @overload
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        temperature: float = 1.0,
+        *,
+        chat: bool = False,
+    ) -> list[list[float]]: ...
+
+    def score(
+        self, prompts: Any, completions: Any, temperature: float = 1.0, *, chat: bool = False
+    ) -> list[float] | list[list[float]]:
+        """The log-probability of each token of a completion that follows its prompt.
+
+        A completion is token ids, or text that is tokenized apart from its prompt. For a list of
+        prompts, give a list of as many completions.
+        """
+        batch, single = _as_batch(prompts)
+        requests = scoring_requests(
+            self._model,
+            batch,
+            [completions] if single else completions,
+            temperature=temperature,
+            chat=chat,
+        )
+        generations = self._run(requests)
+        _raise_first_failure(generations)
+        results = [each.prompt_logprobs for each in generations]
         return results[0] if single else results
 
     def close(self) -> None:

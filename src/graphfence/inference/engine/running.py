@@ -85,6 +85,8 @@ def fail_incomplete_json(generation: Generation, limit_name: str) -> None:
         )
     elif request.stop and not _is_json(generation.text):
         generation.error = InputError("a stop string cut the JSON short: leave it out")
+    elif request.stop_tokens and not _is_json(generation.text):
+        generation.error = InputError("one of stop_token_ids cut the JSON short: leave it out")
 
 
 def _is_json(text: str) -> bool:

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from reprlib import repr as brief
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
@@ -29,9 +29,12 @@ log = logging.getLogger(__name__)
 DEFAULT_NEW_TOKENS = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1000
+MAX_STOP_TOKENS = 1024
+LOGPROBS_MODES = ("raw", "processed")
 # For each numeric setting: its type, its minimum and its maximum.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
     "max_new_tokens": (int, 1, math.inf),
+    "min_new_tokens": (int, 0, 2**31),
     "temperature": (float, 0, 1e6),
     "top_k": (int, -1, 2**31),
     "top_p": (float, 0, 1),
@@ -51,7 +54,9 @@ class Settings(TypedDict, total=False):
     chat: bool
     chat_template_kwargs: Mapping[str, Any] | None
     max_new_tokens: int | None
+    min_new_tokens: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool
     temperature: float | None
     top_k: int | None
@@ -63,6 +68,7 @@ class Settings(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    logprobs_mode: Literal["raw", "processed"] | None
     json_schema: Mapping[str, Any] | None
 
 
@@ -109,6 +115,9 @@ def check_settings(
     # A special token is left out of the text, where a stop string would look for it.
     special = tokenizer.special_tokens if tokenizer else {}
     ends = [*ends, *(special[string] for string in stop if string in special)]
+    stop_tokens = check_stop_tokens(given.get("stop_token_ids", ()), vocabulary)
+    # A grammar allows a special token only as an end token.
+    ends += set(stop_tokens).intersection(special.values()) if stop_tokens else ()
     return Request(
         prompt=(),
         limit=_number("max_new_tokens", given, config, DEFAULT_NEW_TOKENS),
@@ -118,7 +127,23 @@ def check_settings(
         seeded="seed" in given,
         logprobs=_number("logprobs", given, {}, 0) if "logprobs" in given else None,
         grammar=schema_grammar(given["json_schema"]) if "json_schema" in given else None,
+        stop_tokens=stop_tokens,
+        min_new_tokens=_number("min_new_tokens", given, config, 0),
     )
+
+
+def check_stop_tokens(value: Any, vocabulary: int) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        raise InputError(f"stop_token_ids is {brief(value)}, but must be a list of token ids")
+    if len(value) > MAX_STOP_TOKENS:
+        raise InputError(f"{len(value)} stop_token_ids, but the limit is {MAX_STOP_TOKENS}")
+    for token in value:
+        is_number = isinstance(token, numbers.Integral) and not isinstance(token, bool)
+        if not is_number or not 0 <= token < vocabulary:
+            raise InputError(
+                f"stop_token_ids has {brief(token)}: use token ids from 0 to {vocabulary - 1}"
+            )
+    return tuple(sorted(set(map(int, value))))
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,6 +159,8 @@ def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{name} is {brief(given[name])}, but must be true or false")
     if isinstance(given.get("logprobs"), bool):
         raise InputError("logprobs counts alternatives: give 0 for the chosen token alone")
+    if (mode := given.get("logprobs_mode", "raw")) not in LOGPROBS_MODES:
+        raise InputError(f"logprobs_mode is {brief(mode)}, but must be raw or processed")
     for name in ("chat_template_kwargs", "logit_bias"):
         if not isinstance(given.get(name, {}), Mapping):
             raise InputError(f"{name} is {brief(given[name])}, but must be a dict or JSON object")
@@ -166,6 +193,7 @@ def _sampling(given: Mapping[str, Any], config: Mapping[str, Any], vocabulary: i
         presence_penalty=_number("presence_penalty", given, {}, 0.0),
         frequency_penalty=_number("frequency_penalty", given, {}, 0.0),
         logit_bias=tuple(sorted(bias.items())),
+        processed_logprobs=given.get("logprobs_mode") == "processed",
     )
     refuse_unapplied(config, sampling.draws)
     return sampling

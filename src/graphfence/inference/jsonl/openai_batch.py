@@ -41,6 +41,8 @@ def from_batch_line(envelope: Mapping[str, Any], body: Mapping[str, Any]) -> dic
     for name in ("max_tokens", "max_completion_tokens"):
         if name in fields:
             fields["max_new_tokens"] = fields.pop(name)
+    if "min_tokens" in fields:
+        fields["min_new_tokens"] = fields.pop("min_tokens")
     # A chat request has a flag and a count. A completion request has only a count, as we do.
     alternatives = fields.pop("top_logprobs", 0)
     if isinstance(fields.get("logprobs"), bool):

@@ -25,7 +25,11 @@ MAX_SPLITS = 128
 MAX_TUNED_TERMS = 512
 # The columns of `settings`, float32 [slots, columns]. A top-k of 0 turns all three cuts off.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, ADJUSTS, REPETITION, PRESENCE, FREQUENCY = range(8)
-SETTINGS = 8
+# The position from which end tokens may follow, and the temperature of processed
+# log-probabilities, which is 0 for raw ones.
+ENDS_FROM, LOGPROB_TEMPERATURE = 8, 9
+# A kernel copies a whole row, so this is a power of two.
+SETTINGS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -294,11 +298,14 @@ class Ops(Protocol):
         counts: Tensor,
         bias: Tensor,
         allowed: Tensor,
+        ends: Tensor,
+        last_positions: Tensor,
     ) -> Tensor:
         """Penalties, bias and a grammar's mask, on logits that start at token `first`.
 
         By slot, `counts` has twice a token's uses as a new token, plus one if the prompt has it.
-        `allowed` has a bit for each token of the whole vocabulary.
+        `allowed` has a bit for each token of the whole vocabulary. So has `ends`, whose tokens are
+        banned while the slot's last position is below its setting `ENDS_FROM`.
         """
 
     def threshold(self, logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:

@@ -12,15 +12,15 @@ from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.buffers import Buffers
 from graphfence.inference.runtime.slots import column_of
 from graphfence.inference.runtime.transfers import read_later, upload
-from graphfence.inference.scheduling.plan import Plan
+from graphfence.inference.scheduling.plan import Plan, Scoring
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 
 # The logits of a prompt are computed for this many tokens at a time, which bounds their memory.
 _PROMPT_ROWS = 256
 
 
-def logprobs(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
-    """For each row: its token's log-probability, the `MAX_LOGPROBS` highest, and their tokens.
+def logprobs(decoder: Decoder, logits: Tensor, tokens: Tensor, count: int = MAX_LOGPROBS) -> Tensor:
+    """For each row: its token's log-probability, the `count` highest, and their tokens.
 
     `logits` are this rank's part. With a small vocabulary, some of the highest are minus infinity.
     """
@@ -28,16 +28,16 @@ def logprobs(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
     if decoder.spec.exact is not None:
         # The softmax's denominator is summed in fixed point, which no rank count can change.
         peaks = decoder.group.stack(logits.amax(1)).amax(0)
-        tallies = decoder.group.stack(tally(logits, peaks, tokens, first, MAX_LOGPROBS))
+        tallies = decoder.group.stack(tally(logits, peaks, tokens, first, count))
         return join_tallies(tallies, peaks)
     column, held = column_of(tokens, first, width)
     own = torch.where(held[:, None], logits.gather(1, column[:, None]), -torch.inf)
-    padded = F.pad(logits, (0, MAX_LOGPROBS), value=-torch.inf) if width < MAX_LOGPROBS else logits
-    best, columns = padded.topk(MAX_LOGPROBS)
+    padded = F.pad(logits, (0, count), value=-torch.inf) if width < count else logits
+    best, columns = padded.topk(count)
     parts = [logits.logsumexp(1, keepdim=True), own, best, (columns + first).float()]
     everyone = decoder.group.stack(torch.cat(parts, dim=1)).transpose(0, 1)
-    totals, own, best, candidates = everyone.split([1, 1, MAX_LOGPROBS, MAX_LOGPROBS], dim=2)
-    total, (best, places) = totals.logsumexp(1), best.flatten(1).topk(MAX_LOGPROBS)
+    totals, own, best, candidates = everyone.split([1, 1, count, count], dim=2)
+    total, (best, places) = totals.logsumexp(1), best.flatten(1).topk(count)
     return torch.cat(
         [own.amax(1) - total, best - total, candidates.flatten(1).gather(1, places)], 1
     )
@@ -51,26 +51,49 @@ def of_prompts(
     Both are keyed by the chunk's index in the plan. As for new tokens, log-probabilities are read
     later. Whole logits are too large for that, so they make the host wait for the device.
     """
-    scores, whole, first = {}, {}, len(plan.decodes)
+    scored: dict[int, tuple[int, Scoring]] = {}
+    whole, first = {}, len(plan.decodes)
     for place, chunk in enumerate(plan.chunks):
-        if chunk.scored:
-            tokens = upload(chunk.scored, np.int32, decoder.device)
-            parts = _prompt_logits(decoder, buffers, first, len(tokens))
-            found = [logprobs(decoder, logits, tokens[rows])[:real] for logits, rows, real in parts]
-            scores[place] = read_later(torch.cat(found))
+        if chunk.scoring is not None:
+            scored[place] = first + chunk.scoring.first, chunk.scoring
         if chunk.keeps_logits:
-            parts = _prompt_logits(decoder, buffers, first, len(chunk.tokens))
+            rows = torch.arange(first, first + len(chunk.tokens), device=decoder.device)
+            parts = _prompt_logits(decoder, buffers, rows)
             whole[place] = torch.cat([decoder.gather(each)[:real].cpu() for each, _, real in parts])
         first += len(chunk.tokens)
-    return scores, whole
+    if not scored:
+        return {}, whole
+    counts = [len(scoring.tokens) for _, scoring in scored.values()]
+    found = _scores(decoder, buffers, list(scored.values())).split(counts)
+    return dict(zip(scored, map(read_later, found), strict=True)), whole
+
+
+def _scores(decoder: Decoder, buffers: Buffers, scored: list[tuple[int, Scoring]]) -> Tensor:
+    """Scores all chunks together, so that the head is read once for many short ones.
+
+    Each `Scoring` comes with its first row in the step.
+    """
+    device = decoder.device
+    pairs = [pair for first, scoring in scored for pair in enumerate(scoring.tokens, first)]
+    rows, tokens = upload(pairs, np.int32, device).T
+    by_row = [scoring.temperature for _, scoring in scored for _ in scoring.tokens]
+    temperatures = upload(by_row, np.float32, device) if set(by_row) != {1} else None
+    alternatives = MAX_LOGPROBS if any(scoring.alternatives for _, scoring in scored) else 0
+    found = []
+    for logits, block, real in _prompt_logits(decoder, buffers, rows):
+        if temperatures is not None:
+            # The divisor is a tensor, as in `processed_logits`: a GPU would invert a number first.
+            logits /= temperatures[block, None]
+        found.append(logprobs(decoder, logits, tokens[block], alternatives)[:real])
+    return torch.cat(found)
 
 
 def _prompt_logits(
-    decoder: Decoder, buffers: Buffers, first: int, count: int
+    decoder: Decoder, buffers: Buffers, rows: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """Yields a padded block of logits, its rows in the chunk, and how many are not padding."""
-    for start in range(0, count, _PROMPT_ROWS):
-        real = min(_PROMPT_ROWS, count - start)
-        rows = torch.arange(buffers.padded_size(real, prefills=True), device=decoder.device)
-        rows = (rows + start).clamp(max=count - 1)
-        yield decoder.logits(buffers.hidden[first + rows]), rows, real
+    """Yields a padded block of logits, its indices into `rows`, and how many are not padding."""
+    for start in range(0, len(rows), _PROMPT_ROWS):
+        real = min(_PROMPT_ROWS, len(rows) - start)
+        block = torch.arange(buffers.padded_size(real, prefills=True), device=decoder.device)
+        block = (block + start).clamp(max=len(rows) - 1)
+        yield decoder.logits(buffers.hidden[rows[block]]), block, real

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from graphfence.inference.kernels.ops import Batch
+from graphfence.inference.kernels.ops import LOGPROB_TEMPERATURE, Batch
+from graphfence.inference.kernels.sampling.processed import processed_logits
 from graphfence.inference.layers.base import State
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.buffers import Buffers, SampledRows, StepInputs
@@ -116,8 +117,17 @@ def _sample(
     ops, first, settings = decoder.ops, decoder.first_token, slots.settings
     scores = logits = decoder.logits(hidden)
     if adjustments is not None:
-        counts, bias, allowed = adjustments.counts, adjustments.bias, adjustments.allowed
-        scores = ops.adjust(logits, first, rows.slots, settings, counts, bias, allowed)
+        scores = ops.adjust(
+            logits,
+            first,
+            rows.slots,
+            settings,
+            adjustments.counts,
+            adjustments.bias,
+            adjustments.allowed,
+            adjustments.ends,
+            slots.last_positions,
+        )
     floor = ops.threshold(decoder.gather(scores), rows.slots, settings) if flags.cuts else None
     keys = slots.noise_keys if flags.draws else None
     best = ops.best_token(scores, first, floor, rows.slots, settings, keys, slots.last_positions)
@@ -127,5 +137,9 @@ def _sample(
         column, held = column_of(rows.tokens, first, logits.shape[1])
         adjustments.counts[rows.slots, column] += 2 * held.int()
     if flags.logprobs:
-        rows.logprobs.copy_(logprobs(decoder, logits, rows.tokens))
+        reported = logits
+        if flags.draws or flags.adjusts:
+            temperatures = settings[rows.slots, LOGPROB_TEMPERATURE]
+            reported = processed_logits(logits, scores, floor, temperatures)
+        rows.logprobs.copy_(logprobs(decoder, reported, rows.tokens))
     return logits

@@ -28,11 +28,12 @@ class Slots:
 
 @dataclass(frozen=True, slots=True)
 class Adjustments:
-    """The tables for penalties, logit bias and grammar masks: see `Ops.adjust`."""
+    """The tables for penalties, logit bias, grammar masks and end tokens: see `Ops.adjust`."""
 
     counts: Tensor
     bias: Tensor
     allowed: Tensor
+    ends: Tensor
 
 
 def new_slots(device: torch.device, spare: int, adopt: Callable[[Tensor], None]) -> Slots:
@@ -54,6 +55,7 @@ def new_adjustments(decoder: Decoder, spare: int, adopt: Callable[[Tensor], None
     tensors = (
         torch.empty(shape, dtype=torch.int32, device=device),
         torch.empty(shape, dtype=torch.float32, device=device),
+        torch.empty((shape[0], words), dtype=torch.int32, device=device),
         torch.empty((shape[0], words), dtype=torch.int32, device=device),
     )
     for tensor in tensors:
@@ -93,6 +95,9 @@ def _settings(admission: Admission, vocabulary: int) -> list[float]:
     row[ops.TOP_P], row[ops.MIN_P] = sampling.top_p, sampling.min_p
     row[ops.ADJUSTS], row[ops.REPETITION] = admission.adjusts, sampling.repetition_penalty
     row[ops.PRESENCE], row[ops.FREQUENCY] = sampling.presence_penalty, sampling.frequency_penalty
+    row[ops.ENDS_FROM] = admission.ends_from
+    if sampling.processed_logprobs:
+        row[ops.LOGPROB_TEMPERATURE] = sampling.temperature if sampling.draws else 1
     return row
 
 
@@ -111,6 +116,11 @@ def start_adjusting(adjustments: Adjustments, admission: Admission, held: range)
             columns = upload([token - held.start for token in tokens], np.int64, row.device)
             row[columns] = upload([entries[token] for token in tokens], dtype, row.device)
     adjustments.allowed[admission.slot].fill_(-1)
+    if admission.ends_from:
+        row = adjustments.ends[admission.slot]
+        is_end = np.zeros(32 * len(row), bool)
+        is_end[list(admission.end_tokens)] = True
+        row.copy_(upload(np.packbits(is_end, bitorder="little").view("<i4"), np.int32, row.device))
 
 
 def allow(adjustments: Adjustments, masks: Sequence[tuple[int, bytes]]) -> None:
@@ -127,13 +137,14 @@ def adjust_drafts(adjustments: Adjustments, slots: Tensor, drafts: Tensor, held:
     `drafts` is [rows, any], padded with negative numbers. The grammar's mask after a draft is not
     known, so such a row allows every token.
     """
-    counts, bias, allowed = (
+    counts, bias, allowed, ends = (
         table.narrow(0, FIRST_SPARE, len(slots))
-        for table in (adjustments.counts, adjustments.bias, adjustments.allowed)
+        for table in (adjustments.counts, adjustments.bias, adjustments.allowed, adjustments.ends)
     )
     column, is_held = column_of(drafts, held.start, len(held))
     counts.copy_(adjustments.counts[slots]).scatter_add_(1, column, 2 * is_held.int())
     bias.copy_(adjustments.bias[slots])
+    ends.copy_(adjustments.ends[slots])
     unknown = (drafts >= 0).any(1, keepdim=True)
     allowed.copy_(adjustments.allowed[slots].masked_fill(unknown, -1))
 

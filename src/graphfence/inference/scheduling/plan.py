@@ -15,8 +15,8 @@ TABLE_ROWS = SLOTS + 1
 class Admission(NamedTuple):
     """Starts a sequence in a slot.
 
-    `adjusts` means that penalties, a bias or a grammar change its logits. Only then are its
-    `prompt` and `new_tokens` given.
+    `adjusts` means that penalties, a bias, a grammar or a minimum length change its logits. Only
+    then are its `prompt` and `new_tokens` given.
     """
 
     slot: int
@@ -26,6 +26,19 @@ class Admission(NamedTuple):
     logprobs: bool = False
     prompt: tuple[int, ...] = ()
     new_tokens: tuple[int, ...] = ()
+    # None of the `end_tokens` is chosen until the sequence's last position is `ends_from`.
+    end_tokens: tuple[int, ...] = ()
+    ends_from: int = 0
+
+
+class Scoring(NamedTuple):
+    """Asks for the log-probabilities of `tokens`, which follow a chunk's tokens from `first` on."""
+
+    first: int
+    tokens: tuple[int, ...]
+    temperature: float
+    # Whether the likeliest tokens at each position are wanted too.
+    alternatives: bool
 
 
 class Chunk(NamedTuple):
@@ -35,8 +48,7 @@ class Chunk(NamedTuple):
     position: int
     tokens: tuple[int, ...]
     chooses: bool
-    # If the prompt's log-probabilities are wanted: the token that follows each of `tokens`.
-    scored: tuple[int, ...] = ()
+    scoring: Scoring | None = None
     keeps_logits: bool = False
 
 

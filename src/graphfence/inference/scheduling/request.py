@@ -29,6 +29,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     # (token, amount), with each token once. Minus infinity bans a token.
     logit_bias: tuple[tuple[int, float], ...] = ()
+    # Whether log-probabilities are taken after all of the above, or from the model's own logits.
+    processed_logprobs: bool = False
 
     @property
     def draws(self) -> bool:
@@ -57,7 +59,7 @@ class Request:
     stop: tuple[str, ...] = ()
     # How many alternatives come with each token's log-probability. None: no log-probabilities.
     logprobs: int | None = None
-    # Whether the prompt's tokens, after the first, get log-probabilities too.
+    # Whether the prompt's tokens, from `first_scored` on, get log-probabilities too.
     scores_prompt: bool = False
     # Whether the prompt's logits are kept, after every token.
     keeps_logits: bool = False
@@ -69,6 +71,13 @@ class Request:
     answer_start: AnswerStart | None = None
     # Requests share pages of the prefix cache only if their scopes are equal.
     cache_scope: str = ""
+    # These end the answer even where its grammar is not complete, which `end_tokens` cannot.
+    stop_tokens: tuple[int, ...] = ()
+    # No end token or stop token is chosen until there are this many new tokens.
+    min_new_tokens: int = 0
+    # With `scores_prompt`: the position of the first token to score, and the logits' divisor.
+    first_scored: int = 1
+    score_temperature: float = 1.0
 
     @property
     def keeps_drafts(self) -> bool:

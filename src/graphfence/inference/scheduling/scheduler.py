@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Generic
 
 from graphfence.inference.scheduling.pages import PagePool
-from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Admission, Chunk, Plan
+from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Admission, Chunk, Plan, Scoring
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.scheduling.sequences import Owner, RunningSequence, Sequence
 from graphfence.inference.scheduling.tables import PageTables, held
@@ -165,9 +165,7 @@ class Scheduler(Generic[Owner]):
         while self.waiting and self._free_slots:
             sequence = next(iter(self.waiting.values()))
             tables, length, most = self._tables, len(sequence.tokens), self._pages_for(sequence)
-            # The last token is always computed, for its logits.
-            reusable = 0 if sequence.needs_prompt_logits else (length - 1) // self._page_tokens
-            found = tables.find(sequence, reusable)
+            found = tables.find(sequence, _first_with_logits(sequence) // self._page_tokens)
             in_use = len(pages := held(found)) - self.pages.count_free(pages)
             self._make_room(most - in_use)
             if tables.needed(length) > self.pages.total:
@@ -210,8 +208,8 @@ class Scheduler(Generic[Owner]):
         chunk = Chunk(running.slot, start, tuple(sequence.tokens[start:stop]), chooses)
         if not sequence.needs_prompt_logits:
             return chunk
-        scored = request.prompt[start + 1 : stop + 1] if request.scores_prompt else ()
-        return chunk._replace(scored=scored, keeps_logits=request.keeps_logits)
+        scoring = _scoring(request, start, stop)
+        return chunk._replace(scoring=scoring, keeps_logits=request.keeps_logits)
 
     def _make_room(self, pages: int) -> None:
         """Grows the cache, if that is allowed and `pages` more would leave too little spare."""
@@ -241,9 +239,32 @@ class Scheduler(Generic[Owner]):
         self.refused.append((sequence.owner, len(sequence.tokens)))
 
 
+def _first_with_logits(sequence: Sequence[Owner]) -> int:
+    """The position of the first token whose logits are needed. Only those before may be reused."""
+    if not sequence.needs_prompt_logits:
+        return len(sequence.tokens) - 1
+    return 0 if sequence.request.keeps_logits else sequence.request.first_scored - 1
+
+
+def _scoring(request: Request, start: int, stop: int) -> Scoring | None:
+    """What to score after the prompt's tokens from `start` to `stop`, if anything."""
+    first = max(start, request.first_scored - 1)
+    if not request.scores_prompt or not (tokens := request.prompt[first + 1 : stop + 1]):
+        return None
+    return Scoring(first - start, tokens, request.score_temperature, bool(request.logprobs))
+
+
 def admission_of(running: RunningSequence[Owner]) -> Admission:
     request, tokens = running.sequence.request, running.sequence.tokens
-    adjusts = request.sampling.adjusts or request.grammar is not None
+    adjusts = request.sampling.adjusts or request.grammar is not None or request.min_new_tokens > 0
     known = (request.prompt, tuple(tokens[len(request.prompt) :])) if adjusts else ((), ())
     logprobs = request.logprobs is not None
-    return Admission(running.slot, len(tokens) - 1, request.sampling, adjusts, logprobs, *known)
+    admission = Admission(
+        running.slot, len(tokens) - 1, request.sampling, adjusts, logprobs, *known
+    )
+    if not request.min_new_tokens:
+        return admission
+    return admission._replace(
+        end_tokens=request.end_tokens + request.stop_tokens,
+        ends_from=len(request.prompt) - 1 + request.min_new_tokens,
+    )

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from graphfence.errors import InputError
 from graphfence.inference.engine.generation import Generation
-from graphfence.inference.engine.settings import check_settings
+from graphfence.inference.engine.settings import check_settings, check_stop_tokens
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.server.errors import CONTEXT_EXCEEDED, ApiError, blaming, refusal
 from graphfence.inference.server.served import ServedModel
@@ -174,7 +174,10 @@ def _base_request(
     model: ServedModel, options: GenerationOptions, schema: ResponseSchema | None
 ) -> Request:
     """What all choices share: the settings, the grammar and the cache's scope, with no prompt."""
-    # The body has validated the other settings. Only the bias's keys depend on the model.
+    # The body has validated the other settings. Only token ids depend on the model.
+    with blaming("stop_token_ids"):
+        tokens = options.settings.get("stop_token_ids") or ()
+        check_stop_tokens(tokens, model.checkpoint.spec.vocabulary)
     with blaming("logit_bias"):
         request = check_settings(model.checkpoint, model.tokenizer, options.settings)
     with faults_of("response_schema"):

@@ -1,4 +1,4 @@
-"""Penalties, bias and a grammar's mask. A row that has none is only copied."""
+"""Penalties, bias, a grammar's mask and the ban on early ends. A row with none is only copied."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.dependent_launch import FUSED
 from graphfence.inference.kernels.sampling.settings import (
     ADJUSTS,
+    ENDS_FROM,
     FREQUENCY,
     PRESENCE,
     REPETITION,
@@ -30,10 +31,12 @@ def adjust(
     counts: Tensor,
     bias: Tensor,
     allowed: Tensor,
+    ends: Tensor,
+    last_positions: Tensor,
 ) -> Tensor:
     out, (rows, vocabulary) = _output(logits), logits.shape
     _adjust[(triton.cdiv(vocabulary, _BLOCK), rows)](
-        *(logits.contiguous(), slots, settings, counts, bias, allowed, out),
+        *(logits.contiguous(), slots, settings, counts, bias, allowed, ends, last_positions, out),
         *(first, vocabulary, allowed.shape[1], _BLOCK),
         **FUSED,
     )
@@ -48,6 +51,8 @@ def _adjust(
     counts: tl.tensor,
     bias: tl.tensor,
     allowed: tl.tensor,
+    ends: tl.tensor,
+    last_positions: tl.tensor,
     out: tl.tensor,
     first: int,
     vocabulary: int,
@@ -66,5 +71,7 @@ def _adjust(
         logit += tl.load(bias + slot * vocabulary + index, mask=inside)
         token = first + index
         word = tl.load(allowed + slot * words + (token >> 5), mask=inside)
+        is_early = tl.load(last_positions + slot) < setting(settings, slot, ENDS_FROM)
+        word &= ~tl.load(ends + slot * words + (token >> 5), mask=inside & is_early, other=0)
         logit = tl.where((word >> (token & 31)) & 1 > 0, logit, -float("inf"))
     tl.store(out + row * vocabulary + index, logit, mask=inside)

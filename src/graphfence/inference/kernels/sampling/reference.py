@@ -15,6 +15,8 @@ def adjust(
     counts: Tensor,
     bias: Tensor,
     allowed: Tensor,
+    ends: Tensor,
+    last_positions: Tensor,
 ) -> Tensor:
     own = settings[slots].T[..., None]
     penalized = logits
@@ -24,7 +26,9 @@ def adjust(
         penalized = torch.where(logits < 0, logits * repetition, logits / repetition)
         penalized = penalized - (used > 1) * own[ops.PRESENCE] - (used >> 1) * own[ops.FREQUENCY]
     bits = 1 << torch.arange(32, device=logits.device, dtype=torch.int32)
-    forbidden = (~allowed[slots][..., None] & bits).bool().flatten(1)
+    is_early = last_positions[slots][:, None] < own[ops.ENDS_FROM]
+    words = ~allowed[slots] | torch.where(is_early, ends[slots], 0)
+    forbidden = (words[..., None] & bits).bool().flatten(1)
     adjusted = bias[slots].add_(penalized)
     adjusted.masked_fill_(forbidden[:, first : first + logits.shape[1]], -torch.inf)
     return torch.where(own[ops.ADJUSTS] > 0, adjusted, logits)

@@ -13,6 +13,7 @@ ADJUSTS = tl.constexpr(ops.ADJUSTS)
 REPETITION = tl.constexpr(ops.REPETITION)
 PRESENCE = tl.constexpr(ops.PRESENCE)
 FREQUENCY = tl.constexpr(ops.FREQUENCY)
+ENDS_FROM = tl.constexpr(ops.ENDS_FROM)
 _COLUMNS = tl.constexpr(ops.SETTINGS)
 
 

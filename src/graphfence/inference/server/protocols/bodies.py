@@ -3,7 +3,7 @@
 import reprlib
 from codecs import BOM_UTF8
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -87,10 +87,12 @@ _SETTINGS = (
     "frequency_penalty",
     "ignore_eos",
     "logit_bias",
+    "logprobs_mode",
     "min_p",
     "presence_penalty",
     "repetition_penalty",
     "stop",
+    "stop_token_ids",
     "temperature",
     "top_k",
     "top_p",
@@ -104,7 +106,10 @@ class GenerationBody(RequestBody):
     cache_salt: str | int = ""
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Stops = None
+    stop_token_ids: Many[int] | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
     ignore_eos: bool = False
+    logprobs_mode: Literal["raw", "processed"] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
@@ -119,7 +124,8 @@ class GenerationBody(RequestBody):
     def settings(self, **others: Any) -> dict[str, Any]:
         """The request's settings, as `LLM` names them."""
         seed = None if self.seed is None else self.seed % 2**63
-        return {**{name: getattr(self, name) for name in _SETTINGS}, "seed": seed, **others}
+        same = {name: getattr(self, name) for name in _SETTINGS}
+        return {**same, "seed": seed, "min_new_tokens": self.min_tokens, **others}
 
 
 def by_type(
