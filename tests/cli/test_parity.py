@@ -48,6 +48,16 @@ def test_rank_counts_that_divide_nothing_fill_the_table(tmp_path):
     assert done.stdout.splitlines()[3].count("agrees") == 2
 
 
+@pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_fp8_activations_and_caches_are_compared_as_they_run(tmp_path, exact):
+    options = ["--weights", "fp8", "--activations", "fp8", "--kv-cache-dtype", "fp8"]
+    options += ["--max-model-len", "64", "--ranks", "2", *["--exact"] * exact]
+    done, result = run(tmp_path, *PARITY, *QUICK, *options)
+    assert (done.returncode, result["verdict"]) == (0, "agree")
+    assert ("widens the tolerances" in done.stdout) != exact
+    assert {each["tolerance"] > 0 for each in result["runs"] if each["ranks"] == 2} == {not exact}
+
+
 def test_under_torchrun_one_rank_prints(tmp_path):
     done, result = run(tmp_path, *TORCHRUN, "--nproc-per-node=2", *PARITY, *QUICK)
     assert done.returncode == 0 and done.stdout.count("parity: every run agrees") == 1

@@ -80,16 +80,17 @@ def no_capture():
     return mock.patch.object(decoder_subject, "make_runner", make)
 
 
-def compare(fault, modes, dtype, exact):
-    weights = find_weights(open_checkpoint("random:micro"))
+def compare(fault, modes, dtype, exact, cache):
+    weights = find_weights(open_checkpoint("random:micro", kv_cache_dtype=cache))
+    unrounded = find_weights(open_checkpoint("random:micro")) if cache == "fp8" else None
     options = resolve_options("eager", "cpu", dtype, exact=exact)
-    experiment = Experiment(weights, options, modes, None)
+    experiment = Experiment(weights, options, modes, None, unrounded)
     with globals()[fault]() if fault else nullcontext():
         return models.compare_modes(experiment)
 
 
-def outcome_of(fault=None, modes=("eager",), dtype="float32", exact=False):
-    first, second = on_ranks(compare, fault and fault.__name__, modes, dtype, exact)
+def outcome_of(fault=None, modes=("eager",), dtype="float32", exact=False, cache="auto"):
+    first, second = on_ranks(compare, fault and fault.__name__, modes, dtype, exact, cache)
     assert first == second
     return first
 
@@ -113,6 +114,11 @@ def test_a_wrong_weight_repeats_and_its_layer_is_named(dtype):
     assert {(run.agrees, run.varies, run.first_divergence) for run in runs} == {
         (False, False, "layers.1")
     }
+
+
+def test_the_tolerance_of_an_fp8_cache_does_not_hide_a_wrong_weight():
+    assert outcome_of(cache="fp8").verdict == "agree"
+    assert outcome_of(wrong_weight_in_layer_1, cache="fp8").verdict == "disagree"
 
 
 def test_exact_allows_no_difference():

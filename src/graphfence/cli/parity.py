@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +19,10 @@ from graphfence.distributed.launch.rank import is_rank, lasting_imports
 from graphfence.errors import GraphfenceError, InputError, RankError
 
 log = logging.getLogger(__name__)
+_FP8_NOTE = (
+    "rounding to fp8 widens the tolerances: for a tighter comparison add --exact, or use "
+    "--activations full and no --kv-cache-dtype"
+)
 
 
 class ParityCommand(TyperCommand):
@@ -73,6 +78,9 @@ def parity(
     adapter: shared.AdapterOption = None,
     revision: shared.RevisionOption = None,
     weights: shared.WeightsOption = None,
+    activations: shared.ActivationsOption = "auto",
+    kv_cache_dtype: shared.KvCacheDtypeOption = "auto",
+    max_model_len: shared.MaxModelLenOption = None,
     exact: shared.ExactOption = False,
     json: JsonOption = None,
 ) -> None:
@@ -80,7 +88,8 @@ def parity(
     counts = None if ranks is None else _counts(ranks)
     asked = None if modes is None else _items(modes)
     if _is_script(model):
-        if device or dtype or adapter or revision or weights or exact or collectives != "auto":
+        chosen_for_it = {collectives, activations, kv_cache_dtype} != {"auto"} or max_model_len
+        if device or dtype or adapter or revision or weights or exact or chosen_for_it:
             raise InputError(
                 "a script chooses its own model, device and dtype: give it only --ranks, --modes, "
                 "--steps, --timeout and --json"
@@ -108,10 +117,15 @@ def parity(
         from graphfence.parity.text import render
 
     with progress():
-        # Rounding to fp8 would turn the last bits in which runs may differ into visible errors.
-        checkpoint = open_checkpoint(
-            model, adapter=adapter, revision=revision, weights=weights, activations="full"
+        open_model = partial(
+            open_checkpoint,
+            model,
+            adapter=adapter,
+            revision=revision,
+            weights=weights,
+            max_model_len=max_model_len,
         )
+        checkpoint = open_model(activations=activations, kv_cache_dtype=kv_cache_dtype)
         refuse_overwrites({"--json": json}, {"a file of the model": checkpoint.paths()})
         options = resolve_options(
             "eager", device, dtype, collectives, checkpoint.dtype, exact=exact
@@ -133,6 +147,10 @@ def parity(
 
         experiment = Experiment(find_weights(checkpoint), options, tuple(chosen), checkpoint.origin)
         outcome, failure = Outcome(), None
+        quantization = checkpoint.quantization
+        if kv_cache_dtype == "fp8" or (quantization and quantization.rounds_inputs):
+            experiment = replace(experiment, unrounded=find_weights(open_model(activations="full")))
+            outcome = Outcome(notes=() if exact else (_FP8_NOTE,))
         for index, count in enumerate(counts):
             log.info("starting %d x %s", count, options.device)
             try:

@@ -50,8 +50,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def _rows(tensor: Tensor) -> Tensor:
     real = torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
-    # A mask of the dtype's lowest value stands for minus infinity, and would dwarf its row.
-    if real.is_floating_point():
+    # A mask of the dtype's lowest value stands for minus infinity, and would dwarf its row. In fp8
+    # that value is an ordinary number.
+    if real.is_floating_point() and real.itemsize > 1:
         real = real.double().masked_fill(real.double() == torch.finfo(real.dtype).min, -math.inf)
     return torch.atleast_2d(real.double()).flatten(0, -2)
 
@@ -78,6 +79,26 @@ def reference_for(
     tolerances = {
         name: tolerance * is_inexact(value) for each in values for name, value in each.items()
     }
+    return Reference(values, tolerances)
+
+
+def rounded_reference(
+    values: Sequence[Observation], dtype: torch.dtype, unrounded: Reference
+) -> Reference:
+    """Makes `values` the reference, where they differ from `unrounded` by roundings to fp8."""
+    pairs = zip(values, unrounded.values, strict=True)
+    noise = max(
+        relative_error(value, plain[name])
+        for rounded, plain in pairs
+        for name, value in rounded.items()
+        # A tensor that is stored in fp8 may be scaled, so it is not comparable.
+        if is_inexact(value) and value.dtype == plain[name].dtype
+    )
+    tolerances = dict(unrounded.tolerances)
+    for name, value in (item for each in values for item in each.items()):
+        if is_inexact(value):
+            rounding = torch.finfo(value.dtype).eps / 2
+            tolerances[name] = max(tolerances[name], tolerance_for(dtype, noise), rounding)
     return Reference(values, tolerances)
 
 

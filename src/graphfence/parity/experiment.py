@@ -15,3 +15,5 @@ class Experiment:
     options: Options
     modes: tuple[str, ...]
     origin: Origin | None
+    # If `weights` round activations or the KV cache to fp8: the same model without that rounding.
+    unrounded: Weights | None = None

@@ -10,7 +10,13 @@ from graphfence.inference.runtime.job import Place, joined
 from graphfence.inference.runtime.options import CAPTURING_MODES
 from graphfence.parity.decoder_subject import DecoderSubject, part_of
 from graphfence.parity.experiment import Experiment
-from graphfence.parity.one_rank import OneRank, from_first_rank, run_exactly, run_one_rank
+from graphfence.parity.one_rank import (
+    OneRank,
+    from_first_rank,
+    run_exactly,
+    run_one_rank,
+    run_rounded,
+)
 from graphfence.parity.results import Outcome, not_run
 from graphfence.parity.trial import Trial, observe_safely
 
@@ -36,7 +42,10 @@ def compare_modes(experiment: Experiment) -> Outcome:
 def _one_rank(experiment: Experiment, place: Place, peers: Peers) -> OneRank:
     weights, dtype = experiment.weights, experiment.options.torch_dtype
     first = place.group.rank == 0
-    own = run_one_rank(weights, place.device, dtype, experiment.origin) if first else None
+    plain = experiment.unrounded or weights
+    own = run_one_rank(plain, place.device, dtype, experiment.origin) if first else None
+    if own is not None and experiment.unrounded is not None:
+        own = run_rounded(own, weights, place.device, dtype)
     if own is not None and experiment.options.exact:
         own = run_exactly(own, weights, experiment.options, place)
     return from_first_rank(own, peers)

@@ -24,6 +24,7 @@ from graphfence.parity.compare import (
     is_half,
     reference_for,
     relative_error,
+    rounded_reference,
 )
 from graphfence.parity.decoder_subject import CALLS, DecoderSubject, sequences
 from graphfence.parity.gathering import Party, gathered
@@ -69,6 +70,19 @@ def run_one_rank(
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return OneRank(results, reference_for(layers, dtype, exact_layers), outcome)
+
+
+def run_rounded(
+    plain: OneRank, weights: Weights, device: torch.device, dtype: torch.dtype
+) -> OneRank:
+    """Makes the reference a run that rounds its activations or its KV cache to fp8.
+
+    That rounding turns a difference in the last bits into a whole step of fp8. So the tolerance
+    follows the error that it causes, which is measured against the `plain` run.
+    """
+    values, layers = _observe(weights, device, dtype)
+    results = rounded_reference(values, dtype, plain.results)
+    return OneRank(results, rounded_reference(layers, dtype, plain.layers), plain.outcome)
 
 
 def run_exactly(plain: OneRank, weights: Weights, options: Options, place: Place) -> OneRank:

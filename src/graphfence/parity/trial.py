@@ -231,4 +231,8 @@ def _beyond(actual: Observation, expected: Observation, reference: Reference) ->
 
 
 def _without_nan(values: Observation) -> Observation:
-    return {name: value.nan_to_num() for name, value in values.items()}
+    # PyTorch has no `nan_to_num` for fp8.
+    return {
+        name: (value.half() if value.itemsize == 1 else value).nan_to_num()
+        for name, value in values.items()
+    }
