@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _PEERS_HELP = (
     "Peers, with commas between: inductor, inductor-int8, transformers, another mode, nccl, "
     "plain (with no --exact and no --draft), wide (with no --weights); or none. "
-    "Default: inductor, or for narrow weights inductor-int8, and transformers, where they apply."
+    "Default: inductor, or for quantized weights inductor-int8, and transformers, where they apply."
 )
 
 
@@ -58,13 +58,13 @@ def bench(
     refuse_overwrites({"--json": json}, flags.paths(opened))
     checkpoint, options, ranks = opened.checkpoint, opened.options, opened.ranks
     if against is None:
-        narrow = checkpoint.quantization
-        inductor = "inductor-int8" if narrow else "inductor"
+        quantized = checkpoint.quantization
+        inductor = "inductor-int8" if quantized else "inductor"
         static = (
             requests is None and checkpoint.spec.experts is None and flags.kv_cache_dtype == "auto"
         )
         applies = {inductor: static, "transformers": shard_of == 1}
-        if narrow and narrow.layout and checkpoint.files:
+        if quantized and quantized.layout and checkpoint.files:
             applies["transformers"] = False
             print("note: transformers is not timed on a quantized checkpoint", file=sys.stderr)
         if checkpoint.adapter and not find_spec("peft"):
