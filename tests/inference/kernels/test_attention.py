@@ -127,6 +127,16 @@ def test_exact_attention_has_one_answer(attend, dtype, device, width, window, si
         assert torch.equal(found, expected)
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("scales", [None, CacheScales(0.02, 0.013)])
+@ordered_dot()
+def test_heads_of_512_have_tiles_of_their_own(scales, exact):
+    sequence = Sequence(170, 2, 2, 512, 0, False, HALF, DEVICE, scales)
+    decoded = sequence.attend(tuned.attend, range(169, 170), True, exact=exact)
+    prefilled = sequence.attend(tuned.attend, range(165, 170), False, size=128, exact=exact)
+    assert not exact or torch.equal(decoded[-1], prefilled[-1])
+
+
 @pytest.mark.parametrize(
     ("length", "window"), [(2330, 0), (2330, 200), pytest.param(4500, 0, marks=pytest.mark.gpu)]
 )

@@ -142,7 +142,10 @@ def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Til
     """For the decodes in a batch of `tokens`: see `attend_decode`."""
     found = within(within(_DECODES[itemsize == 1], tokens), width)
     tile = dict(zip(_DECODE_NAMES, found, strict=True))
-    if itemsize == 1:
+    if width > 256:
+        # One tile of such heads fills a small card's shared memory, and needs many threads.
+        tile |= {"TOKENS": 32, "num_warps": 8, "num_stages": 3, "HOLDS": 0}
+    elif itemsize == 1:
         # Wider heads need more threads' registers. The loads of pages take two of the stages.
         return tile | {"num_warps": tile["num_warps"] * max(1, next_power_of_2(width) // 128)}
     # Keys and values for each stage, and a quarter as much again for queries and scores.
@@ -159,6 +162,9 @@ def prefill_attention(
     row_bytes = queries.itemsize * next_power_of_2(width)
     size = 64 if queries.itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
     tile = {"QUERIES": size, "TOKENS": size, "num_warps": 4, "num_stages": 2}
+    if width > 256:
+        roomy = tokens and queries.itemsize == 2 and shared_memory(device) >= 160 * 1024
+        return tile | {"num_warps": 8} | ({"QUERIES": 32, "TOKENS": 32} if roomy else {})
     if size < 64 or shared_memory(device) < 200 * 1024:
         return tile
     # With 64 queries a program, a long context is bound by L2 and not by the tensor cores.

@@ -183,4 +183,8 @@ def _attend_decode(
     log_weights += (work - split) * HEADS
     out += token * HEADS * WIDTH
     counter = arrivals + token * KV_HEADS + kv_head
-    join_if_last(counter, parts, log_weights, out, splits, member, present, HEADS, WIDTH, BLOCK, 16)
+    # The splits that are joined at once must fit into registers.
+    AT_ONCE: tl.constexpr = 16 if BLOCK <= 256 else 4
+    join_if_last(
+        counter, parts, log_weights, out, splits, member, present, HEADS, WIDTH, BLOCK, AT_ONCE
+    )

@@ -14,12 +14,12 @@ from graphfence.inference.kernels.attention.pages import (
     prefetch_pages,
 )
 from graphfence.inference.kernels.attention.segments import (
-    TILE_TOKENS,
     absorb_exactly,
     empty_state,
     fold,
     segment_of,
     segment_start,
+    tile_tokens,
 )
 from graphfence.inference.kernels.attention.splits import (
     heads_from,
@@ -45,10 +45,10 @@ def attend_exactly(common: AttentionArguments, layout: Tensor, arrivals: Tensor)
         arrivals=arrivals,
         BLOCK=max(16, triton.next_power_of_2(common.WIDTH)),
         MEMBERS=triton.next_power_of_2(common.GROUP),
-        TOKENS=TILE_TOKENS,
+        TOKENS=tile_tokens(common.WIDTH),
         PROGRAMS=_PROGRAMS,
         STORED=_STORED,
-        num_warps=4,
+        num_warps=4 if common.WIDTH <= 256 else 8,
         num_stages=5 if common.WIDTH <= 128 else 1,
         **launch_options(common.keys.device, fused=False),
     )

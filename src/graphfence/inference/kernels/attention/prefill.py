@@ -17,11 +17,11 @@ from graphfence.inference.kernels.attention.pages import (
     load_queries,
 )
 from graphfence.inference.kernels.attention.segments import (
-    TILE_TOKENS,
     absorb_exactly,
     empty_state,
     fold,
     segment_start,
+    tile_tokens,
 )
 from graphfence.inference.kernels.attention.splits import load_sinks, normalized
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
@@ -37,7 +37,7 @@ def attend_prefill(common: AttentionArguments, layout: Tensor, exact: bool) -> N
     size = 0 if exact else tokens
     tile = tiles.prefill_attention(size, common.WIDTH, keys.dtype, queries.dtype, keys.device)
     if exact:
-        tile["TOKENS"] = TILE_TOKENS
+        tile["TOKENS"] = tile_tokens(common.WIDTH)
     parts = QUERY_BLOCK_TOKENS // tile["QUERIES"]
     blocks = triton.cdiv(tokens, QUERY_BLOCK_TOKENS) + _SPARE_BLOCKS
     _attend_prefill[(common.HEADS, blocks * parts)](

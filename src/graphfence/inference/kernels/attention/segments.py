@@ -1,6 +1,6 @@
 """The fixed grid on which `--exact` computes attention, in prefill and in decode alike.
 
-A context is cut into tiles of `TILE_TOKENS`, and the tiles are grouped into segments. A segment has
+A context is cut into tiles of `tile_tokens`, and the tiles are grouped into segments. A segment has
 an online softmax of its own, and the segments are folded from first to last. So it makes no
 difference which program computes a segment. The first 32 segments are one tile each, which spreads
 a short context over the card. After that there are 16 for each doubling, which keeps the fold
@@ -12,7 +12,10 @@ A softmax's state is its largest score, the sum of its weights and its weighted 
 import triton
 import triton.language as tl
 
-TILE_TOKENS = 64
+
+def tile_tokens(width: int) -> int:
+    """The keys and values of a tile must fit into the shared memory of the smallest card."""
+    return 64 if width <= 256 else 32
 
 
 @triton.jit
