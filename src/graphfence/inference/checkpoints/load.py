@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +25,16 @@ _LEAST_BLOCK_ELEMENTS, _MOST_BLOCK_ELEMENTS = 1 << 18, 1 << 23
 _BLOCKS_PER_QUANTIZED_SHARD = 256
 
 
+class Source(Protocol):
+    def read_into(
+        self, out: Tensor, name: str, shape: tuple[int, ...], block: tuple[range, ...]
+    ) -> None:
+        """Copies a `block` of the tensor `name`, whose whole shape is `shape`, into `out`."""
+
+
 def load_shard(decoder: Decoder, weights: Weights) -> None:
     """Fills every parameter, and first allocates those that the decoder has deferred."""
-    reader, codes, not_lossless = _Reader(weights, decoder), set(), 0
+    reader, codes, not_lossless = Reader(weights, decoder), set(), 0
     for name, parameter in weights.spec.parameters(decoder.shard).items():
         path, _, attribute = name.rpartition(".")
         owner = decoder.get_submodule(path)
@@ -42,13 +49,10 @@ def load_shard(decoder: Decoder, weights: Weights) -> None:
         if (out := getattr(owner, attribute)).is_meta:
             out = nn.Parameter(torch.empty_like(out, device=decoder.device), requires_grad=False)
             setattr(owner, attribute, out)
-        for part, rows, place in reader.blocks(parameter):
-            weights.source.read_into(out[place], part.name, part.shape, (rows, *part.block[1:]))
-        if parameter.offset:
-            out.add_(parameter.offset)
+        reader.plain(parameter, out)
     _share_input_scales(decoder)
     if weights.repack == "lossless":
-        _warn_not_lossless(decoder, not_lossless)
+        warn_not_lossless(decoder, not_lossless)
     if "fp8" in codes and decoder.device.type == "cuda" and not converts_fp8(decoder.device):
         log.warning("this card has no fp8: integer instructions decode the same values")
 
@@ -70,7 +74,7 @@ def _share_input_scales(decoder: Decoder) -> None:
                 linears[name].shared_input_groups = first, count
 
 
-def _warn_not_lossless(decoder: Decoder, count: int) -> None:
+def warn_not_lossless(decoder: Decoder, count: int) -> None:
     # The count differs by rank, and only rank 0's log is shown.
     if most := int(decoder.group.stack(torch.tensor([count], device=decoder.device)).max()):
         log.warning(
@@ -80,10 +84,14 @@ def _warn_not_lossless(decoder: Decoder, count: int) -> None:
         )
 
 
-class _Reader:
-    """Reads parameters from the checkpoint in blocks of rows, and packs the quantized ones."""
+class Reader:
+    """Reads parameters from the checkpoint in blocks of rows, and packs the quantized ones.
 
-    def __init__(self, weights: Weights, decoder: Decoder) -> None:
+    With a `source`, it reads the values from there instead.
+    """
+
+    def __init__(self, weights: Weights, decoder: Decoder, source: Source | None = None) -> None:
+        self._source = source or weights.source
         self._weights, self.device, self._dtype = weights, decoder.device, decoder.dtype
         quantized = weights.repack or weights.quantized
         blocks = _BLOCKS_PER_QUANTIZED_SHARD if quantized else _BLOCKS_PER_SHARD
@@ -99,6 +107,12 @@ class _Reader:
             for start in range(0, len(part.block[0]), step):
                 rows = part.block[0][start : start + step]
                 yield part, rows, slice(filled, filled := filled + len(rows))
+
+    def plain(self, parameter: ParameterSpec, out: Tensor) -> None:
+        for part, rows, place in self.blocks(parameter):
+            self._source.read_into(out[place], part.name, part.shape, (rows, *part.block[1:]))
+        if parameter.offset:
+            out.add_(parameter.offset)
 
     def quantized(self, parameter: ParameterSpec, format: Format) -> Packed:
         out, columns = self._empty(parameter, format), parameter.sources[0].block[1]
@@ -148,5 +162,5 @@ class _Reader:
 
     def _values(self, part: TensorSlice, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
         out = torch.empty((len(rows), len(columns)), dtype=dtype, device=self.device)
-        self._weights.source.read_into(out, part.name, part.shape, (rows, columns))
+        self._source.read_into(out, part.name, part.shape, (rows, columns))
         return out
