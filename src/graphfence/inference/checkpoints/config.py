@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from graphfence.errors import InputError, one_line
-from graphfence.inference.models.family import families
+from graphfence.inference.models.family import families, per_layer_fields
 from graphfence.inference.models.fields import require_among, require_count, unsupported
 from graphfence.inference.models.spec import Spec
 
@@ -23,13 +23,13 @@ _SIZES = (
 _MOST = {
     "num_hidden_layers": 1 << 12,
     "head_dim": 1 << 16,
+    "global_head_dim": 1 << 16,
     "num_experts": 1 << 10,
     "num_local_experts": 1 << 10,
 }
 # transformers applies these fields in every family, and we support only the values listed here.
 _ONLY: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
-    "per_layer_config": (None, {}),
     "configuration_files": (None, [], ["config.json"]),
     "transformers_weights": (None, "model.safetensors", "model.safetensors.index.json"),
 }
@@ -78,13 +78,26 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
                 f"architectures has {one_line(name)}, which is not a language model: "
                 "use a ...ForCausalLM checkpoint"
             )
+    per_layer = per_layer_fields(fields["model_type"])
     _refuse_values(fields, () if nested else _SIZES)
+    _refuse_per_layer(fields, () if nested else per_layer)
     if nested:
         if not isinstance(text := fields.get("text_config"), dict):
             raise unsupported("text_config", text)
         require_among("in text_config, model_type", text.get("model_type", nested[0]), nested)
         # Published configs of this kind leave out the sizes that have their default values.
         _refuse_values(text, tuple(name for name in _SIZES if name in text))
+        _refuse_per_layer(text, per_layer)
+
+
+def _refuse_per_layer(fields: dict[str, Any], supported: tuple[str, ...]) -> None:
+    """transformers lets `per_layer_config` override any field for any layer."""
+    if (layers := fields.get("per_layer_config")) is None:
+        return
+    for own in layers.values() if isinstance(layers, dict) else [None]:
+        if not isinstance(own, dict) or own.keys() - supported:
+            raise unsupported("per_layer_config", layers)
+        _refuse_values(own, tuple(own))
 
 
 def _refuse_values(fields: dict[str, Any], sizes: tuple[str, ...]) -> None:

@@ -84,7 +84,7 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
         Path(readable, _ADAPTER).unlink(missing_ok=True)
         config = AutoConfig.from_pretrained(readable, trust_remote_code=False)
         # Ministral's attention fails on the None that its own config class leaves here.
-        if getattr(text := config.get_text_config(), "head_dim", 0) is None:
+        if vars(text := config.get_text_config()).get("head_dim", 0) is None:
             text.head_dim = text.hidden_size // text.num_attention_heads
         if stated := getattr(config, "quantization_config", None):
             config.quantization_config = _dequantizing(stated)

@@ -33,6 +33,8 @@ _DTYPES = {
 _UNDESCRIBED = "with no scales that a quantization_config in config.json describes"
 # The config fields to name when a tensor is missing or misshapen. The first match counts.
 _CALLED_FOR_BY = {
+    r"per_layer": "hidden_size_per_layer_input",
+    r"feedforward_layernorm_[12]": "enable_moe_block",
     r"self_attn.*bias": "attention_bias",
     r"experts\.[1-9]": "num_local_experts or num_experts",
     r"mlp.*bias": "mlp_bias",
@@ -41,6 +43,7 @@ _CALLED_FOR_BY = {
     r"": "model_type",
 }
 _SIZED_BY = {
+    r"per_layer": "hidden_size_per_layer_input, vocab_size_per_layer_input and num_hidden_layers",
     r"self_attn": "hidden_size, num_attention_heads, num_key_value_heads and head_dim",
     r"router|\.gate\.": "hidden_size, and num_local_experts or num_experts",
     r"experts": "hidden_size, and moe_intermediate_size or intermediate_size",

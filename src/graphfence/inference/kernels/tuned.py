@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphfence.inference.kernels.attention.attend import attend
 from graphfence.inference.kernels.attention.locate import locate
-from graphfence.inference.kernels.attention.qkv import qkv
+from graphfence.inference.kernels.attention.qkv import qkv, queries
 from graphfence.inference.kernels.attention.qkv_across import qkv_normed, qkv_squares
 from graphfence.inference.kernels.experts.route import route
 from graphfence.inference.kernels.experts.tuned import (
@@ -25,7 +25,8 @@ from graphfence.inference.kernels.linear.embed import embed
 from graphfence.inference.kernels.linear.gate import gate
 from graphfence.inference.kernels.linear.gate_up import gate_up
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.linear.project import head, linear_product
+from graphfence.inference.kernels.linear.project import head, linear_product, product
+from graphfence.inference.kernels.linear.soft_cap import soft_cap
 from graphfence.inference.kernels.norm.rms_norm import add_norm
 from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.kernels.sampling.adjust import adjust
@@ -46,11 +47,14 @@ __all__ = [
     "gate_up",
     "head",
     "locate",
+    "product",
     "project",
     "qkv",
     "qkv_normed",
     "qkv_squares",
+    "queries",
     "route",
+    "soft_cap",
     "threshold",
 ]
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from graphfence.inference.kernels.ops import GELU, SILU
+from graphfence.inference.kernels.ops import GELU, SILU, Activation
 from graphfence.inference.models import read
 from graphfence.inference.models.family import family
 from graphfence.inference.models.fields import require_among, require_count, unsupported
@@ -11,6 +11,11 @@ from graphfence.inference.models.read_rope import ropes_by_layer_type
 from graphfence.inference.models.spec import Spec
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": GELU, "gelu_new": GELU, "silu": SILU, "swish": SILU}
+
+
+def activation_of(config: Any) -> Activation:
+    require_among("hidden_activation", config.hidden_activation, _ACTIVATIONS)
+    return _ACTIVATIONS[config.hidden_activation]
 
 
 @family("gemma3", text_model="gemma3_text")
@@ -21,7 +26,6 @@ def gemma3(config: Any) -> Spec:
             raise unsupported(name, getattr(config, name))
     if config.use_bidirectional_attention:
         raise unsupported("use_bidirectional_attention", True)
-    require_among("hidden_activation", config.hidden_activation, _ACTIVATIONS)
     windows, ropes = read.windows_by_layer_type(config), ropes_by_layer_type(config)
     norm = read.norms(config, offset=1.0)
     attention = read.attention(
@@ -34,7 +38,7 @@ def gemma3(config: Any) -> Spec:
     )
     mlp = read.mlp(
         config,
-        activation=_ACTIVATIONS[config.hidden_activation],
+        activation=activation_of(config),
         norms=replace(norm, before="pre_feedforward_layernorm", after="post_feedforward_layernorm"),
     )
     layers = read.layers(attention, mlp, windows=windows, ropes=ropes)

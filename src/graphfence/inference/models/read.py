@@ -79,13 +79,23 @@ def mlp(config: Any, size_field: str = "intermediate_size", **options: Any) -> M
     return MLP(**_mlp_fields(config, size_field, options))
 
 
-def experts(config: Any, size_field: str = "intermediate_size", **options: Any) -> Experts:
-    count = require_count("num_local_experts (or num_experts)", config.num_local_experts)
-    chosen = require_count("num_experts_per_tok", config.num_experts_per_tok)
+def experts(
+    config: Any,
+    size_field: str = "intermediate_size",
+    count_field: str = "num_local_experts",
+    chosen_field: str = "num_experts_per_tok",
+    **options: Any,
+) -> Experts:
+    """The fields are the config's for an expert's columns, all experts, and those of one token."""
+    # transformers reads either spelling into `num_local_experts`.
+    counted = (
+        f"{count_field} (or num_experts)" if count_field == "num_local_experts" else count_field
+    )
+    count = require_count(counted, getattr(config, count_field))
+    chosen = require_count(chosen_field, getattr(config, chosen_field))
     if chosen > count:
         raise InputError(
-            f"config.json has num_experts_per_tok = {chosen}, but only {count} experts: "
-            "see num_local_experts or num_experts"
+            f"config.json has {chosen_field} = {chosen}, but only {count} experts: see {counted}"
         )
     return Experts(count=count, chosen=chosen, **_mlp_fields(config, size_field, options))
 

@@ -9,7 +9,7 @@ from graphfence.inference.layers.rope import Rope
 from graphfence.inference.models.fields import require_among
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_KINDS = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def head_dim_of(config: Any) -> int:
@@ -27,7 +27,7 @@ def read_rope(
     config: Any,
     layer_type: str | None = None,
     partial: bool = False,
-    kinds: tuple[str, ...] = _KINDS,
+    kinds: tuple[str, ...] = ROPE_TYPES,
 ) -> Rope:
     """Give a `layer_type` if the config has a RoPE for each type of layer.
 
@@ -41,7 +41,8 @@ def read_rope(
     kind, head_dim = rope.get("rope_type"), head_dim_of(config)
     require_among("in rope_parameters or rope_scaling, rope_type", kind, kinds)
     share = rope.get("partial_rotary_factor", 1)
-    if not (share == 1 or (partial and 0 < share < 1)):
+    # Proportional RoPE spans the whole head, and gives the pairs past its share a frequency of 0.
+    if not (share == 1 or ((partial or kind == "proportional") and 0 < share < 1)):
         raise InputError(
             f"RoPE on {share} of a head of {head_dim} is not supported in this family: "
             "see head_dim, and partial_rotary_factor in rope_parameters"

@@ -184,7 +184,8 @@ def _compressed_tensors(stated: dict[str, Any]) -> Quantization:
     return Quantization("compressed-tensors", tuple(rules), unsupported_activations=unsupported)
 
 
-_CLASSES = {"Embedding": r".*embed_tokens$", "Linear": r"(?!.*embed_tokens$)"}
+_EMBEDDING = r".*embed_tokens(_per_layer)?$"
+_CLASSES = {"Embedding": _EMBEDDING, "Linear": f"(?!{_EMBEDDING})"}
 
 
 def _pattern(target: str) -> str:

@@ -29,7 +29,9 @@ def with_stored_scales(spec: Spec, entries: Mapping[str, Entry]) -> Spec:
     def scales(index: int, attention: Attention) -> CacheScales | None:
         if attention.fp8_cache is None:
             return None
-        prefix = f"model.layers.{index}.self_attn."
+        # A layer that reads another's cache needs the scales with which that was written.
+        owner = index if attention.state_of_layer is None else attention.state_of_layer
+        prefix = f"model.layers.{owner}.self_attn."
         return CacheScales(_scale(entries, prefix, "k"), _scale(entries, prefix, "v"))
 
     return _with_scales(spec, scales)

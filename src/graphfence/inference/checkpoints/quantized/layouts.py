@@ -161,7 +161,7 @@ def _matrix(module: _Module, stated: Quantization) -> QuantizedEntry:
         (_SCALES | _EXPONENTS)[scales.entry.dtype],
         zeros is not None,
         # An embedding has no inputs to round.
-        None if module.name.endswith("embed_tokens") else coding.input_group,
+        None if ".embed_tokens" in module.name else coding.input_group,
     )
     described = codes.entry.file, codes.entry.name, module.shape, "F32"
     part = "weight_g_idx" if stated.layout == "compressed-tensors" else "g_idx"

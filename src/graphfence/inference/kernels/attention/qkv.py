@@ -9,6 +9,7 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.attention.rotate_and_cache import (
     Heads,
     destinations,
+    queries_alone,
     rotate_and_cache,
     store_heads,
 )
@@ -20,7 +21,7 @@ from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.matvec import first_tile, split_pairs, times_inputs
 from graphfence.inference.kernels.linear.multiply import uses_matvec
 from graphfence.inference.kernels.linear.prefetch import prefetch
-from graphfence.inference.kernels.linear.project import linear_product
+from graphfence.inference.kernels.linear.project import linear_product, product
 from graphfence.inference.kernels.linear.weights import Operand
 from graphfence.inference.kernels.ops import SMALL_BATCH, UNSCALED, Batch, CacheScales
 
@@ -36,6 +37,7 @@ def qkv(
     keys: Tensor,
     values: Tensor,
     cache_scales: CacheScales = UNSCALED,
+    value_norm: bool = False,
 ) -> Tensor:
     query_norm, key_norm = head_norms or (None, None)
     return rotated_product(
@@ -53,7 +55,41 @@ def qkv(
         cache_rows=batch.rows,
         cache_scales=list(cache_scales),
         exact=matrix.exact,
+        value_norm=value_norm,
     )
+
+
+def queries(
+    hidden: Tensor,
+    norm_weight: Tensor | None,
+    matrix: Linear,
+    head_norm: Tensor,
+    eps: float,
+    rotation: Tensor,
+    batch: Batch,
+) -> Tensor:
+    projected = product(hidden, norm_weight, matrix, eps)
+    return rotated_queries(projected, head_norm, eps, rotation, batch.positions, batch.rows)
+
+
+def _queries_like(projected: Tensor, head_norm: Tensor, *_: object) -> Tensor:
+    (tokens, columns), width = projected.shape, head_norm.shape[0]
+    return head_norm.new_empty((tokens, columns // width, width))
+
+
+@custom_op(_queries_like)
+def rotated_queries(
+    projected: Tensor,
+    head_norm: Tensor,
+    eps: float,
+    rotation: Tensor,
+    positions: Tensor,
+    cache_rows: Tensor,
+) -> Tensor:
+    out = _queries_like(projected, head_norm)
+    heads = queries_alone(out, cache_rows)
+    rotate_and_cache(projected.contiguous(), head_norm, head_norm, eps, rotation, positions, heads)
+    return out
 
 
 def _output(hidden: Tensor, tensors: list[Tensor], format: str, keys: Tensor, *_: object) -> Tensor:
@@ -79,18 +115,21 @@ def rotated_product(
     cache_rows: Tensor,
     cache_scales: list[float],
     exact: bool,
+    value_norm: bool,
 ) -> Tensor:
     weight, queries = packed(tensors, format), _output(hidden, tensors, format, keys)
     tokens, source = len(hidden), Source(hidden, norm, eps)
     heads = destinations(queries, keys, values, cache_rows, cache_scales)
     # A per-head norm needs the whole head, and a program of the fused kernel has only a few rows.
-    if uses_matvec(weight, tokens, exact) and query_norm is None:
+    if uses_matvec(weight, tokens, exact) and query_norm is None and not value_norm:
         matvec.launch(_qkv, source, weight, bias, rotation, positions, heads)
         return queries
     dtype = torch.float32 if exact or tokens <= SMALL_BATCH else weight.dtype
     projected = hidden.new_empty((tokens, weight.shape[0]), dtype=dtype)
     linear_product(projected, hidden, tensors, format, norm, eps, bias=bias, exact=exact)
-    rotate_and_cache(projected, query_norm, key_norm, eps, rotation, positions, heads)
+    rotate_and_cache(
+        projected, query_norm, key_norm, eps, rotation, positions, heads, value_norm=value_norm
+    )
     return queries
 
 

@@ -39,6 +39,12 @@ def destinations(
     return Heads(queries, keys, values, cache_rows, *factors, *sizes)
 
 
+def queries_alone(queries: Tensor, cache_rows: Tensor) -> Heads:
+    """The destinations for a projection that has no keys and values, so that none is cached."""
+    sizes = map(tl.constexpr, (queries.shape[1], 0, queries.shape[2]))
+    return Heads(queries, queries, queries, cache_rows, None, None, *sizes)
+
+
 def rotate_and_cache(
     projected: Tensor,
     query_norm: Tensor | None,
@@ -49,6 +55,7 @@ def rotate_and_cache(
     heads: Heads,
     squares: Tensor | None = None,
     all_queries: int = 0,
+    value_norm: bool = False,
 ) -> None:
     """The norms are by head, or with `squares` across all heads: see `Ops.qkv_squares`."""
     tokens, width = len(projected), heads.WIDTH.value
@@ -63,6 +70,7 @@ def rotate_and_cache(
         squares,
         ALL_QUERIES=all_queries,
         TABLE=0 if squares is None else squares.shape[1],
+        VALUE_NORM=value_norm,
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK=triton.next_power_of_2(width // 2),
         **launch_options(projected.device, fused=False),
@@ -109,6 +117,7 @@ def _rotate_and_cache(
     squares: tl.tensor,
     ALL_QUERIES: tl.constexpr,
     TABLE: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -133,6 +142,9 @@ def _rotate_and_cache(
     source = projected + (token * ALL_HEADS + head) * WIDTH + column
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+    if VALUE_NORM:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH + eps)
+        low, high = tl.where(rotated, low, low * factor), tl.where(rotated, high, high * factor)
     if query_norm is not None:
         if squares is None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH + eps)

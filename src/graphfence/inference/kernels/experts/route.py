@@ -25,10 +25,12 @@ def route(
     *,
     sigmoid: SigmoidRouting | None = None,
     correction_bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    expert_scales: Tensor | None = None,
 ) -> Routing:
-    logits = product(hidden, norm_weight, router, eps)
+    logits = product(hidden, norm_weight, router, eps, logit_scale)
     if sigmoid is None:
-        found = best_experts(logits, chosen, renormalizes, router.exact)
+        found = best_experts(logits, chosen, renormalizes, router.exact, expert_scales)
     else:
         found = best_experts_by_sigmoid(
             logits, chosen, renormalizes, router.exact, correction_bias, *sigmoid
@@ -44,13 +46,23 @@ def _outputs(logits: Tensor, chosen: int, *_: object) -> tuple[Tensor, Tensor, T
 
 @custom_op(_outputs)
 def best_experts(
-    logits: Tensor, chosen: int, renormalizes: bool, always_groups: bool
+    logits: Tensor,
+    chosen: int,
+    renormalizes: bool,
+    always_groups: bool,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The fields of a `Routing`. A single token's groups are filled only on request."""
     (experts, weights, groups), (tokens, count) = _outputs(logits, chosen), logits.shape
     # One warp, so that a maximum is one instruction and needs no barrier.
     _best_experts[(tokens,)](
-        *(logits.contiguous(), experts, weights, count, chosen, renormalizes),
+        logits.contiguous(),
+        expert_scales,
+        experts,
+        weights,
+        COUNT=count,
+        CHOSEN=chosen,
+        RENORMALIZES=renormalizes,
         num_warps=1,
         **launch_options(logits.device),
     )
@@ -126,6 +138,7 @@ def _ranked(
 @triton.jit
 def _best_experts(
     logits: tl.tensor,
+    expert_scales: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     COUNT: tl.constexpr,
@@ -141,6 +154,8 @@ def _best_experts(
     shares = tl.exp(scores - tl.max(scores))
     # By a product, so that a NaN among the others spoils the weights.
     total = tl.sum(shares * (ranks < CHOSEN).to(tl.float32) if RENORMALIZES else shares)
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + everyone, mask=everyone < COUNT, other=0.0).to(tl.float32)
     tl.store(experts + token * CHOSEN + ranks, everyone, mask=ranks < CHOSEN)
     tl.store(weights + token * CHOSEN + ranks, shares / total, mask=ranks < CHOSEN)
 

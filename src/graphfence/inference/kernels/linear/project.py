@@ -18,7 +18,9 @@ from graphfence.inference.kernels.linear.prefetch import prefetch
 from graphfence.inference.kernels.linear.weights import Operand
 
 
-def product(hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float) -> Tensor:
+def product(
+    hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float, scale: float = 1.0
+) -> Tensor:
     """float32: the normalized stream times a matrix whose columns no other rank shares."""
     out = hidden.new_empty((hidden.shape[0], matrix.shape[0]), dtype=torch.float32)
     linear_product(
@@ -28,6 +30,7 @@ def product(hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: flo
         norm=norm_weight,
         eps=eps,
         bias=matrix.bias,
+        scale=scale,
         exact=matrix.exact,
     )
     return out

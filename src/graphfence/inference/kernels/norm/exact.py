@@ -39,6 +39,12 @@ def normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @custom_op(like, prefix="exact_")
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    decay = (-2 * logits.double().abs() / cap).exp()
+    return like(logits).copy_((cap * (1 - decay) / (1 + decay)).copysign(logits))
+
+
+@custom_op(like, prefix="exact_")
 def activate(gate: Tensor, up: Tensor, kind: str, alpha: float, limit: float) -> Tensor:
     out, gate, up = like(gate), gate.double(), up.double()
     inner = gate

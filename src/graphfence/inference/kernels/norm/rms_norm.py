@@ -16,23 +16,34 @@ def normalized(x: Tensor, norm: Tensor | None, eps: float, dtype: torch.dtype) -
     return _launch(x, norm, None, x.new_empty(x.shape, dtype=dtype), eps)
 
 
-def add_norm(hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
-    return added_norm(hidden, x, norm_weight, eps)
+def add_norm(
+    hidden: Tensor | None, x: Tensor, norm_weight: Tensor, eps: float, factor: Tensor | None = None
+) -> Tensor:
+    return added_norm(hidden, x, norm_weight, eps, factor)
 
 
-@custom_op(lambda hidden, *_: hidden.new_empty(hidden.shape))
-def added_norm(hidden: Tensor, x: Tensor, norm: Tensor, eps: float) -> Tensor:
-    return _launch(x, norm, hidden.contiguous(), hidden.new_empty(hidden.shape), eps)
+@custom_op(lambda _, x, *__: x.new_empty(x.shape))
+def added_norm(
+    hidden: Tensor | None, x: Tensor, norm: Tensor, eps: float, factor: Tensor | None
+) -> Tensor:
+    residual = None if hidden is None else hidden.contiguous()
+    return _launch(x, norm, residual, x.new_empty(x.shape), eps, factor)
 
 
 def _launch(
-    x: Tensor, norm: Tensor | None, residual: Tensor | None, out: Tensor, eps: float
+    x: Tensor,
+    norm: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+    eps: float,
+    factor: Tensor | None = None,
 ) -> Tensor:
     width = x.shape[-1]
     _rms_norm[(x.numel() // width,)](
         x.contiguous(),
         norm,
         residual,
+        factor,
         out,
         eps,
         width,
@@ -48,6 +59,7 @@ def _rms_norm(
     x: tl.tensor,
     norm: tl.tensor,
     residual: tl.tensor,
+    factor: tl.tensor,
     out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
@@ -68,4 +80,6 @@ def _rms_norm(
         row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * weights
     if residual is not None:
         row += added
+    if factor is not None:
+        row *= tl.load(factor).to(tl.float32)
     tl.store(out + offsets, row, mask=inside)
