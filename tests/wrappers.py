@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from checkpoints import ALL_FAMILIES, EAGER, SIZES
+from checkpoints import ALL_FAMILIES, EAGER, SIZES, rope
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 _VISION = {
@@ -13,6 +13,16 @@ _VISION = {
     "num_hidden_layers": 1,
     "image_size": 32,
 }
+_QWEN_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "depth": 1,
+    "out_hidden_size": 72,
+    "num_position_embeddings": 4,
+    "deepstack_visual_indexes": [0],
+}
+_QWEN_TEXT = {"head_dim": 12, **rope("default", mrope_section=[2, 2, 2], mrope_interleaved=True)}
 
 
 def text_config(family):
@@ -25,6 +35,11 @@ WRAPPERS = {
         "text_config": text_config("gemma3_text"),
         "vision_config": _VISION,
         "mm_tokens_per_image": 4,
+    },
+    "qwen3_vl": {"text_config": _QWEN_TEXT, "vision_config": _QWEN_VISION},
+    "qwen3_vl_moe": {
+        "text_config": ALL_FAMILIES["qwen3_moe"] | _QWEN_TEXT,
+        "vision_config": _QWEN_VISION,
     },
     "mistral3": {
         "text_config": text_config("ministral3"),

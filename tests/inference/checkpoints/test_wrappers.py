@@ -59,3 +59,14 @@ def test_quantization_rules_may_name_modules_as_the_wrapper_does_in_memory(tmp_p
     edit(tmp_path / "config.json", quantization_config=stated | {"ignore": [in_memory]})
     with pytest.raises(InputError, match="leaves that module unquantized"):
         LLM(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_qwen3_vl_s_fused_experts_either_way_round(transposed, tmp_path):
+    whole = write_wrapped(tmp_path, "qwen3_vl_moe")
+    tensors = {
+        name: (x.mT if transposed and ".experts." in name else x).contiguous().clone()
+        for name, x in whole.state_dict().items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_is(tmp_path, whole)

@@ -53,14 +53,23 @@ def plain_entries(entries: Mapping[str, Entry], spec: Spec) -> dict[str, Entry]:
         for alias, ours in spec.aliases:
             name = name.replace(alias, ours)
         if experts is not None and (match := _OF_ALL_EXPERTS.fullmatch(name)):
-            plain |= dict(_by_expert(entry, experts, *match.groups()))
+            weight = entries.get(stored.removesuffix(match[3]))
+            by_inputs = weight is not None and _is_transposed(weight, experts, match[2])
+            plain |= dict(_by_expert(entry, experts, *match.groups(), by_inputs=by_inputs))
         else:
             plain[name] = entry
     return plain
 
 
+def _is_transposed(weight: Entry, experts: Experts, projection: str) -> bool:
+    """Qwen3-VL stores [experts, inputs, outputs]. As in transformers, only the shape shows that."""
+    hidden, inner = experts.hidden_size, experts.intermediate_size
+    outputs, inputs = (hidden, inner) if projection == "down" else (2 * inner, hidden)
+    return outputs != inputs and weight.shape[1:] == (inputs, outputs)
+
+
 def _by_expert(
-    entry: Entry, experts: Experts, prefix: str, projection: str, ending: str
+    entry: Entry, experts: Experts, prefix: str, projection: str, ending: str, by_inputs: bool
 ) -> Iterator[tuple[str, Entry]]:
     (kind, dimensions), count = _ENDINGS[ending], experts.count
     if len(entry.shape) != dimensions or entry.shape[0] != count:
@@ -68,7 +77,7 @@ def _by_expert(
             f"{entry.name} is {list(entry.shape)} in {entry.file.name}, but config.json calls for "
             f"{dimensions} dimensions and {count} experts: see num_local_experts or num_experts"
         )
-    transposed = experts.interleaved and kind == "weight"
+    transposed = kind == "weight" if experts.interleaved else by_inputs and dimensions == 3
     outputs, *inputs = reversed(entry.shape[1:]) if transposed else entry.shape[1:]
     inputs = [math.prod(inputs)] if inputs else []
     modules = (*experts.gate_up_modules, experts.down_module)

@@ -45,8 +45,10 @@ class Weights:
 
         A lossless matrix may turn out to need more room for outliers, or to stay in `dtype`.
         """
-        # A router is small, and rounding it would change which experts run.
-        if parameter.role in ("vector", "router") or not (self.repack or self.quantized):
+        # A router is small, and rounding it would change which experts run. An absorbed matrix is
+        # also multiplied along its rows, which no quantized kernel does.
+        plain = parameter.role in ("vector", "router", "absorbed")
+        if plain or not (self.repack or self.quantized):
             return None
         columns, width = parameter.sources[0].block[1], parameter.sources[0].shape[1]
         if self.repack is not None:

@@ -29,7 +29,7 @@ class ParameterSpec:
 
     sources: tuple[TensorSlice, ...]
     # The role of a matrix decides how `--weights` quantizes it. Vectors are never quantized.
-    role: Literal["vector", "projection", "experts", "router", "vocabulary"] = "vector"
+    role: Literal["vector", "projection", "experts", "router", "absorbed", "vocabulary"] = "vector"
     # The sources repeat this many times, with `{expert}` in their names counting up from 0.
     experts: int = 1
     # The chance that one token reads a given row. It is below 1 for experts and an embedding.

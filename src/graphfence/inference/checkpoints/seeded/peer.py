@@ -22,6 +22,9 @@ def seeded_peer(fields: dict[str, Any], spec: Spec, device: str, dtype: torch.dt
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plain), dtype=dtype)
     weights, held = SeededWeights.of(spec), dict(model.named_parameters())
+    # A buffer that checkpoints store, such as a router's correction bias, is a weight to us.
+    saved = model.state_dict()
+    held |= {name: each for name, each in model.named_buffers() if name in saved}
     entries = {name: Entry(Path(), name, tuple(each.shape), "") for name, each in held.items()}
     for name, entry in plain_entries(entries, spec).items():
         whole = held[entry.name].data
