@@ -9,6 +9,7 @@ from typing import Any
 from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.adapters.adapter import ADAPTER_WEIGHTS, Adapter, open_adapter
 from graphfence.inference.checkpoints.adapters.merged import adapted_vocabulary
+from graphfence.inference.checkpoints.adapters.renamed import for_model
 from graphfence.inference.checkpoints.config import read_config
 from graphfence.inference.checkpoints.files import (
     ADAPTER_CONFIG,
@@ -109,6 +110,7 @@ def _as_stated(
     generation = _generation_config(files, fields)
     dtype = str(config.dtype).removeprefix("torch.")
     if lora is not None:
+        lora = for_model(lora, spec)
         spec = replace(spec, vocabulary=adapted_vocabulary(lora) or spec.vocabulary)
     tokenizer = lora.files if lora and any(map(lora.files.has, VOCABULARY_FILES)) else files
     origin = Origin(

@@ -57,8 +57,10 @@ def load_pretrained(origin: Origin, device: torch.device | str, dtype: torch.dty
             config = PeftConfig.from_pretrained(readable)
             revision = (origin.revision if is_local else None) or config.revision
             base = _folder(str(config.base_model_name_or_path), revision)
-        model = _load_base(base, dtype)
         with safe_open(adapter / "adapter_model.safetensors", "pt") as file:
+            # Some multimodal checkpoints also load as a text model, on which this may be trained.
+            as_text = any(key.startswith("base_model.model.model.layers.") for key in file.keys())  # noqa: SIM118
+            model = _load_base(base, dtype, as_text)
             # An adapter with new tokens was trained on a resized model, so resize this one too.
             for key in file.keys():  # noqa: SIM118
                 if ".embed_tokens." in key and key.endswith(".weight"):
@@ -77,7 +79,7 @@ def _folder(name: str, revision: str | None) -> Path:
     )
 
 
-def _load_base(folder: Path, dtype: torch.dtype) -> Any:
+def _load_base(folder: Path, dtype: torch.dtype, as_text: bool = False) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     with _in_utf8(folder) as readable:
@@ -88,7 +90,9 @@ def _load_base(folder: Path, dtype: torch.dtype) -> Any:
             text.head_dim = text.hidden_size // text.num_attention_heads
         if stated := getattr(config, "quantization_config", None):
             config.quantization_config = _dequantizing(stated)
-        auto: Any = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
+        auto: Any = (
+            AutoModelForCausalLM if text is config or as_text else AutoModelForImageTextToText
+        )
         model = auto.from_pretrained(
             readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )

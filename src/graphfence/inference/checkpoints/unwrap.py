@@ -5,6 +5,7 @@ those of a wrapper, and all of them are translated here.
 """
 
 import re
+from collections.abc import Collection, Iterable
 
 # The encoders of images and sound, and the heads that predict further tokens.
 _OUTSIDE = re.compile(
@@ -39,3 +40,16 @@ def wrapped_names(name: str) -> list[str]:
     return [
         inside + name.removeprefix(plain) for inside, plain in _WRAPPED if name.startswith(plain)
     ]
+
+
+def wrapped_like(names: Iterable[str], examples: Collection[str]) -> dict[str, str]:
+    """What each of a plain text model's `names` is in the model that the `examples` come from."""
+    for inside, _ in _WRAPPED:
+        if any(example.startswith(inside) for example in examples):
+            # The older spellings go together, and begin with the same module.
+            start = inside.partition(".")[0] + "."
+            return {
+                name: next((each for each in wrapped_names(name) if each.startswith(start)), name)
+                for name in names
+            }
+    return {name: name for name in names}

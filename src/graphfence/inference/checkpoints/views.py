@@ -44,14 +44,21 @@ class ExpertEntry(Entry):
         return stored[self.rows.start : self.rows.stop : self.rows.step]
 
 
+def plain_name(stored: str, spec: Spec) -> str | None:
+    """The layers' name for a tensor, or None if it is no part of the model that we run."""
+    if (name := unwrapped(stored)) is None or name.startswith(spec.unused):
+        return None
+    for alias, ours in spec.aliases:
+        name = name.replace(alias, ours)
+    return name
+
+
 def plain_entries(entries: Mapping[str, Entry], spec: Spec) -> dict[str, Entry]:
     experts = spec.experts
     plain: dict[str, Entry] = {}
     for stored, entry in entries.items():
-        if (name := unwrapped(stored)) is None or name.startswith(spec.unused):
+        if (name := plain_name(stored, spec)) is None:
             continue
-        for alias, ours in spec.aliases:
-            name = name.replace(alias, ours)
         if experts is not None and (match := _OF_ALL_EXPERTS.fullmatch(name)):
             weight = entries.get(stored.removesuffix(match[3]))
             by_inputs = weight is not None and _is_transposed(weight, experts, match[2])
@@ -80,16 +87,20 @@ def _by_expert(
     transposed = kind == "weight" if experts.interleaved else by_inputs and dimensions == 3
     outputs, *inputs = reversed(entry.shape[1:]) if transposed else entry.shape[1:]
     inputs = [math.prod(inputs)] if inputs else []
-    modules = (*experts.gate_up_modules, experts.down_module)
-    rows, (gate, up, down) = range(outputs), (name.rpartition(".")[2] for name in modules)
-    if projection == "down":
-        parts = {down: rows}
-    elif experts.interleaved:
-        parts = {gate: rows[::2], up: rows[1::2]}
-    else:
-        parts = {gate: rows[: outputs // 2], up: rows[outputs // 2 :]}
+    parts = fused_rows(experts, projection, outputs)
     for expert in range(count):
         for module, part in parts.items():
             shape = (len(part), *inputs)
             view = ExpertEntry(entry.file, entry.name, shape, entry.dtype, expert, part, transposed)
             yield f"{prefix}.{expert}.{module}.{kind}", view
+
+
+def fused_rows(experts: Experts, projection: str, outputs: int) -> dict[str, range]:
+    """The modules of one expert that a fused `gate_up` or `down` holds, each with its outputs."""
+    modules = (*experts.gate_up_modules, experts.down_module)
+    rows, (gate, up, down) = range(outputs), (name.rpartition(".")[2] for name in modules)
+    if projection == "down":
+        return {down: rows}
+    if experts.interleaved:
+        return {gate: rows[::2], up: rows[1::2]}
+    return {gate: rows[: outputs // 2], up: rows[outputs // 2 :]}

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from graphfence.errors import InputError, one_line
@@ -12,6 +12,8 @@ from graphfence.inference.checkpoints.files import ADAPTER_CONFIG, ModelFiles
 from graphfence.inference.checkpoints.stored import Entry, read_header
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# The start of every tensor's name in that file.
+PREFIX = "base_model.model."
 REMEDY = "merge it with peft's merge_and_unload, and give the folder that you save"
 _NAMES = (str, list, type(None))
 _PATTERN = (dict, type(None))
@@ -25,6 +27,7 @@ _APPLIED: dict[str, tuple[tuple[type, ...], object]] = {
     "rank_pattern": (_PATTERN, None),
     "alpha_pattern": (_PATTERN, None),
     "target_modules": (_NAMES, None),
+    "target_parameters": ((list, type(None)), None),
     "exclude_modules": (_NAMES, None),
     "layers_to_transform": ((int, list, type(None)), None),
     "modules_to_save": ((list, type(None)), None),
@@ -62,35 +65,70 @@ _HARMLESS = {
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """A `module` is named as in transformers: `model.layers.0.mlp.up_proj`."""
+    """A `module` is named as in the layers: `model.layers.0.mlp.up_proj`.
+
+    The `fields` name modules as the model did in training, and `renamed.for_model` finds out how.
+    """
 
     files: ModelFiles
     fields: Mapping[str, Any]
     tensors: Mapping[str, Entry]
+    # The name that a module had in training, where it may have been another.
+    trained_modules: Mapping[str, str] = field(default_factory=dict)
+    # For a module of one expert: the name of the parameter that held all experts in training.
+    trained_parameters: Mapping[str, str] = field(default_factory=dict)
 
     def rank(self, module: str) -> int:
-        return _by_pattern(self.fields["rank_pattern"], module, self.fields["r"])
+        return _by_pattern(self.fields["rank_pattern"], self._target(module), self.fields["r"])
 
     def scale(self, module: str) -> float:
-        alpha = _by_pattern(self.fields["alpha_pattern"], module, self.fields["lora_alpha"])
-        rank = self.rank(module)
+        patterns, rank = self.fields["alpha_pattern"], self.rank(module)
+        alpha = _by_pattern(patterns, self._target(module), self.fields["lora_alpha"])
         return alpha / (math.sqrt(rank) if self.fields["use_rslora"] else rank)
 
     def saves(self, module: str) -> bool:
         """Whether it has a whole copy of `module`, or of a module around it."""
-        return any(f".{name}." in f".{module}." for name in self.fields["modules_to_save"] or ())
+        trained = self.trained_modules.get(module, module)
+        return any(f".{name}." in f".{trained}." for name in self.fields["modules_to_save"] or ())
 
     def targets(self, module: str) -> bool:
+        if module in self.trained_parameters:
+            return True
+        as_module, as_parameter = self._targets_module(module), self._parameter(module) is not None
+        if as_module and as_parameter:
+            raise InputError(
+                f"the adapter has {module} in both target_modules and target_parameters: "
+                f"take it out of one of them in {ADAPTER_CONFIG}"
+            )
+        return as_module or as_parameter
+
+    def targets_parameter(self, trained: str) -> bool:
+        return _among(self.fields["target_parameters"], trained)
+
+    def _parameter(self, module: str) -> str | None:
+        """The name of the module's weight, if it is among the `target_parameters`."""
+        weight = f"{self.trained_modules.get(module, module)}.weight"
+        name = self.trained_parameters.get(module, weight)
+        return name if self.targets_parameter(name) else None
+
+    def _target(self, module: str) -> str:
+        """The name that peft looks up in `rank_pattern` and `alpha_pattern`."""
+        return self._parameter(module) or self.trained_modules.get(module, module)
+
+    def _targets_module(self, module: str) -> bool:
         names, layers = self.fields["target_modules"], self.fields["layers_to_transform"]
-        if self.saves(module) or _among(self.fields["exclude_modules"], module):
+        trained = self.trained_modules.get(module, module)
+        if self.saves(module) or _among(self.fields["exclude_modules"], trained):
             return False
         if names == "all-linear":
-            return module.endswith("_proj")
-        if isinstance(names, list) and module not in names and layers not in (None, []):
+            return trained.endswith("_proj")
+        if isinstance(names, list) and trained not in names and layers not in (None, []):
             indices = layers if isinstance(layers, list) else [layers]
-            if not any(f".layers.{index}." in module for index in indices):
+            if not any(f".layers.{index}." in trained for index in indices):
                 return False
-        return _among(["q_proj", "v_proj"] if names is None else names, module)
+        if names is None and not self.fields["target_parameters"]:
+            names = ["q_proj", "v_proj"]
+        return _among(names, trained)
 
 
 def open_adapter(files: ModelFiles) -> Adapter:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from graphfence.errors import InputError
-from graphfence.inference.checkpoints.adapters.adapter import REMEDY, Adapter
+from graphfence.inference.checkpoints.adapters.adapter import PREFIX, REMEDY, Adapter
 from graphfence.inference.checkpoints.files import ADAPTER_CONFIG
 from graphfence.inference.checkpoints.stored import FLOATS, Entry, StoredWeights
 from graphfence.inference.models.spec import EMBEDDING, HEAD
 
-_PREFIX = "base_model.model."
+# A module of one expert. transformers now holds a layer's experts in a parameter, not in modules.
+_OF_AN_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class Update(NamedTuple):
@@ -77,6 +78,9 @@ def merge(
         raise InputError(f"the adapter changes the vocabulary, but has no {HEAD} to match")
 
     updates, idle = {}, []
+    trained_by_expert = not adapter.trained_parameters and any(
+        map(_OF_AN_EXPERT.search, adapter.tensors)
+    )
     for name, shape in shapes.items():
         if adapter.saves(_module(name)) and not _copy(adapter, name):
             raise InputError(f"the adapter lacks {name}, which its modules_to_save calls for")
@@ -84,7 +88,7 @@ def merge(
             targeted = adapter.targets(_module(EMBEDDING if keeps_tie and name == HEAD else name))
             if update := _update(adapter, name, shape, targeted):
                 updates[name] = update
-            elif targeted:
+            elif targeted and (trained_by_expert or not _OF_AN_EXPERT.search(name)):
                 idle.append(_module(name))
     if idle:
         raise InputError(
@@ -96,12 +100,14 @@ def merge(
 
 def _check_tensors(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]]) -> None:
     if not adapter.tensors:
-        raise InputError(f"the adapter {adapter.files.name} has no tensors: save it again")
+        raise InputError(
+            f"the adapter {adapter.files.name} has no tensors for a text model: save it again"
+        )
     known = {key for name in shapes for key in _whole_keys(name)}
     known |= {key for name in shapes if len(shapes[name]) == 2 for key in _factor_keys(name)}
     for key, entry in adapter.tensors.items():
         # Beside a saved module's plain keys, peft may repeat it and what it replaces.
-        wrapped = re.split(r"\.(?:modules_to_save|original_module)\.", key.removeprefix(_PREFIX))
+        wrapped = re.split(r"\.(?:modules_to_save|original_module)\.", key.removeprefix(PREFIX))
         if key not in known and not (len(wrapped) > 1 and adapter.saves(wrapped[0])):
             raise InputError(
                 f"the adapter has {key}, which is not merged: check that it was made for this "
@@ -118,7 +124,7 @@ def _update(adapter: Adapter, name: str, shape: tuple[int, ...], targeted: bool)
     if not targeted:
         raise InputError(
             f"the adapter has tensors for {module}, which {ADAPTER_CONFIG} leaves out: see its "
-            "target_modules, exclude_modules and layers_to_transform"
+            "target_modules, target_parameters, exclude_modules and layers_to_transform"
         )
     outputs, inputs = reversed(shape) if name == EMBEDDING else shape
     rank = adapter.rank(module)
@@ -139,14 +145,14 @@ def _module(name: str) -> str:
 
 def _factor_keys(name: str) -> list[str]:
     ends = "lora_embedding_{}" if name == EMBEDDING else "lora_{}.weight"
-    return [f"{_PREFIX}{_module(name)}.{ends.format(factor)}" for factor in "AB"]
+    return [f"{PREFIX}{_module(name)}.{ends.format(factor)}" for factor in "AB"]
 
 
 def _whole_keys(name: str) -> list[str]:
     """A parameter's possible names: plain, inside a LoRA layer, and beside a saved copy."""
     module, _, kind = name.rpartition(".")
     wrappers = ("", "base_layer.", "original_module.")
-    return [f"{_PREFIX}{module}.{wrapper}{kind}" for wrapper in wrappers]
+    return [f"{PREFIX}{module}.{wrapper}{kind}" for wrapper in wrappers]
 
 
 def _base(adapter: Adapter, name: str) -> Entry | None:
