@@ -52,6 +52,35 @@ class Rows:
         return rows[-1][1:]
 
 
+class States:
+    """A recurrent state is all the text that it has taken in, and cannot be cut back.
+
+    As in the kernels, decodes leave their tokens beside it, for the next step to take in.
+    """
+
+    def __init__(self, keeps_snapshots=True):
+        self.table, self.entries, self.keeps_snapshots = {}, {}, keeps_snapshots
+
+    def run(self, spans, are_chunks):
+        """Gives the text that each slot's last token sees. The spans run side by side."""
+        texts, written, read = {}, [], set()
+        for (slot, start, tokens), is_chunk in zip(spans, are_chunks, strict=True):
+            _, entry, source, snapshots = self.table[slot]
+            source = source if is_chunk and self.keeps_snapshots else entry
+            taken_in, recent = self.entries[source] if start else ((), ())
+            assert len(taken_in) <= start <= len(taken_in) + (0 if is_chunk else len(recent))
+            texts[slot] = text = (*taken_in, *recent)[:start] + tuple(tokens)
+            written.append((entry, (text, ()) if is_chunk else (text[:start], text[start:])))
+            for length, snapshot in snapshots if self.keeps_snapshots else ():
+                assert length % PAGE == 0
+                if start < length <= len(text):
+                    written.append((snapshot, (text[:length], ())))
+            read |= {source} - {entry}
+        assert len(dict(written)) == len(written) and not dict(written).keys() & {0, *read}
+        self.entries |= written
+        return texts
+
+
 class Device:
     """It knows only the plans. About one draft in `wrong_in` is wrong, and with 0 none."""
 
@@ -59,6 +88,7 @@ class Device:
         self.table, self.last, self.masked, self.computed = {}, {}, {}, 0
         self.cache, self.draft_cache = Rows(self.table, windows), Rows(self.table)
         self.drafting, self.wrong_in = drafting, 4
+        self.states, self.draft_states = States(), States(keeps_snapshots=False)
 
     def run(self, plan):
         """The tokens kept for each that chooses, and the pages that each slot wrote."""
@@ -66,8 +96,12 @@ class Device:
         for each in plan.admissions:
             self.last[each.slot] = each.last_position, dict(plan.rewinds).get(each.slot)
             self.masked[each.slot] = each.adjusts
+        for states in (self.states, self.draft_states):
+            states.table |= {each.slot: each for each in plan.states}
         for chunk in plan.catch_up:
             self.draft_cache.write(*chunk[:3])
+            if self.drafting.recurrent:
+                self.draft_states.run([chunk[:3]], [True])
         longest = max((self.last[slot][0] + 1 for slot in plan.decodes), default=0)
         assert plan.longest >= longest if self.drafting else plan.longest == longest
         assert not (plan.drafts and (plan.chunks or longest + plan.drafts > self.drafting.context))
@@ -80,6 +114,9 @@ class Device:
             for slot, start, tokens, _ in spans:
                 text = self.cache.text(slot, start, start + len(tokens), table)
                 assert texts.setdefault(slot, text) == text
+        if self.states.table:
+            are_chunks = [index >= len(plan.decodes) for index in range(len(spans))]
+            assert self.states.run([span[:3] for span in spans], are_chunks) == texts
         self.computed += sum(len(tokens) for _, _, tokens, _ in spans)
         chosen = []
         for slot, _, _, chooses in spans:
@@ -103,17 +140,28 @@ class Device:
         if drafts and self.drafting.model_cost:
             self.draft_cache.write(slot, position - 1, text[position - 1 : -1])
             assert self.draft_cache.text(slot, 0, len(text) - 1) == text[:-1]
+            if self.drafting.recurrent:
+                span = slot, position - 1, text[position - 1 : -1]
+                assert self.draft_states.run([span], [False]) == {slot: text[:-1]}
         return text[position:]
 
 
 class Run:
     def __init__(
-        self, pages, slots=4, step_tokens=12, depth=1, grows=False, drafting=None, windows=(0,)
+        self,
+        pages,
+        slots=4,
+        step_tokens=12,
+        depth=1,
+        grows=False,
+        drafting=None,
+        windows=(0,),
+        pages_per_state=0,
     ):
         self.windows, self.most_held = windows, 0
         self.most, self.depth, self.step_tokens = pages, depth, step_tokens
         grow = (lambda wanted: min(wanted, pages)) if grows else None
-        limits = PAGE, 0 if grows else pages, grow, slots, step_tokens, windows
+        limits = PAGE, 0 if grows else pages, grow, slots, step_tokens, windows, pages_per_state
         self.scheduler = SpeculativeScheduler(drafting, *limits) if drafting else Scheduler(*limits)
         self.device, self.in_flight = Device(drafting, windows), deque()
         self.requests, self.tokens, self.open, self.plans = [], [], [], []
@@ -173,6 +221,12 @@ class Run:
         assert sum(len(chunk.tokens) for chunk in plan.catch_up) <= self.step_tokens
         held = {page for running in batch for page in chain(*running.tables)} - {0}
         assert len(held) + pages.free == pages.total and 0 not in set().union(*written.values())
+        if states := self.scheduler.states:
+            own = [(each.state.entry, *each.state.pending.values()) for each in batch]
+            assert len(set(chain(*own))) == sum(map(len, own))
+            entries = {*chain(*own), *(each.state.source for each in batch)} - {0}
+            assert len(entries) + states.pool.free == states.pool.total
+            assert states.pool._by_hash.keys() <= pages._by_hash.keys()
         self.most_held = max(self.most_held, len(held))
         for running in batch:
             # Only a newcomer may share a page in the step that fills it.
@@ -194,3 +248,5 @@ class Run:
             assert oldest not in self.open
         assert self.scheduler.pages.free == self.scheduler.pages.total
         assert not self.scheduler.busy
+        if states := self.scheduler.states:
+            assert states.pool.free == states.pool.total

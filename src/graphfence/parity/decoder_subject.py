@@ -85,7 +85,9 @@ class DecoderSubject:
         texts = sequences(self.decoder.spec)
         with closing(make_runner(self.decoder, mode, keeps_logits=True)) as runner:
             runner.grow(_PAGES)
-            yield partial(self._step, runner, Scheduler(PAGE_TOKENS, _PAGES), texts)
+            per_state = runner.cache.layout.pages_per_state
+            scheduler: Scheduler[int] = Scheduler(PAGE_TOKENS, _PAGES, pages_per_state=per_state)
+            yield partial(self._step, runner, scheduler, texts)
 
     def _step(
         self, runner: Runner, scheduler: Scheduler[int], texts: Sequence[list[int]], call: int
@@ -109,7 +111,8 @@ class DecoderSubject:
                     rows = torch.cat([tensor[page] for page in running.pages], dim=1)
                     value = rows[:, : len(text)]
                 else:
-                    value = tensor[running.slot].clone()
+                    assert running.state is not None
+                    value = tensor[running.state.entry].clone()
                 seen[f"cache.{name}.{layer}"] = value[None]
         whole = self.expected_logits[call] if self.expected_logits else logits
         token = slots.last_tokens[running.slot, None, None].long()

@@ -73,9 +73,10 @@ def _runner(spec: Spec, dtype: torch.dtype, mode: str) -> Runner:
     return runner
 
 
-def _plans(request: Request) -> Iterator[Plan]:
+def _plans(runner: Runner, request: Request) -> Iterator[Plan]:
     """Fake tensors have no tokens to confirm, and a plan needs none."""
-    scheduler: Scheduler[int] = Scheduler(PAGE_TOKENS, _PAGES)
+    per_state = runner.cache.layout.pages_per_state
+    scheduler: Scheduler[int] = Scheduler(PAGE_TOKENS, _PAGES, pages_per_state=per_state)
     scheduler.add(0, request)
     while step := scheduler.plan():
         yield step.plan
@@ -83,7 +84,7 @@ def _plans(request: Request) -> Iterator[Plan]:
 
 def _generate(spec: Spec, dtype: torch.dtype, mode: str) -> None:
     with closing(_runner(spec, dtype, mode)) as runner:
-        for plan in (*_plans(_GREEDY), *_plans(_WITH_EVERYTHING)):
+        for plan in (*_plans(runner, _GREEDY), *_plans(runner, _WITH_EVERYTHING)):
             runner.launch(plan)
 
 
@@ -98,8 +99,10 @@ def _plan(checkpoint: Checkpoint, ranks: int, dtype: torch.dtype) -> str:
         }
         parts["vocabulary"] = shard.vocabulary
         weights = _size(held.bytes_held(shard, dtype))
-        cache = _size(spec.cache_bytes(shard, dtype, context=1))
-        rows.append([str(shard.rank), *map(_span, parts.values()), weights, f"{cache} a token"])
+        cache = f"{_size(spec.entry_bytes(shard, dtype, paged=True))} a token"
+        if state := spec.entry_bytes(shard, dtype, paged=False):
+            cache += f", {_size(state)} a sequence"
+        rows.append([str(shard.rank), *map(_span, parts.values()), weights, cache])
     rows.insert(0, ["rank", *parts, "weights", "cache"])
     if layout and not held.repack:
         return f"{table(rows)}\nweights are counted as if unquantized: in {layout} they take less"
@@ -126,7 +129,7 @@ class _Traffic(DispatchMode):
 def _traffic(spec: Spec, ranks: int, dtype: torch.dtype) -> str:
     """Counted in a decode step of all the layers."""
     with fake_rank(0, ranks), closing(_runner(spec, dtype, "eager")) as runner:
-        prefill, decode = _plans(_GREEDY)
+        prefill, decode = _plans(runner, _GREEDY)
         runner.launch(prefill)
         with _Traffic() as traffic:
             runner.launch(decode)

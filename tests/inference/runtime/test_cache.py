@@ -18,7 +18,6 @@ from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.page_layout import by_window, single_table
 from graphfence.inference.runtime.runner import Runner
-from graphfence.inference.scheduling.plan import SLOTS
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.scheduling.scheduler import Scheduler
 
@@ -62,21 +61,21 @@ def test_layers_with_other_head_sizes_give_the_same_logits_in_any_layout():
     assert logits[0].isfinite().all() and torch.equal(*logits)
 
 
-def test_state_is_paged_kept_by_slot_or_shared_as_declared():
+def test_state_is_paged_recurrent_or_shared_as_declared():
     borrowing = Borrowing(**vars(SLIDING) | {"state_of_layer": 1})
     decoder = decoder_of(Recurrent(**vars(FULL)), SLIDING, WIDE, borrowing)
     cache = PagedCache(decoder, single_table(decoder.spec))
     for pages in (2, 5):
         cache.grow(pages)
         recurrent, sliding, wide, borrower = cache.states
-        assert (recurrent["memory"].shape, recurrent["memory"].dtype) == (
-            (SLOTS + 1, 2, 3, 5),
-            torch.int8,
-        )
+        # Beside the entry for padding and the six of any cache, there is one for every 4 pages.
+        assert recurrent["memory"].shape == (7 + pages // 4, 2, 3, 5)
+        assert recurrent["memory"].dtype == torch.int8
         assert sliding["keys"].shape == (pages + 1, 4, PAGE_TOKENS, 32)
         assert wide["values"].shape == (pages + 1, 2, PAGE_TOKENS, 48)
         assert borrower["keys"] is sliding["keys"] and sliding["keys"] is not sliding["values"]
-    assert sum(cache.page_bytes) == 2 * (4 * 32 + 2 * 48) * PAGE_TOKENS * 4
+    assert sum(cache.page_bytes) == 2 * (4 * 32 + 2 * 48) * PAGE_TOKENS * 4 + -(-2 * 3 * 5 // 4)
+    assert cache.fixed_bytes == 7 * 2 * 3 * 5
     # The window limits what a step reads of one layer, and the recurrent state is read once.
     read = decoder.spec.cache_bytes(decoder.shard, torch.float32, context=100)
     assert read == 2 * 3 * 5 + 2 * (8 * 4 * 32 + 100 * 2 * 48) * 4

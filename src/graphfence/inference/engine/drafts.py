@@ -44,11 +44,18 @@ def open_draft(target: Checkpoint, options: Options) -> tuple[Draft | None, Draf
         tokens = options.draft_tokens or device.ngram_tokens
         return Draft(tokens), Drafting(tokens, spec.context, row_cost)
     weights = _draft_model(options.draft, target)
+    if weights.spec.is_recurrent and not spec.is_recurrent:
+        raise InputError(
+            "the draft has recurrent layers, and its target has none to share a cache with: "
+            f"use a smaller model of the target's family, or --draft {NGRAM}"
+        )
     cost = _step_cost(weights.spec, device) / _step_cost(spec, device)
     if cost >= 1:
         log.warning("the draft is no quicker than its target, so it cannot save time")
     tokens, context = options.draft_tokens or device.model_tokens, weights.spec.context
-    drafting = Drafting(tokens, min(spec.context, context), row_cost, cost)
+    drafting = Drafting(
+        tokens, min(spec.context, context), row_cost, cost, weights.spec.is_recurrent
+    )
     return Draft(tokens, weights), drafting
 
 

@@ -299,11 +299,14 @@ class Engine:
 
         workers = self._workers
         cache = PAGE_TOKENS, pages, grow if self._grows else None
+        windows, per_state = workers.layout.windows, workers.layout.pages_per_state
         scheduler: Scheduler[Generation]
         if self._drafting is None:
-            scheduler = Scheduler(*cache, windows=workers.windows)
+            scheduler = Scheduler(*cache, windows=windows, pages_per_state=per_state)
         else:
-            scheduler = SpeculativeScheduler(self._drafting, *cache, windows=workers.windows)
+            scheduler = SpeculativeScheduler(
+                self._drafting, *cache, windows=windows, pages_per_state=per_state
+            )
         scheduler.paused = self._masks.paused
         return scheduler
 

@@ -14,6 +14,7 @@ from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.page_layout import PageLayout
 from graphfence.inference.scheduling.plan import SLOTS
 from graphfence.inference.workers.commands import Grow, Workers
 from graphfence.inference.workers.following import Leading, follow_commands
@@ -60,7 +61,7 @@ def start_engine(
         if options.cache_tokens is not None:
             pages = _fixed_cache(workers, options.cache_tokens)
         elif serving:
-            pages = workers.run(Grow(_server_pages(checkpoint.spec, options)))
+            pages = workers.run(Grow(_server_pages(checkpoint.spec, options, workers.layout)))
         stack.pop_all()
     return Engine(workers, options, pages, agreement, drafting, weights)
 
@@ -85,9 +86,12 @@ def _fixed_cache(workers: Workers, tokens: int) -> int:
     return wanted
 
 
-def _server_pages(spec: Spec, options: Options) -> int:
+def _server_pages(spec: Spec, options: Options, layout: PageLayout) -> int:
     tokens = SLOTS * spec.context
     if options.device == "cpu":
-        token_bytes = spec.cache_bytes(spec.shards(1)[0], options.torch_dtype, context=1)
+        whole, dtype = spec.shards(1)[0], options.torch_dtype
+        token_bytes = spec.entry_bytes(whole, dtype, paged=True)
+        if tokens_per_state := layout.pages_per_state * PAGE_TOKENS:
+            token_bytes += -(-spec.entry_bytes(whole, dtype, paged=False) // tokens_per_state)
         tokens = min(tokens, _CPU_SERVER_BYTES // token_bytes)
     return -(-tokens // PAGE_TOKENS)

@@ -11,6 +11,11 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.recurrent.arguments import (
+    DeltaNetHeads,
+    DeltaNetState,
+    DeltaNetWeights,
+)
 
 PAGE_TOKENS = 16
 # On a GPU, a batch up to this size holds only decodes, and its 16-bit weights use mat-vec kernels.
@@ -210,6 +215,25 @@ class Ops(Protocol):
 
         Query head `h` uses KV head `(h + skipped) // group`: a shard may begin inside a group.
         A head's sink is one more score in its softmax. The result for padding is undefined.
+        """
+
+    def delta_net(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        qkvz: Linear,
+        gates: Linear,
+        eps: float,
+        weights: DeltaNetWeights,
+        heads: DeltaNetHeads,
+        batch: Batch,
+        state: DeltaNetState,
+    ) -> Tensor:
+        """Advances the `state`, and returns [tokens, heads * value size]: see `recurrent`.
+
+        `qkvz` gives queries, keys, values and output gates, and `gates` the logits of strengths and
+        then of decays. The first three pass through the convolution and SiLU. A head's output gets
+        an RMS norm, and is multiplied by the SiLU of its gate. The result for padding is undefined.
         """
 
     def gate_up(

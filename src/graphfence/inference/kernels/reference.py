@@ -22,13 +22,19 @@ from graphfence.inference.kernels.ops import (
     Routing,
     SigmoidRouting,
 )
+from graphfence.inference.kernels.recurrent import reference as reference_recurrent
+from graphfence.inference.kernels.recurrent.arguments import (
+    DeltaNetHeads,
+    DeltaNetState,
+    DeltaNetWeights,
+)
 from graphfence.inference.kernels.sampling import reference as reference_sampling
 
 
 class Reference:
     """Every sum and every transcendental function is in a small method of its own.
 
-    A CUDA graph needs another `attend` and `expert_linear`, since ours read on the host.
+    A CUDA graph needs another `attend`, `expert_linear` and `delta_rule`: ours read on the host.
     """
 
     embed = staticmethod(reference_linear.embed)
@@ -42,8 +48,9 @@ class Reference:
         self,
         attend: Callable[..., Tensor] = reference_attention.attend,
         expert_linear: Callable[..., Tensor] = reference_experts.expert_linear,
+        delta_rule: Callable[..., Tensor] = reference_recurrent.delta_rule_in_turn,
     ) -> None:
-        self.attend, self.expert_linear = attend, expert_linear
+        self.attend, self.expert_linear, self.delta_rule = attend, expert_linear, delta_rule
 
     def locate(
         self,
@@ -168,6 +175,25 @@ class Reference:
         return _rotate_and_cache(
             query, key, value, rotation, batch, keys, values, cache_scales, norms[0].dtype
         )
+
+    def delta_net(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        qkvz: Linear,
+        gates: Linear,
+        eps: float,
+        weights: DeltaNetWeights,
+        heads: DeltaNetHeads,
+        batch: Batch,
+        state: DeltaNetState,
+    ) -> Tensor:
+        projected, logits = (self._projected(hidden, norm_weight, m, eps) for m in (qkvz, gates))
+        places = batch.slots, batch.positions, batch.layout
+        mixed = self.delta_rule(
+            projected, logits, *state, list(weights), *places, *heads, eps=eps, exact=qkvz.exact
+        )
+        return mixed.to(projected.dtype)
 
     def gate_up(
         self,

@@ -23,6 +23,8 @@ from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard
 
 # A mixer's state on one rank: a tensor for each of its `StateSpec`s and `PositionTable`s.
 State = dict[str, Tensor]
+# A mixer with recurrent state also finds a table under this name: see `DeltaNetState.table`.
+STATE_TABLE = "state_table"
 
 
 class PositionTable(Protocol):
@@ -36,7 +38,8 @@ class StateSpec:
     """One tensor that a mixer keeps between steps on one rank.
 
     Paged state has an entry for each token, and is allocated as [pages, heads, PAGE_TOKENS,
-    *shape]. Other state has one entry for each running sequence: [slots, heads, *shape].
+    *shape]. Other state is recurrent, and has an entry for each running sequence and for each
+    snapshot in the prefix cache: [entries, heads, *shape].
     """
 
     # Which of the whole model's heads this rank keeps.
@@ -46,6 +49,8 @@ class StateSpec:
     paged: bool = True
     # How many of the latest tokens are read, or 0 for all. A mixer's tensors share one window.
     window: int = 0
+    # Whether `shape` starts with a number of recent tokens, to which `--draft-tokens` is added.
+    grows_with_drafts: bool = False
 
     @property
     def entry_bytes(self) -> int:

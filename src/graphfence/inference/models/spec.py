@@ -59,6 +59,12 @@ class Spec:
         """The first mixture of experts, if the model has any."""
         return next((each for each in self.sublayers if isinstance(each, Experts)), None)
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a state for each sequence, as opposed to each token."""
+        states = self.states(self.shards(1)[0], torch.float32)
+        return any(not each.paged for state in states for each in state.values())
+
     def shards(self, ranks: int) -> list[Shard]:
         """Each rank's shard. Raises an `InputError` if the model cannot be split so many ways."""
         if ranks < 1:
@@ -117,6 +123,11 @@ class Spec:
         """How many of those elements a decode step of `batch` sequences reads."""
         matrices = self.matrices(shard).values()
         return round(sum(math.prod(each.shape) * each.share_read(batch) for each in matrices))
+
+    def entry_bytes(self, shard: Shard, dtype: torch.dtype, *, paged: bool) -> int:
+        """What a rank's cache holds for each token if `paged`, and otherwise for each sequence."""
+        states = (each for state in self.states(shard, dtype) for each in state.values())
+        return sum(each.entry_bytes for each in states if each.paged == paged)
 
     def cache_bytes(self, shard: Shard, dtype: torch.dtype, context: int) -> int:
         """The bytes of a rank's cache that a decode step reads for a sequence of this length."""

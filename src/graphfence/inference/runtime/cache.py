@@ -2,23 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphfence.inference.kernels.ops import PAGE_TOKENS
-from graphfence.inference.layers.base import State, StateSpec
+from graphfence.inference.layers.base import STATE_TABLE, State, StateSpec
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.page_layout import PageLayout, single_table
 from graphfence.inference.runtime.transfers import upload
-from graphfence.inference.scheduling.plan import TABLE_ROWS
+from graphfence.inference.scheduling.plan import MOST_SNAPSHOTS, TABLE_ROWS, SlotState
+from graphfence.inference.scheduling.states import entries_for
 
 
 class PagedCache:
     """The pool has `pages` pages for each page table, and page 0 for padding.
 
-    It starts empty. Growing it keeps its contents, but moves its tensors.
+    Recurrent state is in a second pool, whose size follows the first, and which has an unused entry
+    0. Both start empty. Growing them keeps their contents, but moves their tensors.
     """
 
     def __init__(self, decoder: Decoder, layout: PageLayout | None = None) -> None:
@@ -30,6 +33,9 @@ class PagedCache:
         # For speculative decoding: the token at each row of the first table's pages.
         self.history: Tensor | None = None
         self._draft_caches: list[PagedCache] = []
+        self._drafts = 0
+        # As `DeltaNetState.table` describes it.
+        self._state_table = empty.new_zeros((TABLE_ROWS, 1 + MOST_SNAPSHOTS, 2))
 
         # A layer that reads another's state also uses that layer's page table.
         owners = [
@@ -41,6 +47,7 @@ class PagedCache:
         # Each paged tensor is listed with every (state, name) under which a layer finds it.
         self._paged: dict[Hashable, list[tuple[State, str]]] = defaultdict(list)
         self._page_bytes: dict[Hashable, int] = {}
+        self._recurrent: list[tuple[State, str, StateSpec]] = []
         specs = decoder.spec.states(decoder.shard, decoder.dtype)
         for state, owner in zip(self.states, owners, strict=True):
             for name, spec in specs[owner].items():
@@ -50,20 +57,30 @@ class PagedCache:
                     key = self.layout.places[owner], name, spec.heads, spec.shape, spec.dtype
                     self._paged[key].append((state, name))
                     self._page_bytes[key] = spec.entry_bytes * PAGE_TOKENS
+                else:
+                    self._recurrent.append((state, name, spec))
+                    state[STATE_TABLE] = self._state_table
 
     @property
     def page_bytes(self) -> list[int]:
-        """For each paged tensor, a draft model's included: what one more of `pages` adds to it."""
+        """For each tensor, a draft model's included: what one more of `pages` adds to it."""
         caches = self, *self._draft_caches
-        return [size * len(self.tables) for each in caches for size in each._page_bytes.values()]
+        paged = [size * len(self.tables) for each in caches for size in each._page_bytes.values()]
+        return paged + [-(-size // self.layout.pages_per_state) for size in self._entry_bytes()]
 
-    def keep_history(self) -> None:
-        self.history = self.tables[0].new_zeros(0)
+    @property
+    def fixed_bytes(self) -> int:
+        """The recurrent states that a cache of any size has, beside its `page_bytes`."""
+        return self._entries(pages=0) * sum(self._entry_bytes())
+
+    def allow_drafts(self, drafts: int) -> None:
+        """Makes room for steps with this many drafts for each sequence. Call it before `grow`."""
+        self.history, self._drafts = self.tables[0].new_zeros(0), drafts
 
     def for_draft(self, draft: Decoder) -> "PagedCache":
         """A cache for a draft model, which shares this one's page table and grows with it."""
         self._draft_caches.append(cache := PagedCache(draft))
-        cache.tables = self.tables
+        cache.tables, cache._drafts = self.tables, self._drafts
         return cache
 
     def grow(self, pages: int) -> None:
@@ -74,6 +91,7 @@ class PagedCache:
             self.history = _extended(self.history, 0, (pool + 1) * PAGE_TOKENS)
         for cache in (self, *self._draft_caches):
             cache._grow_states(pool)
+            cache._grow_recurrent(self._entries(pages))
         self.pages = pages
 
     def register(self, adopt: Callable[[Tensor, int], None]) -> None:
@@ -99,10 +117,40 @@ class PagedCache:
                 slots, indices, pages = upload(own, np.int32, self._device).T
                 table[slots, indices] = pages
 
+    def assign_states(self, states: Sequence[SlotState]) -> None:
+        """Writes `Plan.states` into the table of recurrent states."""
+        rows = np.zeros((len(states), *self._state_table.shape[1:]), np.int32)
+        for row, each in zip(rows, states, strict=True):
+            row[: 1 + len(each.snapshots)] = [(each.entry, each.source), *each.snapshots]
+        slots = upload([each.slot for each in states], np.int64, self._device)
+        self._state_table[slots] = upload(rows, np.int32, self._device)
+        for draft in self._draft_caches:
+            if draft._recurrent:
+                # A draft model neither writes snapshots nor starts from one.
+                draft.assign_states([SlotState(row.slot, row.entry, row.entry) for row in states])
+
     def _new(self, spec: StateSpec) -> Tensor:
-        heads = len(spec.heads)
-        start = (0, heads, PAGE_TOKENS) if spec.paged else (TABLE_ROWS, heads)
-        return torch.zeros((*start, *spec.shape), dtype=spec.dtype, device=self._device)
+        start = (0, len(spec.heads), PAGE_TOKENS) if spec.paged else (0, len(spec.heads))
+        shape = self._with_drafts(spec).shape
+        return torch.zeros((*start, *shape), dtype=spec.dtype, device=self._device)
+
+    def _with_drafts(self, spec: StateSpec) -> StateSpec:
+        if not spec.grows_with_drafts:
+            return spec
+        return replace(spec, shape=(spec.shape[0] + self._drafts, *spec.shape[1:]))
+
+    def _entries(self, pages: int) -> int:
+        per_state = self.layout.pages_per_state
+        return 1 + entries_for(pages, per_state) if per_state else 0
+
+    def _entry_bytes(self) -> list[int]:
+        specs = (spec for each in (self, *self._draft_caches) for _, _, spec in each._recurrent)
+        return [self._with_drafts(spec).entry_bytes for spec in specs]
+
+    def _grow_recurrent(self, entries: int) -> None:
+        for state, name, spec in self._recurrent:
+            held = state[name] if len(state[name]) else self._new(spec)
+            state[name] = _extended(held, 0, entries)
 
     def _table_length(self, pool: int) -> int:
         """The most pages of one sequence. It is at least 2, as Dynamo takes 1 for a constant."""

@@ -40,11 +40,13 @@ def affordable_pages(decoder: Decoder, cache: PagedCache, sharers: int) -> int:
     if device.type != "cuda":
         # Half of the host's memory is left for everything else that runs there.
         spare = _total_bytes(device) // sharers - sum(each.nbytes for each in decoder.parameters())
-        return spare // 2 // page_bytes
+        return max(0, spare // 2 - cache.fixed_bytes) // page_bytes
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0] // sharers
     # The cache's own memory is reused, except that a tensor exists twice while it grows.
     spare = free + cache.pages * (page_bytes - max(cache.page_bytes))
+    if not cache.pages:
+        spare = max(0, spare - cache.fixed_bytes)
     return (spare - min(_working_bytes(decoder), spare // 2)) // page_bytes
 
 

@@ -5,16 +5,19 @@ All tables draw on one pool of pages, so a freed page can serve any of them.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.spec import Spec
 
 # Each table costs a step one small kernel.
 _MOST_TABLES = 8
 # The layout is chosen for sequences that are this many windows long.
 _TYPICAL_WINDOWS = 4
+# The bounds on `PageLayout.pages_per_state`, for models that are nearly all of one kind of layer.
+_FEWEST_PAGES_PER_STATE, _MOST_PAGES_PER_STATE = 4, 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +28,14 @@ class PageLayout:
     # same place and the same shape of state share tensors, in which they use different pages.
     tables: tuple[int, ...]
     places: tuple[int, ...]
+    # The cache has one recurrent state for this many pages, or none if it is 0.
+    pages_per_state: int = 0
 
 
 def single_table(spec: Spec) -> PageLayout:
     """One page table for all layers, which keeps every page."""
-    return PageLayout((0,), (0,) * len(spec.layers), tuple(range(len(spec.layers))))
+    layers = len(spec.layers)
+    return PageLayout((0,), (0,) * layers, tuple(range(layers)), _pages_per_state(spec))
 
 
 def by_window(spec: Spec) -> PageLayout:
@@ -55,7 +61,18 @@ def by_window(spec: Spec) -> PageLayout:
     depths = range(max(Counter(windows.values()).values()), 0, -1)
     layouts = (_layout(windows, depth, len(spec.layers)) for depth in depths)
     allowed = (layout for layout in layouts if len(layout.windows) <= _MOST_TABLES)
-    return min([single_table(spec), *allowed], key=memory)
+    best = min([single_table(spec), *allowed], key=memory)
+    return replace(best, pages_per_state=_pages_per_state(spec))
+
+
+def _pages_per_state(spec: Spec) -> int:
+    """As many pages as weigh what one recurrent state does, so each kind gets half of the cache."""
+    if not spec.is_recurrent:
+        return 0
+    whole = spec.shards(1)[0]
+    page_bytes = spec.entry_bytes(whole, torch.bfloat16, paged=True) * PAGE_TOKENS
+    pages = spec.entry_bytes(whole, torch.bfloat16, paged=False) // max(1, page_bytes)
+    return min(max(pages, _FEWEST_PAGES_PER_STATE), _MOST_PAGES_PER_STATE)
 
 
 def _layout(windows: dict[int, int], depth: int, layers: int) -> PageLayout:

@@ -45,7 +45,7 @@ class Proposer(ABC):
     def __init__(self, target: Passes, max_tokens: int) -> None:
         self.target, self.max_tokens = target, max_tokens
         self.ops = _draft_ops(target.decoder.device)
-        target.cache.keep_history()
+        target.cache.allow_drafts(max_tokens)
 
     @abstractmethod
     def propose(self, step: DraftStep) -> None:
@@ -110,6 +110,7 @@ class ModelProposer(Proposer):
         super().__init__(target, max_tokens)
         cache = target.cache.for_draft(decoder)
         self._model = Passes(decoder, target.mode, cache, target.slots, target.adjustments)
+        self._recurrent = cache.layout.pages_per_state > 0
 
     def graph_key(self, step: DraftStep) -> Hashable:
         return "draft", step._replace(flags=self._own(step.flags))
@@ -135,15 +136,19 @@ class ModelProposer(Proposer):
             so_far = target.slots.last_tokens.new_full(shape, -1)
         for index in range(step.drafts):
             # The first pass goes back one token, since the model never computed the last draft of
-            # the step before, which may have been accepted.
-            offset, count = (index, 1) if index else (-1, 2)
+            # the step before, which may have been accepted. With recurrent layers every pass starts
+            # there, because a pass makes all that lies before it a part of their state for good.
+            offset, count = (-1, 2 + index) if self._recurrent or not index else (index, 1)
             inputs = self._lay_out(model, sequences, newest=newest, offset=offset, count=count)
             size = len(inputs.slots)
             if flags.adjusts:
                 if newest is not None:
                     so_far[:sequences, index] = newest[:sequences]
                 held = target.decoder.shard.vocabulary
-                slots.adjust_drafts(target.adjustments(), inputs.slots, so_far[:size], held)
+                rows = so_far[:size]
+                if count > 2:
+                    rows = so_far[torch.arange(size, device=so_far.device) // count]
+                slots.adjust_drafts(target.adjustments(), inputs.slots, rows, held)
             model.sample(model.forward(size, step.bucket if size == 1 else ANY_CONTEXT), flags)
             tokens = model.buffers.sampled_rows(size).tokens
             if model.decoder.group.size < group.size:

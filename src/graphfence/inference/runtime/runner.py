@@ -175,6 +175,8 @@ class Runner:
                 slots.start_adjusting(self._model.adjustments(), each, held)
         if plan.pages:
             self.cache.assign(plan.pages)
+        if plan.states:
+            self.cache.assign_states(plan.states)
         if plan.masks:
             slots.allow(self._model.adjustments(), plan.masks)
 

@@ -28,6 +28,8 @@ class Drafting:
     row_cost: float
     # The cost of a step of the draft model, or 0 if there is no such model.
     model_cost: float = 0.0
+    # Whether the draft model has recurrent layers. It keeps no snapshots of their state.
+    recurrent: bool = False
 
 
 def padded_batch(sequences: int) -> int:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
 
 
@@ -18,7 +18,10 @@ def scope_hash(cache_scope: str) -> bytes:
 
 
 class PagePool:
-    """PagePool 1 to `total`. A free page stays in the prefix cache until it is needed again."""
+    """Pages 1 to `total`. A free page stays in the prefix cache until it is needed again.
+
+    `StateTables` has a second pool, whose pages are recurrent states and their snapshots.
+    """
 
     def __init__(self, total: int = 0) -> None:
         self._references = [0]
@@ -29,6 +32,8 @@ class PagePool:
         self._hashes: dict[int, bytes] = {}
         # The full pages that the draft model has filled too.
         self.drafted: set[int] = set()
+        # This is told the hash of each page that is evicted.
+        self.on_evict: Callable[[bytes], None] = lambda _: None
         self.grow(total)
 
     @property
@@ -48,7 +53,8 @@ class PagePool:
             page = self._empty.pop()
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self._by_hash[self._hashes.pop(page)]
+            del self._by_hash[digest := self._hashes.pop(page)]
+            self.on_evict(digest)
         self._references[page] = 1
         self.drafted.discard(page)
         return page
@@ -71,9 +77,22 @@ class PagePool:
             self._references[page] += 1
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Adds a full page to the prefix cache. It is never written while it stays there."""
+        """Adds a full page to the prefix cache. It is never written while it stays there.
+
+        It replaces a free copy, whose eviction would hide all the pages that follow this one.
+        """
+        if self._by_hash.get(digest) in self._evictable:
+            self.forget(digest)
         if self._by_hash.setdefault(digest, page) == page:
             self._hashes[page] = digest
+
+    def forget(self, digest: bytes) -> None:
+        """Takes the page with this hash out of the prefix cache, if it is there."""
+        if (page := self._by_hash.pop(digest, None)) is not None:
+            del self._hashes[page]
+            if page in self._evictable:
+                del self._evictable[page]
+                self._empty.append(page)
 
     def release(self, pages: Sequence[int]) -> None:
         # The last page goes first, so that a prefix is evicted after what follows it.

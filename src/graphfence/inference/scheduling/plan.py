@@ -10,6 +10,8 @@ SLOTS = 512
 STEP_TOKENS = 2048
 # A slot's row in page table `n` is `slot + n * TABLE_ROWS`.
 TABLE_ROWS = SLOTS + 1
+# The most snapshots of its recurrent state that one sequence has on order.
+MOST_SNAPSHOTS = 7
 
 
 class Admission(NamedTuple):
@@ -52,6 +54,17 @@ class Chunk(NamedTuple):
     keeps_logits: bool = False
 
 
+class SlotState(NamedTuple):
+    """Where a sequence's recurrent state is, in the pool of entries. It holds until replaced."""
+
+    slot: int
+    entry: int
+    # The entry from which a chunk starts: the sequence's own, or a snapshot that it reuses.
+    source: int
+    # (a length, the entry that gets a copy of the state when the sequence has that length)
+    snapshots: tuple[tuple[int, int], ...] = ()
+
+
 class Plan(NamedTuple):
     """Tokens are chosen for the `decodes`, which are slots, and then for the chunks that choose.
 
@@ -75,3 +88,5 @@ class Plan(NamedTuple):
     # Whether the step stops before its sampler, because its masks depend on the step before it.
     # They are computed during its forward pass, and come in the command that runs the sampler.
     awaits_masks: bool = False
+    # For a model with recurrent layers: the slots whose entries have changed.
+    states: tuple[SlotState, ...] = ()

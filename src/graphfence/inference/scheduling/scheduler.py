@@ -18,6 +18,7 @@ from graphfence.inference.scheduling.pages import PagePool
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Admission, Chunk, Plan, Scoring
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.scheduling.sequences import Owner, RunningSequence, Sequence
+from graphfence.inference.scheduling.states import StateTables
 from graphfence.inference.scheduling.tables import PageTables, held
 
 # A cache that grows takes twice what it needs, to keep prefixes, but at most this many more pages.
@@ -38,6 +39,7 @@ class Scheduler(Generic[Owner]):
     """`grow` asks for a cache of so many pages, and returns how many there then are.
 
     There is a page table for each of the `windows`, and the pool has `pages` pages for each table.
+    For a model with recurrent layers, the cache also has a state for each `pages_per_state` pages.
     """
 
     def __init__(
@@ -48,9 +50,13 @@ class Scheduler(Generic[Owner]):
         slots: int = SLOTS,
         step_tokens: int = STEP_TOKENS,
         windows: tuple[int, ...] = (0,),
+        pages_per_state: int = 0,
     ) -> None:
         self.pages = PagePool(pages * len(windows))
         self._tables = PageTables(self.pages, page_tokens, windows)
+        self.states: StateTables | None = None
+        if pages_per_state:
+            self.states = StateTables(self.pages, self._tables, page_tokens, pages_per_state)
         self.waiting: OrderedDict[Owner, Sequence[Owner]] = OrderedDict()
         self.running: dict[Owner, RunningSequence[Owner]] = {}
         # Requests that were dropped because even the whole cache is too small, with their lengths.
@@ -91,6 +97,8 @@ class Scheduler(Generic[Owner]):
         running.sequence.needs_prompt_logits = False
         if len(tokens) >= (running.hashed_pages + 1) * self._page_tokens:
             self._tables.publish(running, len(tokens))
+            if self.states is not None:
+                self.states.confirm(running)
         tokens.append(token)
         running.unconfirmed -= 1
 
@@ -118,6 +126,8 @@ class Scheduler(Generic[Owner]):
         admissions = tuple(map(admission_of, admitted))
         longest = decoding[0].planned if slots else 0
         plan = Plan(admissions, tuple(self._tables.entries), slots, tuple(chunks), longest)
+        if self.states is not None:
+            plan = plan._replace(states=self.states.changes())
         ending = [running for running, chunk in zip(chunked, chunks, strict=True) if chunk.chooses]
         return Step(plan, admitted, chunked, decoding + ending)
 
@@ -133,10 +143,16 @@ class Scheduler(Generic[Owner]):
                 running
             ):
                 continue
-            running.planned += 1
-            running.unconfirmed += 1
+            self._reserve(running, 1)
             decoding.append(running)
         return decoding
+
+    def _reserve(self, running: RunningSequence[Owner], tokens: int) -> None:
+        """Counts this many more tokens of a decoding sequence as planned."""
+        running.planned += tokens
+        running.unconfirmed += tokens
+        if self.states is not None and running.planned % self._page_tokens < tokens:
+            self.states.decode(running, running.planned - tokens, batch=len(self.running))
 
     def _waits_for_mask(self, running: RunningSequence[Owner]) -> bool:
         return running.sequence.owner in self.paused
@@ -166,8 +182,11 @@ class Scheduler(Generic[Owner]):
             sequence = next(iter(self.waiting.values()))
             tables, length, most = self._tables, len(sequence.tokens), self._pages_for(sequence)
             found = tables.find(sequence, _first_with_logits(sequence) // self._page_tokens)
+            matched = len(found[0])
+            if self.states is not None:
+                found = self.states.cut_back(sequence, found)
             in_use = len(pages := held(found)) - self.pages.count_free(pages)
-            self._make_room(most - in_use)
+            self._make_room(most - in_use, newcomers=1)
             if tables.needed(length) > self.pages.total:
                 self._refuse(sequence)
                 continue
@@ -175,9 +194,12 @@ class Scheduler(Generic[Owner]):
             spare = len(self.running) * tables.count
             if min(most, self.pages.total) - in_use + spare > self.pages.free:
                 return None
+            state = None
+            if self.states and not (state := self.states.take(sequence, len(found[0]), matched)):
+                return None
             reused = len(found[0]) * self._page_tokens
             running = RunningSequence(
-                sequence, self._free_slots.pop(), found, reused, reused, len(found[0])
+                sequence, self._free_slots.pop(), found, reused, reused, len(found[0]), state=state
             )
             tables.share(running)
             if not tables.windowed:
@@ -205,25 +227,35 @@ class Scheduler(Generic[Owner]):
         chooses = running.decodes and length < sequence.end
         running.unconfirmed += chooses
         self._tables.publish(running, stop)
+        if self.states is not None:
+            self.states.prefill(running, start)
         chunk = Chunk(running.slot, start, tuple(sequence.tokens[start:stop]), chooses)
         if not sequence.needs_prompt_logits:
             return chunk
         scoring = _scoring(request, start, stop)
         return chunk._replace(scoring=scoring, keeps_logits=request.keeps_logits)
 
-    def _make_room(self, pages: int) -> None:
-        """Grows the cache, if that is allowed and `pages` more would leave too little spare."""
+    def _make_room(self, pages: int, newcomers: int = 0) -> None:
+        """Grows the cache, if it may and more `pages` or sequences would leave too little spare."""
         if self._grow is None or not self._can_grow:
             return
         total, tables = self.pages.total, self._tables.count
         wanted = total - self.pages.free + pages + len(self.running) * tables
-        if wanted + min(wanted, _SPARE_PAGES * tables) <= total:
+        for_states = self._pages_for_states(len(self.running) + newcomers)
+        if max(wanted + min(wanted, _SPARE_PAGES * tables), for_states) <= total:
             return
         # Growing discards the CUDA graphs, so make room for the waiting requests as well.
-        wanted += sum(map(self._pages_for, islice(self.waiting.values(), 1, len(self._free_slots))))
-        wanted = max(wanted + min(wanted, _SPARE_PAGES * tables), total * 3 // 2)
+        waiting = list(islice(self.waiting.values(), 1, len(self._free_slots)))
+        wanted += sum(map(self._pages_for, waiting))
+        for_states = self._pages_for_states(len(self.running) + newcomers + len(waiting))
+        wanted = max(wanted + min(wanted, _SPARE_PAGES * tables), for_states, total * 3 // 2)
         self.pages.grow(self._grow(-(-wanted // tables)) * tables)
         self._can_grow = self.pages.total >= wanted
+        if self.states is not None:
+            self.states.follow_pages()
+
+    def _pages_for_states(self, sequences: int) -> int:
+        return 0 if self.states is None else self.states.pages_for(sequences)
 
     def _pages_for(self, sequence: Sequence[Owner]) -> int:
         return self._tables.needed(len(sequence.tokens), self._step_tokens)
@@ -232,6 +264,8 @@ class Scheduler(Generic[Owner]):
         running.live = False
         del self.running[running.sequence.owner]
         self._tables.release(running)
+        if self.states is not None:
+            self.states.release(running)
         self._free_slots.append(running.slot)
 
     def _refuse(self, sequence: Sequence[Owner]) -> None:

@@ -26,6 +26,21 @@ class Sequence(Generic[Owner]):
 
 
 @dataclass(slots=True, eq=False)
+class RecurrentState:
+    """A running sequence's entries in the pool of recurrent states: see `StateTables`."""
+
+    entry: int
+    # The snapshot from which it starts, until its first chunk is planned. Otherwise 0.
+    source: int
+    # The numbers of pages after which its prompt should leave a snapshot, the most useful first.
+    wanted: list[int]
+    # By length: the entries of the snapshots that decodes will write, or have written unconfirmed.
+    pending: dict[int, int] = field(default_factory=dict)
+    # The number of pages before the latest snapshot that its decodes have published.
+    answer_end: int = 0
+
+
+@dataclass(slots=True, eq=False)
 class RunningSequence(Generic[Owner]):
     """A sequence from its admission until it ends or is preempted. Then it is not `live`."""
 
@@ -49,6 +64,8 @@ class RunningSequence(Generic[Owner]):
     drafted: int = 0
     # Whether its last step drafted.
     drafts: bool = False
+    # None unless the model has recurrent layers.
+    state: RecurrentState | None = None
 
     @property
     def pages(self) -> list[int]:

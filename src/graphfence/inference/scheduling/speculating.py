@@ -26,8 +26,9 @@ class SpeculativeScheduler(Scheduler[Owner]):
         slots: int = SLOTS,
         step_tokens: int = STEP_TOKENS,
         windows: tuple[int, ...] = (0,),
+        pages_per_state: int = 0,
     ) -> None:
-        super().__init__(page_tokens, pages, grow, slots, step_tokens, windows)
+        super().__init__(page_tokens, pages, grow, slots, step_tokens, windows, pages_per_state)
         self._drafting, self._backoff = drafting, Backoff(drafting)
         self._overshot: list[RunningSequence[Owner]] = []
 
@@ -49,7 +50,11 @@ class SpeculativeScheduler(Scheduler[Owner]):
             self._backoff.spend()
             for running in batch:
                 self._reserve(running, drafts)
+                self._tables.allocate(running, running.planned)
             plan = plan._replace(pages=tuple(self._tables.entries), drafts=drafts)
+            if self.states is not None:
+                latest = {each.slot: each for each in (*plan.states, *self.states.changes())}
+                plan = plan._replace(states=tuple(latest.values()))
         for running in batch:
             running.drafts = drafts > 0
         return step if plan is step.plan else replace(step, plan=plan)
@@ -67,8 +72,10 @@ class SpeculativeScheduler(Scheduler[Owner]):
                 continue
             running.planned -= width - kept
             running.unconfirmed -= width - kept
-            # The draft model never computes its own last draft.
-            self._note_drafted(running, len(running.sequence.tokens) - 2)
+            # The draft model never computes its own last draft, and its recurrent state stays where
+            # the step began.
+            behind = 2 + kept * self._drafting.recurrent
+            self._note_drafted(running, len(running.sequence.tokens) - behind)
             if kept < offered:
                 self._overshot.append(running)
         gained = sum(max(kept - 1, 0) for kept in confirmed)
@@ -108,11 +115,6 @@ class SpeculativeScheduler(Scheduler[Owner]):
             self._make_room(pages)
         return drafts if pages <= self.pages.free else 0
 
-    def _reserve(self, running: RunningSequence[Owner], drafts: int) -> None:
-        running.planned += drafts
-        running.unconfirmed += drafts
-        self._tables.allocate(running, running.planned)
-
     def _draft_lag(self, running: RunningSequence[Owner]) -> int:
         """How many of its tokens the draft model must prefill before this step can draft."""
         if running.drafts:
@@ -136,7 +138,9 @@ class SpeculativeScheduler(Scheduler[Owner]):
 
     def _note_drafted(self, running: RunningSequence[Owner], tokens: int) -> None:
         size = self._page_tokens
-        self.pages.drafted.update(running.pages[running.drafted // size : tokens // size])
+        # Another sequence can skip these pages, unless it needs the recurrent state after them.
+        if not self._drafting.recurrent:
+            self.pages.drafted.update(running.pages[running.drafted // size : tokens // size])
         running.drafted = max(running.drafted, tokens)
 
 

@@ -7,6 +7,7 @@ pickles. Under torchrun, rank 0 posts them as JSON, so fields there must be plai
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
 
+from graphfence.inference.runtime.page_layout import PageLayout
 from graphfence.inference.runtime.runner import Result
 from graphfence.inference.scheduling.plan import Plan
 
@@ -103,8 +104,8 @@ COMMANDS = (Grow, Launch, Sample, Collect, Forget, WarmUp)
 class Workers(Protocol):
     """The ranks of one model: `Local`, `Spawned` or `Leading`."""
 
-    # The sliding window of each of the cache's page tables, with 0 for full attention.
-    windows: tuple[int, ...]
+    # The layout of the ranks' caches, which the scheduler's plans must suit.
+    layout: PageLayout
 
     def run(self, command: Command[Answer]) -> Answer: ...
 

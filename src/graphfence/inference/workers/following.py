@@ -7,12 +7,12 @@ import time
 from graphfence.codec import Codec
 from graphfence.distributed.launch.interrupts import interrupts_held
 from graphfence.errors import GraphfenceError, RankError
-from graphfence.inference.scheduling.plan import Admission, Chunk, Plan, Scoring
+from graphfence.inference.scheduling.plan import Admission, Chunk, Plan, Scoring, SlotState
 from graphfence.inference.scheduling.request import Sampling
 from graphfence.inference.workers.commands import COMMANDS, Answer, Command
 from graphfence.inference.workers.local import Local
 
-_CODEC = Codec([*COMMANDS, Plan, Admission, Chunk, Scoring, Sampling])
+_CODEC = Codec([*COMMANDS, Plan, Admission, Chunk, Scoring, SlotState, Sampling])
 # A step's collectives keep a follower far fewer than this many commands behind rank 0.
 _COMMANDS_KEPT = 64
 # After SIGTERM, a follower stays until rank 0 has sent no command for this long.
@@ -23,7 +23,7 @@ class Leading:
     """Rank 0, which posts each command to the job's mailbox before it runs the command itself."""
 
     def __init__(self, local: Local) -> None:
-        self.windows = local.windows
+        self.layout = local.layout
         self._local, self._posted, self._out_of_step = local, 0, False
 
     def run(self, command: Command[Answer]) -> Answer:

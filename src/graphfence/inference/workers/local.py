@@ -46,7 +46,7 @@ class Local:
     ) -> None:
         self.place, self._runner, self._leave = place, runner, leave
         self._may_compile = may_compile
-        self.windows = runner.cache.layout.windows
+        self.layout = runner.cache.layout
         self._launched: deque[Callable[[], Result]] = deque()
         runner.on_compile = lambda: log.info("compiling")
 

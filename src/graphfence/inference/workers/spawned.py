@@ -15,6 +15,7 @@ from graphfence.distributed.launch.watchdog import Heartbeat, Watchdog
 from graphfence.errors import GraphfenceError, RankError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.runtime.options import Options
+from graphfence.inference.runtime.page_layout import PageLayout
 from graphfence.inference.runtime.proposers import Draft
 from graphfence.inference.workers.commands import Answer, Command, Forget
 from graphfence.inference.workers.wire import KEY_VARIABLE, address_key, receive, send
@@ -50,7 +51,7 @@ class Spawned:
                 send(self._workers[-1], model)
             for rank in range(ranks):
                 self._owed = 1
-                self.windows: tuple[int, ...] = self._answer(rank)
+                self.layout: PageLayout = self._answer(rank)
 
     def run(self, command: Command[Answer]) -> Answer:
         # The engine sends `Forget` while it recovers from an error, which may have ended the ranks.

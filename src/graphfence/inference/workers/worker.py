@@ -36,7 +36,7 @@ def serve() -> None:
     log.addHandler(_Forward(parent) if rank == 0 else logging.NullHandler())
     log.propagate = False
     local = Local.load(**receive(parent), heartbeat=heartbeat)
-    send(parent, local.windows)
+    send(parent, local.layout)
     with suppress(EOFError, ConnectionError):
         while (command := receive(parent)) is not None:
             answer = local.run(command)

@@ -1,0 +1,1 @@
+"""The gated delta net: a short convolution, and then a recurrence over a matrix for each head."""
