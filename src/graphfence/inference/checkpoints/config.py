@@ -24,6 +24,8 @@ _MOST = {
     "num_hidden_layers": 1 << 12,
     "head_dim": 1 << 16,
     "global_head_dim": 1 << 16,
+    "qk_rope_head_dim": 1 << 16,
+    "n_routed_experts": 1 << 10,
     "num_experts": 1 << 10,
     "num_local_experts": 1 << 10,
 }

@@ -36,7 +36,9 @@ _CALLED_FOR_BY = {
     r"per_layer": "hidden_size_per_layer_input",
     r"feedforward_layernorm_[12]": "enable_moe_block",
     r"self_attn.*bias": "attention_bias",
-    r"experts\.[1-9]": "num_local_experts or num_experts",
+    r"self_attn\.q_[ab]_": "q_lora_rank",
+    r"self_attn\.[qk]_norm": "model_type, and use_qk_norm if it has one",
+    r"experts\.[1-9]": "num_local_experts, num_experts or n_routed_experts",
     r"mlp.*bias": "mlp_bias",
     r"lm_head": "tie_word_embeddings",
     r"layers\.[1-9]": "num_hidden_layers",
@@ -44,8 +46,13 @@ _CALLED_FOR_BY = {
 }
 _SIZED_BY = {
     r"per_layer": "hidden_size_per_layer_input, vocab_size_per_layer_input and num_hidden_layers",
+    r"self_attn\.(q|kv)_[ab]_": (
+        "q_lora_rank, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, "
+        "num_attention_heads and hidden_size"
+    ),
     r"self_attn": "hidden_size, num_attention_heads, num_key_value_heads and head_dim",
-    r"router|\.gate\.": "hidden_size, and num_local_experts or num_experts",
+    r"router|\.gate\.": "hidden_size, and num_local_experts, num_experts or n_routed_experts",
+    r"shared_experts": "hidden_size, moe_intermediate_size and n_shared_experts",
     r"experts": "hidden_size, and moe_intermediate_size or intermediate_size",
     r"shared_mlp": "hidden_size and shared_intermediate_size",
     r"mlp": "hidden_size and intermediate_size",

@@ -21,6 +21,7 @@ from graphfence.inference.kernels.experts.tuned import (
     experts_gate_up,
     summed_experts,
 )
+from graphfence.inference.kernels.latent.tuned import attend_latents
 from graphfence.inference.kernels.linear.embed import embed
 from graphfence.inference.kernels.linear.gate import gate
 from graphfence.inference.kernels.linear.gate_up import gate_up
@@ -39,6 +40,7 @@ __all__ = [
     "adjust",
     "advance",
     "attend",
+    "attend_latents",
     "best_token",
     "embed",
     "expert_linear",

@@ -8,6 +8,7 @@ from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.stored import Entry
 from graphfence.inference.kernels.ops import UNSCALED, CacheScales
 from graphfence.inference.layers.attention import Attention
+from graphfence.inference.layers.latent_attention import LatentAttention
 from graphfence.inference.models.spec import Spec
 
 KV_CACHE_DTYPES = ("auto", "fp8")
@@ -19,6 +20,12 @@ def with_cache_dtype(spec: Spec, kv_cache_dtype: object) -> Spec:
     if kv_cache_dtype not in KV_CACHE_DTYPES:
         raise InputError(
             f"there is no kv_cache_dtype {one_line(repr(kv_cache_dtype))}: use auto or fp8"
+        )
+    has_latents = any(isinstance(layer.mixer, LatentAttention) for layer in spec.layers)
+    if has_latents and kv_cache_dtype == "fp8":
+        raise InputError(
+            "--kv-cache-dtype fp8 is not supported with latent attention, whose cache is "
+            "compressed already: leave it out"
         )
     return spec if kv_cache_dtype == "auto" else _with_scales(spec, lambda *_: UNSCALED)
 
