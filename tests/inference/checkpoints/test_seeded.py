@@ -45,8 +45,8 @@ def test_eight_tokens_use_nearly_as_many_experts_as_chance_would(name, monkeypat
     """In each layer of the whole depth. Shared experts would flatter a batch's speed."""
     model, used, route = shrink(monkeypatch, name, hidden_size=512), [], reference.route
 
-    def watched(*arguments):
-        routing = route(*arguments)
+    def watched(*arguments, **options):
+        routing = route(*arguments, **options)
         eights = routing.experts[64:128].view(8, -1)
         used.append(sum(len(each.unique()) for each in eights) / 8)
         return routing

@@ -160,7 +160,7 @@ def test_a_config_that_changes_nothing_gets_no_note(caplog):
         ([{"content": "a"}], {}, "message 1 has no role"),
         ([{"role": "user", "content": "a"}, "b"], {}, "message 2 has no role"),
         ([{"role": "user", "text": "a"}], {}, "content of message 1 is None"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "must be text"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "type 'image'.*must be text"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) and value.isascii() else "",
 )

@@ -150,6 +150,11 @@ class Ops(Protocol):
     def embed(self, tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
         """Rows of a table that starts at token `first`, and zeros for tokens that it lacks."""
 
+    def product(
+        self, hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float
+    ) -> Tensor:
+        """float32: the norm of `hidden` times a matrix whose columns no other rank shares."""
+
     def qkv(
         self,
         hidden: Tensor,
@@ -215,6 +220,29 @@ class Ops(Protocol):
 
         Query head `h` uses KV head `(h + skipped) // group`: a shard may begin inside a group.
         A head's sink is one more score in its softmax. The result for padding is undefined.
+        """
+
+    def attend_latents(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        norm_weight: Tensor,
+        up: Linear,
+        rotation: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        *,
+        eps: float,
+        scale: float,
+        interleaved: bool,
+    ) -> Tensor:
+        """Caches each token's latent, and returns causal attention as [tokens, heads * value size].
+
+        `queries` are float32 [tokens, heads, unrotated + rotated], and `compressed` is float32
+        [tokens, latent + rotated]. A row of the `cache` is the RMS norm of that latent, and then
+        the rest after RoPE, which pairs neighbours if it is `interleaved`. For each head, the plain
+        matrix `up` has rows that turn a latent into the unrotated part of a key, and then rows that
+        turn it into a value. The result for padding is undefined.
         """
 
     def delta_net(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphfence.inference.kernels.attention import reference as reference_attention
 from graphfence.inference.kernels.experts import reference as reference_experts
+from graphfence.inference.kernels.latent import reference as reference_latent
 from graphfence.inference.kernels.linear import reference as reference_linear
 from graphfence.inference.kernels.linear.fp8_inputs import round_inputs
 from graphfence.inference.kernels.linear.linear import Linear, add_limbs
@@ -34,7 +35,7 @@ from graphfence.inference.kernels.sampling import reference as reference_samplin
 class Reference:
     """Every sum and every transcendental function is in a small method of its own.
 
-    A CUDA graph needs another `attend`, `expert_linear` and `delta_rule`: ours read on the host.
+    A CUDA graph needs other ops for the arguments of `__init__`, since ours read on the host.
     """
 
     embed = staticmethod(reference_linear.embed)
@@ -49,7 +50,9 @@ class Reference:
         attend: Callable[..., Tensor] = reference_attention.attend,
         expert_linear: Callable[..., Tensor] = reference_experts.expert_linear,
         delta_rule: Callable[..., Tensor] = reference_recurrent.delta_rule_in_turn,
+        attend_latents: Callable[..., Tensor] = reference_latent.attend_latents,
     ) -> None:
+        self.attend_latents = attend_latents
         self.attend, self.expert_linear, self.delta_rule = attend, expert_linear, delta_rule
 
     def locate(
@@ -106,6 +109,11 @@ class Reference:
         dtype = matrix.packed.dtype
         x = hidden.to(dtype) if norm_weight is None else self.rms_norm(hidden, norm_weight, eps)
         return self.linear(round_inputs(x, matrix.format), matrix, matrix.bias)
+
+    def product(
+        self, hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float
+    ) -> Tensor:
+        return self._projected(hidden, norm_weight, matrix, eps).float()
 
     def qkv(
         self,

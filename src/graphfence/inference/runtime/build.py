@@ -58,7 +58,9 @@ def _ops(options: Options) -> Ops:
     # Triton comes only with CUDA builds of PyTorch.
     from graphfence.inference.kernels import tuned
 
-    return tuned if options.tuned else Reference(tuned.attend, tuned.expert_linear)
+    if options.tuned:
+        return tuned
+    return Reference(tuned.attend, tuned.expert_linear, attend_latents=tuned.attend_latents)
 
 
 def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | None:

@@ -144,6 +144,12 @@ def _message(number: int, message: Any) -> Message:
         raise InputError(f'message {number} has no role: write {{"role": ..., "content": ...}}')
     reasoning = next((message[name] for name in _REASONING_FIELDS if message.get(name)), "")
     calls, content = message.get("tool_calls") or (), message.get("content")
+    for part in content if isinstance(content, list | tuple) else ():
+        if isinstance(part, Mapping) and part.get("type", "text") != "text":
+            raise InputError(
+                f"message {number} has a part of type {brief(part['type'])}, but content must be "
+                "text: only the text model of a multimodal checkpoint is run"
+            )
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
     if content is None and (calls or reasoning):
