@@ -72,6 +72,22 @@ _TWO_ROPES = {
 _MULTIPLIERS = {key: value for key, value in FAMILIES["granite"].items() if key != "mlp_bias"}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 37}
 _LONGROPE = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 5.0]}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 12,
+    # At 3 and 4 ranks, shards begin inside a group of value heads.
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+    **rope("default", partial_rotary_factor=0.5),
+}
+_GATED_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 37,
+    "shared_expert_intermediate_size": 53,
+}
 # These differ from Llama in more than numbers: in their norms, fused tensors or experts.
 MORE_FAMILIES = {
     "gemma3_text": {"head_dim": 12, "query_pre_attn_scalar": 20, **_WINDOWS, **_TWO_ROPES},
@@ -107,6 +123,16 @@ MORE_FAMILIES = {
         "original_max_position_embeddings": 4096,
         **rope("longrope", partial_rotary_factor=0.75, **_LONGROPE),
     },
+    "qwen3_5_moe_text": {**_DELTA_NET, **_GATED_EXPERTS, "linear_conv_kernel_dim": 2},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_next": {
+        **_DELTA_NET,
+        **_GATED_EXPERTS,
+        "layer_types": ["full_attention", "linear_attention"],
+        "linear_conv_kernel_dim": 3,
+        "mlp_only_layers": [0],
+        "norm_topk_prob": False,
+    },
     "qwen3_moe": {
         "head_dim": 12,
         "num_experts": 6,
@@ -128,6 +154,9 @@ def write_checkpoint(folder, family, shard_size="1GB", **overrides):
     for name, parameter in model.named_parameters():
         # transformers starts biases at 0 and gains at 1, which would hide their misuse.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        if name.endswith("A_log"):
+            # Some heads of a delta net forget within a token, and some remember hundreds.
+            parameter.data += torch.linspace(-6, 1, len(parameter))
         parameter.data.copy_(parameter.data.bfloat16())
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model

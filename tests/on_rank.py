@@ -8,6 +8,7 @@ import torch.distributed as dist
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.start import start_engine
 from graphfence.inference.runtime.options import resolve_options
+from graphfence.inference.scheduling.request import Request
 
 
 def engine_of(checkpoint, mode="eager", cache_tokens=None, dtype=None, device="cpu", **rest):
@@ -35,3 +36,10 @@ def serve(checkpoint, calls, mode="eager"):
     """For each call, which is a list of requests, their answers."""
     with engine_of(checkpoint, mode) as engine:
         return [list(map(answer_of, run(engine, requests))) for requests in calls]
+
+
+def serve_turns(checkpoint, prompts, limit):
+    """The greedy output of each prompt, with its log-probabilities, one after the other."""
+    with engine_of(checkpoint) as engine:
+        requests = [Request(tuple(prompt), limit, logprobs=0) for prompt in prompts]
+        return [run(engine, [request])[0].output() for request in requests]

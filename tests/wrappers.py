@@ -36,6 +36,8 @@ WRAPPERS = {
         "vision_config": _VISION,
         "mm_tokens_per_image": 4,
     },
+    "qwen3_5": {"text_config": text_config("qwen3_5_text"), "vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {"text_config": text_config("qwen3_5_moe_text"), "vision_config": _QWEN_VISION},
     "qwen3_vl": {"text_config": _QWEN_TEXT, "vision_config": _QWEN_VISION},
     "qwen3_vl_moe": {
         "text_config": ALL_FAMILIES["qwen3_moe"] | _QWEN_TEXT,

@@ -52,6 +52,8 @@ VALUES = {
     "id2label": [{"0": "a"}],
     "label2id": [{"a": 0}],
     "layer_types": [[FULL, SLIDING], [SLIDING, FULL], [FULL, "chunked_attention"], None],
+    "linear_conv_kernel_dim": [1, 5],
+    "linear_num_key_heads": [1, 6],
     # transformers requires their product to stay, even where no layer has a use for them.
     "mamba_d_head": ["auto"],
     "mamba_expand": [],
@@ -92,6 +94,8 @@ SHAPING = {"head_dim", "num_attention_heads", "num_hidden_layers", "num_key_valu
 SHAPING |= {"hidden_size", "intermediate_size", "vocab_size", "attention_bias", "mlp_bias"}
 SHAPING |= {"num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only_layers"}
 SHAPING |= {"moe_intermediate_size", "shared_intermediate_size"}
+SHAPING |= {"linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"}
+SHAPING |= {"linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"}
 # A refusal would be an easy way out, so these must run.
 SUPPORTED = SHAPING | {"rms_norm_eps", "max_window_layers", "rope_theta", "rope_scaling"}
 SUPPORTED |= {"norm_topk_prob", "query_pre_attn_scalar", "swiglu_alpha", "swiglu_limit"}

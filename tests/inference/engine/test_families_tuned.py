@@ -18,7 +18,7 @@ from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.build import make_runner
 from graphfence.inference.runtime.slots import admit
-from graphfence.inference.scheduling.plan import Admission, Plan
+from graphfence.inference.scheduling.plan import Admission, Plan, SlotState
 from graphfence.inference.scheduling.request import Sampling
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
@@ -39,6 +39,7 @@ def test_a_batch_and_then_a_lone_decode_in_the_interpreter(family, mode, tmp_pat
     runner = make_runner(decoder, mode, keeps_logits=True)
     runner.grow(2)
     runner.cache.assign([(1, 0, 1), (2, 0, 2)])
+    runner.cache.assign_states([SlotState(slot, entry=slot, source=slot) for slot in (1, 2)])
     admit(runner.slots, [Admission(slot, 0, Sampling()) for slot in (1, 2)], 131)
     for position, slots in enumerate([(1, 2), (1, 2), (1,)]):
         runner.slots.last_tokens[1:3] = torch.tensor(texts)[:, position]

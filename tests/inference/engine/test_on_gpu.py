@@ -49,7 +49,8 @@ class Driven:
 
     def prefill(self, prompts, sampling=Sampling(), room=200):  # noqa: B008
         """The logits after each prompt. One at a time, so that none decodes yet."""
-        scheduler, self.slots, found = Scheduler(PAGE_TOKENS, PAGES), [], []
+        per_state, self.slots, found = self.runner.cache.layout.pages_per_state, [], []
+        scheduler = Scheduler(PAGE_TOKENS, PAGES, pages_per_state=per_state)
         self.longest, spare = max(map(len, prompts)) + room, range(room // PAGE_TOKENS + 1)
         for row, prompt in enumerate(prompts):
             # With a limit of 1 it keeps its slot, and its pages for `room` tokens more.

@@ -26,6 +26,8 @@ _MOST = {
     "global_head_dim": 1 << 16,
     "qk_rope_head_dim": 1 << 16,
     "n_routed_experts": 1 << 10,
+    "linear_num_value_heads": 1 << 12,
+    "linear_conv_kernel_dim": 1 << 4,
     "num_experts": 1 << 10,
     "num_local_experts": 1 << 10,
 }
@@ -81,7 +83,9 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
                 "use a ...ForCausalLM checkpoint"
             )
     per_layer = per_layer_fields(fields["model_type"])
-    _refuse_values(fields, () if nested else _SIZES)
+    # A model that has experts in every layer may have no other size of MLP.
+    unneeded = {"intermediate_size"} - fields.keys() if "moe_intermediate_size" in fields else ()
+    _refuse_values(fields, () if nested else tuple(name for name in _SIZES if name not in unneeded))
     _refuse_per_layer(fields, () if nested else per_layer)
     if nested:
         if not isinstance(text := fields.get("text_config"), dict):

@@ -33,6 +33,7 @@ _DTYPES = {
 _UNDESCRIBED = "with no scales that a quantization_config in config.json describes"
 # The config fields to name when a tensor is missing or misshapen. The first match counts.
 _CALLED_FOR_BY = {
+    r"linear_attn": "layer_types and num_hidden_layers",
     r"per_layer": "hidden_size_per_layer_input",
     r"feedforward_layernorm_[12]": "enable_moe_block",
     r"self_attn.*bias": "attention_bias",
@@ -45,6 +46,11 @@ _CALLED_FOR_BY = {
     r"": "model_type",
 }
 _SIZED_BY = {
+    r"linear_attn": (
+        "linear_num_key_heads, linear_num_value_heads, linear_key_head_dim, linear_value_head_dim, "
+        "linear_conv_kernel_dim and hidden_size"
+    ),
+    r"shared_expert\.": "hidden_size and shared_expert_intermediate_size",
     r"per_layer": "hidden_size_per_layer_input, vocab_size_per_layer_input and num_hidden_layers",
     r"self_attn\.(q|kv)_[ab]_": (
         "q_lora_rank, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, "

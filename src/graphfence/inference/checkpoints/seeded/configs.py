@@ -27,6 +27,13 @@ def _qwen3_moe(*sizes: int, experts: tuple[int, int, int]) -> dict[str, Any]:
     return _config("qwen3_moe", *sizes, **fields, norm_topk_prob=True, rope_theta=1e6)
 
 
+def _qwen3_5(
+    *sizes: int, value_heads: int, family: str = "qwen3_5_text", **fields: Any
+) -> dict[str, Any]:
+    """By default every fourth layer is attention, and a delta net has 16 key heads of 128."""
+    return _config(family, *sizes, linear_num_value_heads=value_heads, rope_theta=1e7, **fields)
+
+
 _CONFIGS = {
     "micro": _llama(2, 256, 688, 8, 4, 32, 1000, 2048),
     "1b": _llama(16, 2048, 8192, 32, 8, 64, 128_256, 131_072, tied=True),
@@ -39,6 +46,17 @@ _CONFIGS = {
     "phi4-14b": _config("phi3", 40, 5120, 17_920, 40, 10, 128, 100_352, 16_384),
     "micro-experts": _qwen3_moe(2, 256, 688, 8, 4, 32, 1000, 2048, experts=(16, 4, 96)),
     "30b-a3b": _qwen3_moe(48, 2048, 6144, 32, 4, 128, 151_936, 40_960, experts=(128, 8, 768)),
+    "qwen3.5-9b": _qwen3_5(32, 4096, 12_288, 16, 4, 256, 248_320, 262_144, value_heads=32),
+    "qwen3.5-27b": _qwen3_5(64, 5120, 17_408, 24, 4, 256, 248_320, 262_144, value_heads=48),
+    "qwen3.5-35b-a3b": _qwen3_5(
+        *(40, 2048, 512, 16, 2, 256, 248_320, 262_144),
+        value_heads=32,
+        family="qwen3_5_moe_text",
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    ),
     "gpt-oss-20b": _config(
         *("gpt_oss", 24, 2880, 2880, 64, 8, 64, 201_088, 131_072),
         num_local_experts=32,

@@ -51,8 +51,9 @@ class SeededWeights:
             drawn = noise.uniform(key, rows)
             values = (drawn - 0.5) * 0.04 if name.endswith("bias") else drawn * 0.5 + 0.75
         else:
-            drawn = noise.uniform(key[:, None], columns[0]) - 0.5
-            spread = (12 / shape[1]) ** 0.5 * (self.embedding_gain if name == EMBEDDING else 1)
+            # A convolution's weight is [channels, 1, taps].
+            drawn = noise.uniform(key[:, None], columns[-1]).view(out.shape) - 0.5
+            spread = (12 / shape[-1]) ** 0.5 * (self.embedding_gain if name == EMBEDDING else 1)
             if self.coarse_experts and ".experts." in name:
                 values = (drawn * 8).round_() * 2.0 ** round(math.log2(spread / 8))
             else:
