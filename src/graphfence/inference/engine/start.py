@@ -15,7 +15,7 @@ from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.page_layout import PageLayout
-from graphfence.inference.scheduling.plan import SLOTS
+from graphfence.inference.scheduling.limits import STEP_LIMITS
 from graphfence.inference.workers.commands import Grow, Workers
 from graphfence.inference.workers.following import Leading, follow_commands
 from graphfence.inference.workers.local import Local
@@ -62,6 +62,7 @@ def start_engine(
             pages = _fixed_cache(workers, options.cache_tokens)
         elif serving:
             pages = workers.run(Grow(_server_pages(checkpoint.spec, options, workers.layout)))
+        _report_sizes(workers.layout, pages, checkpoint.spec.context, serving)
         stack.pop_all()
     return Engine(workers, options, pages, agreement, drafting, weights)
 
@@ -76,6 +77,21 @@ def follow(checkpoint: Checkpoint, options: Options) -> None:
         follow_commands(local)
 
 
+def _report_sizes(layout: PageLayout, pages: int | None, context: int, serving: bool) -> None:
+    limits = layout.limits
+    if limits != STEP_LIMITS[0]:
+        log.warning(
+            "the weights leave little memory, so at most %d requests run at once, in steps of "
+            "%d tokens",
+            limits.slots,
+            limits.tokens,
+        )
+    if serving and pages is not None:
+        log.info(
+            "the KV cache holds %d tokens, and the context is %d", pages * PAGE_TOKENS, context
+        )
+
+
 def _fixed_cache(workers: Workers, tokens: int) -> int:
     wanted = -(-tokens // PAGE_TOKENS)
     if (pages := workers.run(Grow(wanted, least=wanted))) < wanted:
@@ -87,7 +103,7 @@ def _fixed_cache(workers: Workers, tokens: int) -> int:
 
 
 def _server_pages(spec: Spec, options: Options, layout: PageLayout) -> int:
-    tokens = SLOTS * spec.context
+    tokens = layout.limits.slots * spec.context
     if options.device == "cpu":
         whole, dtype = spec.shards(1)[0], options.torch_dtype
         token_bytes = spec.entry_bytes(whole, dtype, paged=True)

@@ -15,8 +15,8 @@ from graphfence.inference.kernels.ops import (
     SMALL_BATCH,
 )
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.runtime.slots import FIRST_SPARE
 from graphfence.inference.runtime.transfers import staged
+from graphfence.inference.scheduling.limits import StepLimits
 from graphfence.inference.scheduling.plan import SLOTS, STEP_TOKENS, Plan
 from graphfence.inference.scheduling.request import MAX_LOGPROBS
 
@@ -55,8 +55,10 @@ class SampledRows:
 class Buffers:
     """Every tensor that a step will read is first passed to `adopt`: see `Eager.adopt`."""
 
-    def __init__(self, decoder: Decoder, adopt: Callable[..., None], tables: int) -> None:
-        self._device, self._adopt = decoder.device, adopt
+    def __init__(
+        self, decoder: Decoder, adopt: Callable[..., None], tables: int, limits: StepLimits
+    ) -> None:
+        self._device, self._adopt, self._limits = decoder.device, adopt, limits
         integers = torch.zeros(0, dtype=torch.int32, device=decoder.device)
         self._inputs = integers.new_zeros((6, STEP_TOKENS))
         self._layout = self._inputs[_LAYOUT].detach()
@@ -93,9 +95,8 @@ class Buffers:
         """Every (size, context bucket) that is captured or compiled on its own, largest first."""
         if not self.pads:
             return [(2, ANY_CONTEXT), (1, ANY_CONTEXT)]
-        return [(size, ANY_CONTEXT) for size in SIZES[:0:-1]] + [
-            (1, bucket) for bucket in CONTEXT_BUCKETS
-        ]
+        batches = [(size, ANY_CONTEXT) for size in SIZES[:0:-1] if size <= self._limits.tokens]
+        return batches + [(1, bucket) for bucket in CONTEXT_BUCKETS]
 
     def inputs(self, size: int, bucket: int) -> StepInputs:
         if (size, bucket) not in self._input_views:
@@ -143,7 +144,7 @@ class Buffers:
         """Uploads only the sequences' slots. The proposer lays out their rows on the device."""
         inputs = np.zeros(self._inputs.shape, np.int32)
         inputs[_SAMPLED_INDEX, : len(decodes)] = decodes
-        inputs[_SAMPLED_SLOTS, :SMALL_BATCH] = FIRST_SPARE + np.arange(SMALL_BATCH)
+        inputs[_SAMPLED_SLOTS, :SMALL_BATCH] = self._limits.first_spare + np.arange(SMALL_BATCH)
         self._inputs.copy_(staged(inputs, self._device), non_blocking=True)
 
     def drafting_slots(self, count: int) -> Tensor:

@@ -79,7 +79,8 @@ class PagedCache:
 
     def for_draft(self, draft: Decoder) -> "PagedCache":
         """A cache for a draft model, which shares this one's page table and grows with it."""
-        self._draft_caches.append(cache := PagedCache(draft))
+        layout = replace(single_table(draft.spec), limits=self.layout.limits)
+        self._draft_caches.append(cache := PagedCache(draft, layout))
         cache.tables, cache._drafts = self.tables, self._drafts
         return cache
 

@@ -11,6 +11,7 @@ import torch
 
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.models.spec import Spec
+from graphfence.inference.scheduling.limits import STEP_LIMITS, StepLimits
 
 # Each table costs a step one small kernel.
 _MOST_TABLES = 8
@@ -30,6 +31,8 @@ class PageLayout:
     places: tuple[int, ...]
     # The cache has one recurrent state for this many pages, or none if it is 0.
     pages_per_state: int = 0
+    # The slots that the rank has room for, and the largest step.
+    limits: StepLimits = STEP_LIMITS[0]
 
 
 def single_table(spec: Spec) -> PageLayout:

@@ -49,7 +49,7 @@ class Passes:
     ) -> None:
         self.decoder, self.mode, self.cache = decoder, mode, cache
         self.slots, self.adjustments = slots, adjustments
-        self.buffers = Buffers(decoder, mode.adopt, len(cache.tables))
+        self.buffers = Buffers(decoder, mode.adopt, len(cache.tables), cache.layout.limits)
         self._forward = mode.compile(_forward)
         self._samplers: dict[SamplingFlags, Function] = {}
 

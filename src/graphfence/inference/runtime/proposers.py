@@ -77,7 +77,7 @@ class Proposer(ABC):
             cache.tables[0],
             cache.history,
             (own.last_tokens, own.last_positions, own.noise_keys, own.settings),
-            slots.FIRST_SPARE,
+            cache.layout.limits.first_spare,
             (inputs.tokens, inputs.positions, inputs.slots, inputs.layout),
         )
         return inputs
@@ -148,7 +148,8 @@ class ModelProposer(Proposer):
                 rows = so_far[:size]
                 if count > 2:
                     rows = so_far[torch.arange(size, device=so_far.device) // count]
-                slots.adjust_drafts(target.adjustments(), inputs.slots, rows, held)
+                first_spare = target.cache.layout.limits.first_spare
+                slots.adjust_drafts(target.adjustments(), inputs.slots, rows, held, first_spare)
             model.sample(model.forward(size, step.bucket if size == 1 else ANY_CONTEXT), flags)
             tokens = model.buffers.sampled_rows(size).tokens
             if model.decoder.group.size < group.size:

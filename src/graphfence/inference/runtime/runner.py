@@ -17,7 +17,7 @@ from graphfence.inference.runtime import slots
 from graphfence.inference.runtime.cache import PagedCache
 from graphfence.inference.runtime.logprobs import of_prompts
 from graphfence.inference.runtime.modes import BoundStep, Calls, Eager
-from graphfence.inference.runtime.page_layout import PageLayout
+from graphfence.inference.runtime.page_layout import PageLayout, single_table
 from graphfence.inference.runtime.passes import ALL_FLAGS, Passes, SamplingFlags
 from graphfence.inference.runtime.proposers import Proposer
 from graphfence.inference.runtime.speculator import Speculator
@@ -60,12 +60,13 @@ class Runner:
         self._keeps_logits, self._threads = keeps_logits, threading.local()
         on_gpu = decoder.device.type == "cuda"
         self._stream = torch.cuda.current_stream(decoder.device) if on_gpu else None
-        spare = VERIFIED_ROWS if proposer else 0
+        layout = layout or single_table(decoder.spec)
+        count = layout.limits.first_spare + (VERIFIED_ROWS if proposer else 0)
         # These tables are large, so they are allocated when a request first needs them.
-        adjustments = functools.cache(lambda: slots.new_adjustments(decoder, spare, mode.adopt))
+        adjustments = functools.cache(lambda: slots.new_adjustments(decoder, count, mode.adopt))
         with self._on_stream():
             self.cache = PagedCache(decoder, layout)
-            self.slots = slots.new_slots(decoder.device, spare, mode.adopt)
+            self.slots = slots.new_slots(decoder.device, count, mode.adopt)
             self._model = Passes(decoder, mode, self.cache, self.slots, adjustments)
             self._speculator = Speculator(proposer(self._model)) if proposer else None
         self._buffers = self._model.buffers
@@ -216,7 +217,8 @@ class Runner:
         # The largest shape comes first, so that the others fit into its graph's memory.
         shapes = itertools.product(self._buffers.shapes(), ALL_FLAGS, (False, True))
         for (size, bucket), flags, prefills in shapes:
-            yield self._calls(size, bucket, min(size, SLOTS), flags, prefills)
+            rows = min(size, self.cache.layout.limits.slots)
+            yield self._calls(size, bucket, rows, flags, prefills)
         if self._speculator:
             yield from self._speculator.warm_up_calls()
 

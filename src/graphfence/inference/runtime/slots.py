@@ -11,10 +11,7 @@ from graphfence.inference.kernels import ops
 from graphfence.inference.kernels.sampling import noise
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.transfers import staged, upload
-from graphfence.inference.scheduling.plan import SLOTS, Admission
-
-# In a step with drafts, each row samples in a spare slot of its own. Those start here.
-FIRST_SPARE = SLOTS + 1
+from graphfence.inference.scheduling.plan import Admission
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +33,7 @@ class Adjustments:
     ends: Tensor
 
 
-def new_slots(device: torch.device, spare: int, adopt: Callable[[Tensor], None]) -> Slots:
-    count = FIRST_SPARE + spare
+def new_slots(device: torch.device, count: int, adopt: Callable[[Tensor], None]) -> Slots:
     tensors = (
         torch.zeros(count, dtype=torch.int32, device=device),
         torch.zeros(count, dtype=torch.int32, device=device),
@@ -49,8 +45,8 @@ def new_slots(device: torch.device, spare: int, adopt: Callable[[Tensor], None])
     return Slots(*tensors)
 
 
-def new_adjustments(decoder: Decoder, spare: int, adopt: Callable[[Tensor], None]) -> Adjustments:
-    device, shape = decoder.device, (FIRST_SPARE + spare, len(decoder.shard.vocabulary))
+def new_adjustments(decoder: Decoder, count: int, adopt: Callable[[Tensor], None]) -> Adjustments:
+    device, shape = decoder.device, (count, len(decoder.shard.vocabulary))
     words = -(-decoder.spec.vocabulary // 32)
     tensors = (
         torch.empty(shape, dtype=torch.int32, device=device),
@@ -131,14 +127,16 @@ def allow(adjustments: Adjustments, masks: Sequence[tuple[int, bytes]]) -> None:
     adjustments.allowed[which] = rows.to(device, non_blocking=True)
 
 
-def adjust_drafts(adjustments: Adjustments, slots: Tensor, drafts: Tensor, held: range) -> None:
+def adjust_drafts(
+    adjustments: Adjustments, slots: Tensor, drafts: Tensor, held: range, first_spare: int
+) -> None:
     """Gives each row's spare slot the tables of its sequence, as if its `drafts` were accepted.
 
     `drafts` is [rows, any], padded with negative numbers. The grammar's mask after a draft is not
     known, so such a row allows every token.
     """
     counts, bias, allowed, ends = (
-        table.narrow(0, FIRST_SPARE, len(slots))
+        table.narrow(0, first_spare, len(slots))
         for table in (adjustments.counts, adjustments.bias, adjustments.allowed, adjustments.ends)
     )
     column, is_held = column_of(drafts, held.start, len(held))

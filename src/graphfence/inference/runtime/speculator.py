@@ -74,7 +74,8 @@ class Speculator:
             row = torch.arange(size, device=sampled.device)
             precedes = (row <= row[:, None]) & (row > row[:, None] // width * width)
             so_far = torch.where(precedes, inputs.tokens, -1)
-            slots.adjust_drafts(target.adjustments(), inputs.slots, so_far, held)
+            first_spare = target.cache.layout.limits.first_spare
+            slots.adjust_drafts(target.adjustments(), inputs.slots, so_far, held, first_spare)
         target.sample(target.forward(size, ANY_CONTEXT), step.flags)
         self.proposer.ops.accept(
             buffers.drafting_slots(step.sequences),
