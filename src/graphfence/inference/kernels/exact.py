@@ -115,6 +115,7 @@ class Exact(Reference):
     row_sums = staticmethod(exact_rows.row_sums)
     inverse_root = staticmethod(exact_rows.inverse_root)
     softmax = staticmethod(exact_rows.softmax)
+    soft_cap = staticmethod(exact_rows.soft_cap)
     normed = rms_norm = staticmethod(exact_rows.normed)
     adjust = staticmethod(custom_op(exact_rows.like, prefix="exact_")(reference_sampling.adjust))
     threshold = staticmethod(

@@ -150,11 +150,6 @@ class Ops(Protocol):
     def embed(self, tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
         """Rows of a table that starts at token `first`, and zeros for tokens that it lacks."""
 
-    def product(
-        self, hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float
-    ) -> Tensor:
-        """float32: the norm of `hidden` times a matrix whose columns no other rank shares."""
-
     def qkv(
         self,
         hidden: Tensor,
@@ -167,11 +162,25 @@ class Ops(Protocol):
         keys: Tensor,
         values: Tensor,
         cache_scales: CacheScales = UNSCALED,
+        value_norm: bool = False,
     ) -> Tensor:
         """Caches the keys and values, and returns the queries as [tokens, heads, head width].
 
-        A row of `rotation` holds the cosines of one position, then the sines.
+        A row of `rotation` holds the cosines of one position, then the sines. With `value_norm`,
+        each head's values get an RMS norm that has no weight.
         """
+
+    def queries(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Linear,
+        head_norm: Tensor,
+        eps: float,
+        rotation: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """`qkv` for a matrix that holds only queries. It caches nothing."""
 
     def qkv_squares(
         self,
@@ -264,6 +273,16 @@ class Ops(Protocol):
         an RMS norm, and is multiplied by the SiLU of its gate. The result for padding is undefined.
         """
 
+    def product(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Linear,
+        eps: float,
+        scale: float = 1.0,
+    ) -> Tensor:
+        """float32 `(norm(hidden) @ matrix.T + bias) * scale`, where a rank has all the columns."""
+
     def gate_up(
         self,
         hidden: Tensor,
@@ -316,10 +335,13 @@ class Ops(Protocol):
         *,
         sigmoid: SigmoidRouting | None = None,
         correction_bias: Tensor | None = None,
+        logit_scale: float = 1.0,
+        expert_scales: Tensor | None = None,
     ) -> Routing:
         """The scores are a softmax or a `sigmoid`. If it `renormalizes`, the chosen add up to 1.
 
         The lower expert wins a tie. A token's experts exist and differ, even if its logits are NaN.
+        After a softmax, the weights are multiplied by their experts' `expert_scales`.
         """
 
     def experts_gate_up(
@@ -333,13 +355,23 @@ class Ops(Protocol):
     ) -> Tensor:
         """[tokens, chosen, columns]: `gate_up` of each of a token's experts, times its weight."""
 
-    def add_norm(self, hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
-        """`hidden` plus the norm of a float32 `x`."""
+    def add_norm(
+        self,
+        hidden: Tensor | None,
+        x: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        factor: Tensor | None = None,
+    ) -> Tensor:
+        """`hidden` plus the norm of a float32 `x`, and that sum times a `factor` of one element."""
 
     def head(
         self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
         """The logits."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)`."""
 
     def adjust(
         self,

@@ -96,8 +96,20 @@ class Reference:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.normed(x.float(), weight, eps).to(weight.dtype)
 
-    def add_norm(self, hidden: Tensor, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
-        return hidden + self.normed(x, norm_weight, eps)
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(logits / cap)
+
+    def add_norm(
+        self,
+        hidden: Tensor | None,
+        x: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        factor: Tensor | None = None,
+    ) -> Tensor:
+        normed = self.normed(x, norm_weight, eps)
+        summed = normed if hidden is None else hidden + normed
+        return summed if factor is None else summed * factor
 
     def normed(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`rms_norm` from float32 to float32."""
@@ -111,9 +123,15 @@ class Reference:
         return self.linear(round_inputs(x, matrix.format), matrix, matrix.bias)
 
     def product(
-        self, hidden: Tensor, norm_weight: Tensor | None, matrix: Linear, eps: float
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Linear,
+        eps: float,
+        scale: float = 1.0,
     ) -> Tensor:
-        return self._projected(hidden, norm_weight, matrix, eps).float()
+        projected = self._projected(hidden, norm_weight, matrix, eps).float()
+        return projected if scale == 1 else projected * scale
 
     def qkv(
         self,
@@ -127,9 +145,12 @@ class Reference:
         keys: Tensor,
         values: Tensor,
         cache_scales: CacheScales = UNSCALED,
+        value_norm: bool = False,
     ) -> Tensor:
         projected = self._projected(hidden, norm_weight, matrix, eps)
         query, key, value = _heads(projected, keys.shape[1], keys.shape[3])
+        if value_norm:
+            value = self.rms_norm(value, value.new_ones(value.shape[-1]), eps)
         if head_norms is not None:
             query, key = (
                 self.rms_norm(query, head_norms[0], eps),
@@ -138,6 +159,20 @@ class Reference:
         return _rotate_and_cache(
             query, key, value, rotation, batch, keys, values, cache_scales, matrix.packed.dtype
         )
+
+    def queries(
+        self,
+        hidden: Tensor,
+        norm_weight: Tensor | None,
+        matrix: Linear,
+        head_norm: Tensor,
+        eps: float,
+        rotation: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        projected = self._projected(hidden, norm_weight, matrix, eps)
+        query = self.rms_norm(projected.unflatten(-1, (-1, len(head_norm))), head_norm, eps)
+        return _rotated(query, rotation, batch).to(head_norm.dtype)
 
     def qkv_squares(
         self,
@@ -277,8 +312,10 @@ class Reference:
         *,
         sigmoid: SigmoidRouting | None = None,
         correction_bias: Tensor | None = None,
+        logit_scale: float = 1.0,
+        expert_scales: Tensor | None = None,
     ) -> Routing:
-        logits = self._projected(hidden, norm_weight, router, eps).float()
+        logits = self.product(hidden, norm_weight, router, eps, logit_scale)
         if sigmoid is not None:
             found = reference_experts.routed_by_sigmoid(
                 logits, correction_bias, chosen, renormalizes, *sigmoid
@@ -287,6 +324,8 @@ class Reference:
         # `topk` does not say who wins a tie.
         ranked, experts = logits.sort(dim=-1, descending=True, stable=True)
         weights = self.softmax(ranked[:, :chosen] if renormalizes else ranked)[:, :chosen]
+        if expert_scales is not None:
+            weights = weights * expert_scales[experts[:, :chosen]]
         return Routing(router.shape[0], experts[:, :chosen].int(), weights)
 
     def experts_gate_up(
@@ -316,6 +355,12 @@ def _heads(projected: Tensor, kv_heads: int, width: int) -> list[Tensor]:
     return list(heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1))
 
 
+def _rotated(heads: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
+    cos, sin = rotation[batch.positions][:, None].chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
 def _rotate_and_cache(
     query: Tensor,
     key: Tensor,
@@ -327,20 +372,15 @@ def _rotate_and_cache(
     cache_scales: CacheScales,
     dtype: torch.dtype,
 ) -> Tensor:
-    cos, sin = rotation[batch.positions][:, None].chunk(2, dim=-1)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
+    query, key = _rotated(query, rotation, batch), _rotated(key, rotation, batch)
     page, offset = batch.rows // PAGE_TOKENS, batch.rows % PAGE_TOKENS
     if keys.dtype == torch.float8_e4m3fn:
-        reference_attention.store_fp8(keys, rotate(key), page, offset, cache_scales.keys)
+        reference_attention.store_fp8(keys, key, page, offset, cache_scales.keys)
         reference_attention.store_fp8(values, value, page, offset, cache_scales.values)
     else:
-        keys[page, :, offset] = rotate(key).to(keys.dtype)
+        keys[page, :, offset] = key.to(keys.dtype)
         values[page, :, offset] = value.to(values.dtype)
-    return rotate(query).to(dtype)
+    return query.to(dtype)
 
 
 reference = Reference()

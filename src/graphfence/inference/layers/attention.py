@@ -51,6 +51,8 @@ class Attention(Mixer):
     window: int = 0
     # Whether queries and keys get an RMS norm, and over which of their elements.
     qk_norm: Literal["per_head", "across_heads"] | None = None
+    # Whether each head's values get an RMS norm, which has no weight.
+    value_norm: bool = False
     # Whether each head has a learned score that takes part in its softmax.
     sinks: bool = False
     # Whether the query projection holds, for each head, its query and then a gate of the same
@@ -62,6 +64,10 @@ class Attention(Mixer):
     fp8_cache: CacheScales | None = None
     # The checkpoint's modules for queries, keys and values, or one module that holds all three.
     qkv_modules: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+
+    def __post_init__(self) -> None:
+        # The ops have these two only along with norms by head.
+        assert self.qk_norm == "per_head" or (not self.value_norm and self.state_of_layer is None)
 
     def heads_of(self, shard: Shard) -> tuple[range, range]:
         """A rank's query heads, and the KV heads that they use. Two ranks may share a KV head."""
@@ -89,10 +95,14 @@ class Attention(Mixer):
             key_norm = self._norm("k_norm", replicated(self.head_dim))
         elif self.qk_norm == "across_heads":
             query_norm, key_norm = self._norm("q_norm", queries), self._norm("k_norm", kvs)
+        # A projection of which no rows are held still counts, for the rows of a fused module.
+        no_kvs = [Features(kvs.total, [])] * 2
+        projections = [*rotated, kvs]
+        if self.state_of_layer is not None:
+            projections, key_norm = [rotated[0], *no_kvs], None
         gate: Parameters = {"gate": None}
         if self.output_gate:
-            # `linear` finds rows within a fused module by the sizes of all its projections.
-            outputs = [gate_rows, *[Features(kvs.total, [])] * 2]
+            outputs = [gate_rows, *no_kvs]
             gate = linear(
                 "gate", modules=self.qkv_modules, outputs=outputs, inputs=hidden, bias=self.qkv_bias
             )
@@ -104,7 +114,7 @@ class Attention(Mixer):
             **linear(
                 "qkv",
                 modules=self.qkv_modules,
-                outputs=[*rotated, kvs],
+                outputs=projections,
                 inputs=hidden,
                 bias=self.qkv_bias,
             ),
@@ -120,6 +130,8 @@ class Attention(Mixer):
         }
 
     def state(self, shard: Shard, dtype: torch.dtype) -> dict[str, StateSpec]:
+        if self.state_of_layer is not None:
+            return {}
         _, kv_heads = self.heads_of(shard)
         dtype = dtype if self.fp8_cache is None else torch.float8_e4m3fn
         pages = StateSpec(heads=kv_heads, shape=(self.head_dim,), dtype=dtype, window=self.window)
@@ -198,9 +210,21 @@ class AttentionModule(SublayerModule[Attention]):
             queries = ops.qkv_normed(
                 projected, squares, table, norms, eps, rotation, batch, keys, values, scales
             )
+        elif spec.state_of_layer is not None:
+            queries = ops.queries(hidden, self.norm, self.qkv, norms[0], eps, rotation, batch)
         else:
             queries = ops.qkv(
-                hidden, self.norm, self.qkv, norms, eps, rotation, batch, keys, values, scales
+                hidden,
+                self.norm,
+                self.qkv,
+                norms,
+                eps,
+                rotation,
+                batch,
+                keys,
+                values,
+                scales,
+                value_norm=spec.value_norm,
             )
         if spec.query_scaling is not None:
             queries = scale_queries(queries, state["query_factors"], batch.positions)

@@ -117,7 +117,8 @@ class Mixer(Sublayer):
 class FeedForward(Sublayer):
     """Its module is called as `module(rank, hidden, residual)`, and adds its output to `residual`.
 
-    The two differ only where a layer has several feed-forwards side by side.
+    The two differ only where a layer has several feed-forwards side by side. In a layer with a
+    `LayerOutput`, the first of them has None for its `residual`, and so it cannot have a bias.
     """
 
     intermediate_size: int
@@ -146,15 +147,16 @@ class SublayerModule(nn.Module, Generic[Kind]):
         rank: RankContext,
         x: Tensor,
         linear: Linear,
-        residual: Tensor,
+        residual: Tensor | None,
         routing: Routing | None = None,
         beside: Product | None = None,
     ) -> Tensor:
         """Projects `x` back to the residual stream, applies any output norm, and adds it."""
+        assert residual is not None or linear.bias is None
         scale = self.spec.residual_scale
         summed = partial(row_parallel, rank, x, linear, scale=scale, routing=routing, beside=beside)
         if self.output_norm is None:
             return summed(residual=residual)
         # The bias is added only along with a residual, so a matrix with one is given zeros.
-        zeros = None if linear.bias is None else torch.zeros_like(residual)
+        zeros = None if linear.bias is None or residual is None else torch.zeros_like(residual)
         return rank.ops.add_norm(residual, summed(residual=zeros), self.output_norm, self.eps)

@@ -29,6 +29,17 @@ class SharedExpert:
     gate_module: str | None = None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScaledRouter:
+    """Gemma 4's softmax router, which has a norm of its own and a learned scale for each expert."""
+
+    # The checkpoint's tensor for the weight of the norm before the router.
+    norm_weight: str
+    logit_scale: float
+    # The checkpoint's tensor of factors on the chosen experts' weights.
+    expert_scales: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experts(MLP):
     """The fields of `MLP` describe one expert. With `bias`, the router has a bias too."""
@@ -43,6 +54,7 @@ class Experts(MLP):
     sigmoid: SigmoidRouting | None = None
     # The checkpoint's tensor that is added to sigmoid scores to choose the experts.
     correction_bias: str | None = None
+    scaled_router: ScaledRouter | None = None
     shared: SharedExpert | None = None
     router_module: str = "mlp.gate"
     gate_up_modules: tuple[str, ...] = (
@@ -73,7 +85,10 @@ class Experts(MLP):
         found |= super().parameters(
             shard, role="experts", experts=self.count, read_probability=self.chosen / self.count
         )
-        found["correction_bias"] = None
+        found |= dict.fromkeys(("correction_bias", "router_norm", "expert_scales"))
+        if (scaled := self.scaled_router) is not None:
+            found["router_norm"] = vector(scaled.norm_weight, replicated(self.hidden_size))
+            found["expert_scales"] = vector(scaled.expert_scales, replicated(self.count))
         if self.correction_bias is not None:
             # Trained biases differ from each other by less than 16 bits can tell apart.
             bias = vector(self.correction_bias, replicated(self.count))
@@ -128,22 +143,26 @@ class ExpertsModule(SublayerModule[Experts]):
     gate_up: Linear
     down: Linear
     correction_bias: Tensor | None
+    router_norm: Tensor | None
+    expert_scales: Tensor | None
     # These exist only with a shared expert.
     shared_gate_up: Linear
     shared_down: Linear
     shared_router: Linear
 
-    def forward(self, rank: RankContext, hidden: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, rank: RankContext, hidden: Tensor, residual: Tensor | None) -> Tensor:
         ops, spec, norm, eps = rank.ops, self.spec, self.norm, self.eps
         routing = ops.route(
             hidden,
-            norm,
+            norm if self.router_norm is None else self.router_norm,
             self.router,
             eps,
             spec.chosen,
             spec.renormalizes,
             sigmoid=spec.sigmoid,
             correction_bias=self.correction_bias,
+            logit_scale=spec.scaled_router.logit_scale if spec.scaled_router else 1.0,
+            expert_scales=self.expert_scales,
         )
         shared = self._shared(rank, hidden)
         inner = ops.experts_gate_up(hidden, norm, self.gate_up, eps, spec.activation, routing)

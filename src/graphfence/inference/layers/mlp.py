@@ -58,6 +58,6 @@ class MLPModule(SublayerModule[MLP]):
     gate_up: Linear
     down: Linear
 
-    def forward(self, rank: RankContext, hidden: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, rank: RankContext, hidden: Tensor, residual: Tensor | None) -> Tensor:
         inner = rank.ops.gate_up(hidden, self.norm, self.gate_up, self.eps, self.spec.activation)
         return self.add_output(rank, inner, self.down, residual)

@@ -10,6 +10,7 @@ from graphfence.distributed.group import Group
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import Batch, Ops
 from graphfence.inference.layers.base import State
+from graphfence.inference.layers.layer_output import LayerOutput
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import allocate
 from graphfence.inference.models.spec import Spec
@@ -48,6 +49,8 @@ class Decoder(nn.Module):
         if deferred:
             device = torch.device("meta")
         allocate(self, spec.outer_parameters(self.shard), device, dtype)
+        embedding = spec.per_layer_embedding
+        self.per_layer_embedding = embedding.build(self.shard, device, dtype) if embedding else None
         self.layers = nn.ModuleList(
             nn.ModuleDict({each.name: each.build(self.shard, device, dtype) for each in layer})
             for layer in spec.layers
@@ -71,14 +74,13 @@ class Decoder(nn.Module):
         rank = RankContext(self.ops, self.group, self.symmetric)
         hidden = self.ops.embed(tokens, self.embedding, self.first_token, self.spec.embedding_scale)
         hidden = self.group.sum_(hidden)
-        layer: Any
-        for layer, batch, state in zip(self.layers, batches, states, strict=True):
+        embeddings: Sequence[Tensor | None] = [None] * len(self.layers)
+        if self.per_layer_embedding is not None:
+            embeddings = self.per_layer_embedding(rank, tokens, hidden).unbind()
+        for layer, batch, state, own in zip(self.layers, batches, states, embeddings, strict=True):
             if trace is not None:
                 trace.append(hidden)
-            mixer, *feed_forwards = layer.values()
-            hidden = mixed = mixer(rank, hidden, batch, state)
-            for feed_forward in feed_forwards:
-                hidden = feed_forward(rank, mixed, residual=hidden)
+            hidden = _run_layer(layer, rank, hidden, batch, state, embedding=own)
         if trace is not None:
             trace.append(hidden)
         return hidden
@@ -86,8 +88,27 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """The float32 logits of this rank's part of the vocabulary."""
         head, spec = self.embedding if self.head is None else self.head, self.spec
-        return self.ops.head(hidden, self.norm, head, spec.final_norm.eps, spec.logit_scale)
+        logits = self.ops.head(hidden, self.norm, head, spec.final_norm.eps, spec.logit_scale)
+        return logits if spec.logit_cap is None else self.ops.soft_cap(logits, spec.logit_cap)
 
     def gather(self, logits: Tensor) -> Tensor:
         """Joins the ranks' logits into those of the whole vocabulary."""
         return self.group.concatenate(logits, self.vocabulary_widths)
+
+
+def _run_layer(
+    layer: Any,
+    rank: RankContext,
+    hidden: Tensor,
+    batch: Batch,
+    state: State,
+    embedding: Tensor | None,
+) -> Tensor:
+    """`layer` has a module for each part of a `Layer`, in order."""
+    mixer, *feed_forwards = layer.values()
+    output = feed_forwards.pop() if LayerOutput.name in layer else None
+    mixed = mixer(rank, hidden, batch, state)
+    summed: Any = mixed if output is None else None
+    for feed_forward in feed_forwards:
+        summed = feed_forward(rank, mixed, residual=summed)
+    return summed if output is None else output(rank, mixed, summed, embedding)

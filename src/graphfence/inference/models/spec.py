@@ -9,8 +9,10 @@ import torch
 from graphfence.errors import InputError
 from graphfence.inference.layers.base import FeedForward, Mixer, StateSpec, Sublayer
 from graphfence.inference.layers.experts import Experts
+from graphfence.inference.layers.layer_output import LayerOutput
 from graphfence.inference.layers.norm import Norms
 from graphfence.inference.layers.parameters import Parameters, ParameterSpec, TensorSlice
+from graphfence.inference.layers.per_layer_embedding import PerLayerEmbedding
 from graphfence.inference.layers.shard import ExactChunks, RankLimit, Shard, aligned_split
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -23,9 +25,11 @@ class Layer:
 
     mixer: Mixer
     feed_forwards: tuple[FeedForward, ...]
+    # If there is one, the feed-forwards are given no residual, and this adds their sum to it.
+    output: LayerOutput | None = None
 
     def __iter__(self) -> Iterator[Sublayer]:
-        return iter((self.mixer, *self.feed_forwards))
+        return filter(None, (self.mixer, *self.feed_forwards, self.output))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +46,10 @@ class Spec:
     # Whether the embedding also serves as the output head.
     tied: bool = False
     embedding_scale: float = 1.0
+    per_layer_embedding: PerLayerEmbedding | None = None
     logit_scale: float = 1.0
+    # With this soft cap, the logits are `cap * tanh(logits / cap)`.
+    logit_cap: float | None = None
     # Pairs of (another spelling of a part of a tensor's name, the spelling that the layers use).
     aliases: tuple[tuple[str, str], ...] = ()
     # The starts of the names of tensors that a checkpoint may hold, and that are never read.
@@ -95,6 +102,11 @@ class Spec:
     def parameters(self, shard: Shard) -> dict[str, ParameterSpec]:
         """All of a rank's parameters, under the names that they have in the `Decoder`."""
         found = {name: each for name, each in self.outer_parameters(shard).items() if each}
+        if (embedding := self.per_layer_embedding) is not None:
+            # An adapter that adds tokens must add them to this table too.
+            embedding = replace(embedding, vocabulary=max(embedding.vocabulary, self.vocabulary))
+            own = embedding.parameters(shard).items()
+            found |= {f"per_layer_embedding.{name}": each for name, each in own if each}
         for index, layer in enumerate(self.layers):
             for sublayer in layer:
                 found |= {
