@@ -88,6 +88,22 @@ _GATED_EXPERTS = {
     "moe_intermediate_size": 37,
     "shared_expert_intermediate_size": 53,
 }
+_SIGMOID_EXPERTS = {
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.7,
+    "moe_intermediate_size": 37,
+}
+_LATENT = {
+    "num_key_value_heads": 9,
+    "kv_lora_rank": 21,
+    "qk_nope_head_dim": 11,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 13,
+    "attention_bias": True,
+}
 # These differ from Llama in more than numbers: in their norms, fused tensors or experts.
 MORE_FAMILIES = {
     "gemma3_text": {"head_dim": 12, "query_pre_attn_scalar": 20, **_WINDOWS, **_TWO_ROPES},
@@ -140,6 +156,30 @@ MORE_FAMILIES = {
         "moe_intermediate_size": 37,
         "mlp_only_layers": [0],
     },
+    "deepseek_v3": {
+        **_SIGMOID_EXPERTS,
+        **_LATENT,
+        "q_lora_rank": 19,
+        "first_k_dense_replace": 1,
+        "n_shared_experts": 2,
+        **rope(
+            "yarn",
+            factor=4.0,
+            original_max_position_embeddings=1024,
+            mscale=0.7,
+            mscale_all_dim=1.3,
+        ),
+    },
+    "glm4_moe": {**_SIGMOID_EXPERTS, "head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": {
+        **_SIGMOID_EXPERTS,
+        **_LATENT,
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "n_group": 1,
+        "topk_group": 1,
+        "mlp_layer_types": ["sparse", "dense"],
+    },
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **_WINDOWS},
 }
 ALL_FAMILIES = FAMILIES | MORE_FAMILIES
@@ -158,6 +198,10 @@ def write_checkpoint(folder, family, shard_size="1GB", **overrides):
             # Some heads of a delta net forget within a token, and some remember hundreds.
             parameter.data += torch.linspace(-6, 1, len(parameter))
         parameter.data.copy_(parameter.data.bfloat16())
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            # As in trained models, these are too large and too close together for bfloat16.
+            buffer.normal_(10.0, 0.15)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model
 

@@ -59,6 +59,7 @@ VALUES = {
     "mamba_expand": [],
     "mamba_n_heads": [],
     "max_window_layers": [0, 2],
+    "mlp_layer_types": [["dense", "sparse"], ["sparse", "sparse"]],
     "mlp_only_layers": [[], [1], [0, 1]],
     "no_rope_layer_interval": [1, 2],
     "no_rope_layers": [[0, 1], [1], None],
@@ -67,6 +68,7 @@ VALUES = {
     "num_key_value_heads": [3, 9],
     "position_embedding_type": ["nope", None],
     "problem_type": ["regression"],
+    "q_lora_rank": [7, None],
     "rms_norm_eps": [0.1],
     "rope_parameters": [each["rope_parameters"] for each in ROPES],
     "sliding_window": [3, None, 0],
@@ -96,8 +98,11 @@ SHAPING |= {"num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only
 SHAPING |= {"moe_intermediate_size", "shared_intermediate_size"}
 SHAPING |= {"linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"}
 SHAPING |= {"linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"}
+SHAPING |= {"n_routed_experts", "n_shared_experts", "first_k_dense_replace", "mlp_layer_types"}
+SHAPING |= {"q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}
 # A refusal would be an easy way out, so these must run.
 SUPPORTED = SHAPING | {"rms_norm_eps", "max_window_layers", "rope_theta", "rope_scaling"}
+SUPPORTED |= {"routed_scaling_factor", "rope_interleave", "n_group"}
 SUPPORTED |= {"norm_topk_prob", "query_pre_attn_scalar", "swiglu_alpha", "swiglu_limit"}
 SUPPORTED |= {"position_embedding_type", "no_rope_layer_interval"}
 
@@ -123,8 +128,11 @@ def changes(config):
 def following(family, name):
     """The lists whose lengths follow this field."""
     own = ALL_FAMILIES[family]
+    if name == "num_attention_heads" and "kv_lora_rank" in own:
+        return {"num_key_value_heads": VALUES[name][0]}
     if name == "num_hidden_layers":
-        return {each: own[each] * 2 for each in ("layer_types", "no_rope_layers") if each in own}
+        lists = "layer_types", "mlp_layer_types", "no_rope_layers"
+        return {each: own[each] * 2 for each in lists if each in own}
     return rope("default", partial_rotary_factor=0.5) if family == "phi3" else {}
 
 
@@ -161,7 +169,9 @@ def test_each_field_is_applied_or_refused_by_name(family, tmp_path):
             derived = ["layer_types"] * (name in ("max_window_layers", "use_sliding_window"))
             derived += ["no_rope_layers"] * (name == "no_rope_layer_interval")
             edit(folder / "config.json", derived, **{name: value})
-        faults[name, json.dumps(value)] = fault(folder, name, name not in SUPPORTED)
+        # Latent attention has no groups of heads, and transformers fails if the config has some.
+        is_grouping = name == "num_key_value_heads" and "kv_lora_rank" in ALL_FAMILIES[family]
+        faults[name, json.dumps(value)] = fault(folder, name, name not in SUPPORTED or is_grouping)
     assert {change: found for change, found in faults.items() if found} == {}
 
 

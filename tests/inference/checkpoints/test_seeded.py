@@ -21,7 +21,8 @@ def shrink(monkeypatch, name, **fields):
 
 
 @pytest.mark.parametrize(
-    ("name", "held", "read"), [("30b-a3b", 61.1, 6.08), ("gpt-oss-20b", 13.7, 3.71)]
+    ("name", "held", "read"),
+    [("30b-a3b", 61.1, 6.08), ("gpt-oss-20b", 13.7, 3.71), ("glm-4.7-flash", 59.9, 7.16)],
 )
 def test_the_gigabytes_are_those_of_the_real_model(name, held, read):
     weights = find_weights(open_checkpoint(f"random:{name}"))
@@ -30,7 +31,9 @@ def test_the_gigabytes_are_those_of_the_real_model(name, held, read):
     assert weights.bytes_per_step(shard, torch.bfloat16) / 1e9 == pytest.approx(read, abs=0.01)
 
 
-@pytest.mark.parametrize("name", ["30b-a3b", "gpt-oss-20b", "gemma3-12b", "olmo3-7b", "phi4-14b"])
+@pytest.mark.parametrize(
+    "name", ["30b-a3b", "gpt-oss-20b", "gemma3-12b", "olmo3-7b", "phi4-14b", "glm-4.7-flash"]
+)
 def test_transformers_is_given_the_same_weights(name, monkeypatch):
     model = shrink(monkeypatch, name, num_hidden_layers=2)
     spec = open_checkpoint(model).spec

@@ -57,6 +57,17 @@ _CONFIGS = {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    "glm-4.7-flash": _config(
+        *("glm4_moe_lite", 47, 2048, 10_240, 20, 20, 64, 154_880, 202_752),
+        q_lora_rank=768,
+        kv_lora_rank=512,
+        qk_nope_head_dim=192,
+        v_head_dim=256,
+        n_routed_experts=64,
+        num_experts_per_tok=4,
+        moe_intermediate_size=1536,
+        rope_theta=1e6,
+    ),
     "gpt-oss-20b": _config(
         *("gpt_oss", 24, 2880, 2880, 64, 8, 64, 201_088, 131_072),
         num_local_experts=32,

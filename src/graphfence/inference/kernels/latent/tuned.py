@@ -4,7 +4,6 @@ All its kernels are ordinary launches, which start only when the kernels before 
 None fuses a multiply-add on its own, so that `--exact` runs the same code.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -92,7 +91,7 @@ def latent_attention(
         INTERLEAVED=interleaved,
         enable_fp_fusion=False,
     )
-    _multiply_by_head(queries[..., :plain], weights[:, :plain].mT, absorbed[..., :rank], exact)
+    _multiply_by_head(queries[..., :plain], weights[:, :plain].mT, absorbed[..., :rank])
     mixed = attend(
         absorbed,
         cache,
@@ -104,15 +103,16 @@ def latent_attention(
         scale=scale,
         exact=exact,
     )
-    _multiply_by_head(mixed, weights[:, plain:], out.unflatten(1, (heads, -1)), exact)
+    _multiply_by_head(mixed, weights[:, plain:], out.unflatten(1, (heads, -1)))
     return out
 
 
-def _multiply_by_head(x: Tensor, weights: Tensor, out: Tensor, exact: bool) -> None:
+def _multiply_by_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
     """`x` and `out` are [tokens, heads, features], and `weights` [heads, outputs, inputs]."""
     (heads, outputs, inputs), tokens = weights.shape, len(x)
-    # Under `--exact` every batch has the same tile, and so the same order of addition.
-    block = 16 if weights.dtype == torch.float32 or (tokens <= 16 and not exact) else 64
+    # Every batch has the same tile, and so the same order of addition. With 64 tokens, Hopper would
+    # run an asynchronous product on the registers into which the next `x` is converted.
+    block = 32
     _by_head[(triton.cdiv(tokens, block), heads, triton.cdiv(outputs, 64))](
         x,
         weights,
