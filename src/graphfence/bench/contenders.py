@@ -24,6 +24,7 @@ from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
+from graphfence.inference.runtime.loaded import LoadedModel
 from graphfence.inference.runtime.options import MODES, Options, resolve_options
 from graphfence.inference.text.tokenizer import open_tokenizer
 from graphfence.inference.workers.commands import Grow
@@ -155,11 +156,13 @@ def _engine(setup: Setup, name: str) -> Engine:
     if setup.shard_of == 1 and not baseline:
         return start_engine(setup.checkpoint, options, setup.ranks)
     place = replace(alone(options), group=Group(0, setup.shard_of))
-    decoder = load_decoder(weights_of(name, find_weights(setup.checkpoint)), options, place)
+    weights = weights_of(name, find_weights(setup.checkpoint))
+    decoder = load_decoder(weights, options, place)
     if not baseline or setup.rectangle is None:
-        return Engine(Local(make_runner(decoder, options.mode), place), options)
+        model = LoadedModel(weights, [decoder], lambda: make_runner(decoder, options.mode))
+        return Engine(Local(model, place), options)
     batch, longest = setup.rectangle
-    local = Local(Baseline(decoder, longest), place)
+    local = Local(LoadedModel(weights, [decoder], lambda: Baseline(decoder, longest)), place)
     return Engine(local, options, local.run(Grow(batch * (longest // PAGE_TOKENS + 2))))
 
 

@@ -69,7 +69,7 @@ class Agreement:
         news.leaving.extend((self._own.pop(serial)[0], unmatched) for serial in withdrawn)
         dropped = sorted(self._numbers[each] for each in cancelled if each in self._numbers)
         on_main = threading.current_thread() is threading.main_thread()
-        everyone = self._gather([offered, withdrawn, dropped, on_main])
+        everyone = self.gather([offered, withdrawn, dropped, on_main])
 
         for rank, (offered, withdrawn, dropped, _) in enumerate(everyone):
             self._offers[rank] |= {serial: Offer(*fields) for serial, *fields in offered}
@@ -90,7 +90,8 @@ class Agreement:
         with self._place.waiting():
             self._place.peers.leave()
 
-    def _gather(self, own: object) -> list[list]:
+    def gather(self, own: list) -> list[list]:
+        """Every rank's list. Outside `exchange`, call it only while the engine is paused."""
         with self._place.waiting():
             everyone = self._place.peers.gather(json.dumps(own).encode(), self._place.check)
         return list(map(json.loads, everyone))

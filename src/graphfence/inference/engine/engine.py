@@ -19,6 +19,7 @@ from graphfence.inference.engine.statistics import Statistics
 from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.scheduling.drafting import Drafting
+from graphfence.inference.scheduling.request import Request
 from graphfence.inference.scheduling.scheduler import Scheduler, Step
 from graphfence.inference.scheduling.sequences import RunningSequence
 from graphfence.inference.scheduling.speculating import SpeculativeScheduler
@@ -59,7 +60,9 @@ class Engine:
         self._workers, self._options, self._agreement = workers, options, agreement
         # For whoever reports how many bytes a step reads.
         self.weights = weights
-        self._grows, self._drafting = pages is None, drafting
+        # While this is set, a call that would run a step gets an `InputError` with this message.
+        self.refusal: str | None = None
+        self._fixed_pages, self._grows, self._drafting = pages, pages is None, drafting
         self._masks = Masks(may_pause=agreement is None)
         self._scheduler = self._new_scheduler(pages or 0)
         self._submitted: deque[tuple[Generation, bool]] = deque()
@@ -71,7 +74,9 @@ class Engine:
         self._turn, self._stepper = threading.Condition(), 0
         self._process = os.getpid()
         self._ended: GraphfenceError | None = None
-        self._closed = False
+        self._closed = self._is_paused = False
+        # In a job, this stands for a call of `paused` until every rank has made that call.
+        self._meeting: Generation | None = None
 
     @property
     def busy(self) -> bool:
@@ -92,6 +97,7 @@ class Engine:
     def step(self) -> list[Generation]:
         """Returns those that changed. After Ctrl-C the engine goes on; an error fails them all."""
         with self._own_turn(lambda: False):
+            self._require_ready()
             return self._step()
 
     def run_until(self, ready: Callable[[], bool]) -> None:
@@ -100,7 +106,43 @@ class Engine:
             with self._own_turn(ready) as needed:
                 if not needed:
                     return
+                self._require_ready()
                 self._step()
+
+    @contextmanager
+    def paused(self, call: str) -> Iterator[tuple[Workers, Agreement | None]]:
+        """Runs the open requests to their end, and then lends out the ranks. New requests wait.
+
+        In a job every rank enters together, and `call` names what each of them is about to do.
+        """
+        # A rank that left early would leave its peers waiting.
+        held = nullcontext() if self._agreement is None else interrupts_held()
+        with self._own_turn(lambda: False), held:
+            self._require_usable()
+            self._require_unpaused()
+            try:
+                self._is_paused = True
+                if self._agreement is not None:
+                    self._meet(call)
+                while self._scheduler.busy or self._in_flight:
+                    self._step()
+                yield self._workers, self._agreement
+            finally:
+                self._is_paused = False
+
+    def forget_cache(self, pages: int = 0) -> None:
+        """Starts a new scheduler, with no cached prefix or snapshot. The ranks hold `pages`."""
+        self._counts.preemptions += self._scheduler.preemptions
+        self._scheduler = self._new_scheduler(pages)
+
+    def restore_cache(self) -> bool:
+        """While paused: allocates a cache of fixed size again, and returns whether it fits."""
+        wanted = self._fixed_pages or 0
+        if self._scheduler.cache_pages < wanted:
+            if self._workers.run(Grow(wanted, least=wanted)) < wanted:
+                return False
+            self.forget_cache(wanted)
+        return True
 
     def warm_up(self) -> None:
         with self._own_turn(lambda: False):
@@ -141,6 +183,7 @@ class Engine:
         """Yields False, with no turn taken, as soon as `ready`: another thread's step may do it."""
         self._require_own_process()
         thread = threading.get_ident()
+        is_nested = self._stepper == thread
         try:
             with self._turn:
                 while not (done := ready()) and self._stepper not in (0, thread):
@@ -149,10 +192,21 @@ class Engine:
                     self._stepper = thread
             yield not done
         finally:
-            if self._stepper == thread:
+            if self._stepper == thread and not is_nested:
                 with self._turn:
                     self._stepper = 0
                     self._turn.notify_all()
+
+    def _meet(self, call: str) -> None:
+        """Steps until all ranks make this call. It is offered and matched as a request would be."""
+        self._meeting = meeting = Generation(Request((), 1, cache_scope=call), None, 0)
+        self._submitted.appendleft((meeting, threading.current_thread() is threading.main_thread()))
+        while not meeting.done:
+            self._step()
+        if isinstance(meeting.error, InputError):
+            raise InputError(f"not every rank has called {call}: make the same calls on every rank")
+        if meeting.error is not None:
+            raise meeting.error
 
     def _step(self) -> list[Generation]:
         self._require_usable()
@@ -189,7 +243,12 @@ class Engine:
             return {}
         # In this order, so that none is cancelled that was not yet seen.
         cancelled = {self._cancelled.popleft() for _ in range(len(self._cancelled))}
-        submitted = [self._submitted.popleft() for _ in range(len(self._submitted))]
+        count = len(self._submitted)
+        if self._is_paused:
+            count = int(count > 0 and self._submitted[0][0] is self._meeting)
+            self._cancelled += [each for each in cancelled if each not in self._open]
+            cancelled &= self._open.keys()
+        submitted = [self._submitted.popleft() for _ in range(count)]
         self._open |= {generation: False for generation, _ in submitted}
         if self._agreement is not None:
             news = self._agreement.exchange(submitted, cancelled, idle)
@@ -199,7 +258,11 @@ class Engine:
                 [(each, GraphfenceError("this request was cancelled")) for each in cancelled],
             )
         for generation, request in news.joining:
-            self._scheduler.add(generation, request)
+            if generation is self._meeting:
+                generation.done = True
+                self._retire([generation])
+            else:
+                self._scheduler.add(generation, request)
         for generation, error in news.leaving:
             generation.fail(error)
         left = dict.fromkeys(generation for generation, _ in news.leaving)
@@ -279,8 +342,7 @@ class Engine:
             self._ended = GraphfenceError("the ranks of this model are out of step: load it again")
             return
         with interrupts_held():
-            self._counts.preemptions += self._scheduler.preemptions
-            self._scheduler = self._new_scheduler(self._scheduler.cache_pages)
+            self.forget_cache(self._scheduler.cache_pages)
             self._in_flight.clear()
             self._retire([each for each in self._open if each.done])
             for each in self._open:
@@ -309,6 +371,17 @@ class Engine:
             )
         scheduler.paused = self._masks.paused
         return scheduler
+
+    def _require_ready(self) -> None:
+        self._require_usable()
+        self._require_unpaused()
+        if self.refusal is not None:
+            raise InputError(self.refusal)
+
+    def _require_unpaused(self) -> None:
+        """Other threads wait for their turn, so only the thread that paused can get here."""
+        if self._is_paused:
+            raise InputError("this LLM cannot be called from inside update_weights: call it after")
 
     def _require_usable(self) -> None:
         self._require_own_process()

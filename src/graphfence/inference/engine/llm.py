@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, Unpack, overload
 
@@ -22,6 +22,7 @@ from graphfence.inference.engine.running import (
 )
 from graphfence.inference.engine.scoring import Completion, scoring_requests
 from graphfence.inference.engine.settings import Settings
+from graphfence.inference.engine.training import Training
 from graphfence.inference.scheduling.request import Request
 from graphfence.inference.text.prompts import Prompt, encode_prompt, is_conversation
 
@@ -76,6 +77,7 @@ class LLM:
             generation_config=generation_config,
         )
         self._engine = self._model.start()
+        self._training = Training(self._engine)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @overload
@@ -185,6 +187,22 @@ class LLM:
         _raise_first_failure(generations)
         results = [each.prompt_logprobs for each in generations]
         return results[0] if single else results
+
+    def update_weights(self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
+        """Writes a trainer's tensors, such as its `state_dict()`, over all the model's weights.
+
+        Running requests finish first. A mapping is checked whole before anything is written. If an
+        iterable fails part-way, the model refuses to run until an update succeeds.
+        """
+        self._training.update_weights(tensors)
+
+    def sleep(self) -> None:
+        """Lets running requests finish, frees the cache, and moves the weights off the GPU."""
+        self._training.sleep()
+
+    def wake(self) -> None:
+        """Takes the device back after `sleep`. The model gives the same answers as before."""
+        self._training.wake()
 
     def close(self) -> None:
         """Releases graphs, then the process group or the workers. It may be called again."""

@@ -17,6 +17,7 @@ from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import Place, alone, joined
+from graphfence.inference.runtime.loaded import LoadedModel
 from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_explained
 from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
@@ -39,16 +40,20 @@ class Local:
 
     def __init__(
         self,
-        runner: Runner,
+        model: LoadedModel,
         place: Place,
         leave: Callable[[], None] = lambda: None,
         may_compile: bool = False,
     ) -> None:
-        self.place, self._runner, self._leave = place, runner, leave
+        self.place, self.model, self._leave = place, model, leave
         self._may_compile = may_compile
-        self.layout = runner.cache.layout
+        self.layout = model.runner.cache.layout
         self._launched: deque[Callable[[], Result]] = deque()
-        runner.on_compile = lambda: log.info("compiling")
+        model.runner.on_compile = lambda: log.info("compiling")
+
+    @property
+    def _runner(self) -> Runner:
+        return self.model.runner
 
     @classmethod
     def load(
@@ -62,8 +67,8 @@ class Local:
         with ExitStack() as stack:
             place = stack.enter_context(joined(options, heartbeat)) if ranks > 1 else alone(options)
             with place.working("load"), out_of_memory_explained(place.group.rank):
-                runner = _runner(load_decoder(weights, options, place), draft, options, place)
-            return cls(runner, place, stack.pop_all().close, options.mode in _COMPILING_MODES)
+                model = _load(weights, draft, options, place)
+            return cls(model, place, stack.pop_all().close, options.mode in _COMPILING_MODES)
 
     def run(self, command: Command[Answer]) -> Answer:
         timeout = "load" if command.is_slow or self._may_compile else "step"
@@ -107,26 +112,32 @@ class Local:
     def close(self) -> None:
         self.forget()
         try:
-            vars(self).pop("_runner").close()
+            vars(self).pop("model").close()
         finally:
             self._leave()
 
 
-def _runner(decoder: Decoder, draft: Draft | None, options: Options, place: Place) -> Runner:
-    mode = MODE_CLASSES[options.mode](decoder.device)
-    layout = by_window(decoder.spec)
+def _load(weights: Weights, draft: Draft | None, options: Options, place: Place) -> LoadedModel:
+    decoders = [load_decoder(weights, options, place)]
+    if draft is not None and draft.weights is not None:
+        try:
+            draft.weights.spec.shards(place.group.size)
+        except InputError:
+            # The draft model has fewer heads than there are ranks, so every rank runs all of it.
+            place = replace(place, group=Group())
+        # Rounding in the draft model changes no output, so it need not be exact.
+        decoders.append(load_decoder(draft.weights, replace(options, exact=False), place))
+    return LoadedModel(weights, decoders, partial(_new_runner, decoders, draft, options.mode))
+
+
+def _new_runner(decoders: Sequence[Decoder], draft: Draft | None, mode_name: str) -> Runner:
+    decoder = decoders[0]
+    mode, layout = MODE_CLASSES[mode_name](decoder.device), by_window(decoder.spec)
     if draft is None:
         return Runner(decoder, mode, layout=layout)
     if draft.weights is None:
         # The n-gram lookup reads the whole text, so it needs a table that keeps every page.
         ngram = partial(NgramProposer, max_tokens=draft.tokens)
         return Runner(decoder, mode, layout=None if layout.windows[0] else layout, proposer=ngram)
-    try:
-        draft.weights.spec.shards(place.group.size)
-    except InputError:
-        # The draft model has fewer heads than there are ranks, so every rank runs all of it.
-        place = replace(place, group=Group())
-    # Rounding in the draft model changes no output, so it need not be exact.
-    model = load_decoder(draft.weights, replace(options, exact=False), place)
-    proposer = partial(ModelProposer, max_tokens=draft.tokens, decoder=model)
+    proposer = partial(ModelProposer, max_tokens=draft.tokens, decoder=decoders[1])
     return Runner(decoder, mode, proposer=proposer)
