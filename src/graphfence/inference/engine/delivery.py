@@ -46,11 +46,11 @@ def deliver(
                 break
             scheduler.confirm(running, token)
             kept[index] += 1
-            if generation.request.logprobs is None:
+            if (wanted := generation.request.logprobs) is None:
                 generation.add(token)
             else:
                 scores = result.scores[row]
-                generation.add(token, scores[0], _alternatives(scores, generation))
+                generation.add(token, scores[0], _alternatives(scores, wanted))
         counts.decodes += index < decodes
         counts.drafted_tokens += drafts
     counts.new_tokens += sum(kept)
@@ -76,17 +76,18 @@ def _deliver_prompts(
         if chunk.scoring is None:
             continue
         # After a preemption, the first scores have already been delivered.
-        unscored = generation.request.first_scored + len(generation.prompt_logprobs)
+        request = generation.request
+        unscored = request.first_scored + len(generation.prompt_logprobs)
         known = unscored - (chunk.position + chunk.scoring.first + 1)
         for row in result.prompt_scores[place][max(known, 0) :]:
             if math.isnan(row[0]):
                 generation.fail(_not_finite("the prompt", options))
-            generation.add_score(row[0], _alternatives(row, generation))
+            rank = None if request.prompt_alternatives is None else int(row[-1])
+            generation.add_score(row[0], _alternatives(row, request.scored_alternatives), rank)
     return changed
 
 
-def _alternatives(row: list[float], generation: Generation) -> list[tuple[int, float]]:
-    wanted = generation.request.logprobs or 0
+def _alternatives(row: list[float], wanted: int) -> list[tuple[int, float]]:
     pairs = zip(row[1 + MAX_LOGPROBS :], row[1 : 1 + wanted], strict=False)
     return [(int(token), logprob) for token, logprob in pairs if logprob > -math.inf]
 

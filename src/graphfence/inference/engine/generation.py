@@ -76,6 +76,7 @@ class Generation:
         # For each prompt token from the request's `first_scored` on.
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[Alternatives] = []
+        self.prompt_ranks: list[int | None] = []
         # The prompt's logits, chunk by chunk, if the request keeps them.
         self.logits: list[Tensor] = []
         self.cached_tokens = 0
@@ -86,7 +87,9 @@ class Generation:
         self._tokenizer, self._stream = tokenizer, None
         self._may_drop_space = drops_first_space and request.answer_start is None
         if tokenizer is not None and not self.is_split:
-            self._stream = tokenizer.stream(continues=request.answer_start != "fresh")
+            self._stream = tokenizer.stream(
+                request.keeps_special_tokens, continues=request.answer_start != "fresh"
+            )
         self.matcher = None
         if request.grammar is not None:
             assert tokenizer is not None
@@ -119,6 +122,8 @@ class Generation:
                 self.fail(error)
                 return
             hidden = token in matcher.end_tokens
+        if ends and request.keeps_special_tokens and self._tokenizer is not None:
+            hidden |= token in self._tokenizer.special_tokens.values()
         if logprob is not None and request.logprobs is not None:
             self.logprobs.append(logprob)
             self.top_logprobs.append(list(alternatives[: request.logprobs]))
@@ -132,11 +137,17 @@ class Generation:
         elif len(self.token_ids) >= request.limit:
             self._finish("length")
 
-    def add_score(self, logprob: float, alternatives: Sequence[tuple[int, float]] = ()) -> None:
+    def add_score(
+        self,
+        logprob: float,
+        alternatives: Sequence[tuple[int, float]] = (),
+        rank: int | None = None,
+    ) -> None:
         if self.done:
             return
         request = self.request
-        self.prompt_top_logprobs.append(list(alternatives[: request.logprobs or 0]))
+        self.prompt_top_logprobs.append(list(alternatives[: request.scored_alternatives]))
+        self.prompt_ranks.append(rank)
         self.prompt_logprobs.append(logprob)
         scored = request.first_scored + len(self.prompt_logprobs)
         if request.limit == 0 and scored == len(request.prompt):

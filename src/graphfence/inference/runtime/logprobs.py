@@ -30,8 +30,7 @@ def logprobs(decoder: Decoder, logits: Tensor, tokens: Tensor, count: int = MAX_
         peaks = decoder.group.stack(logits.amax(1)).amax(0)
         tallies = decoder.group.stack(tally(logits, peaks, tokens, first, count))
         return join_tallies(tallies, peaks)
-    column, held = column_of(tokens, first, width)
-    own = torch.where(held[:, None], logits.gather(1, column[:, None]), -torch.inf)
+    own = _own_logits(decoder, logits, tokens)
     padded = F.pad(logits, (0, count), value=-torch.inf) if width < count else logits
     best, columns = padded.topk(count)
     parts = [logits.logsumexp(1, keepdim=True), own, best, (columns + first).float()]
@@ -71,7 +70,8 @@ def of_prompts(
 def _scores(decoder: Decoder, buffers: Buffers, scored: list[tuple[int, Scoring]]) -> Tensor:
     """Scores all chunks together, so that the head is read once for many short ones.
 
-    Each `Scoring` comes with its first row in the step.
+    Each `Scoring` comes with its first row in the step. If any asks for alternatives, each row of
+    the result ends with its token's rank.
     """
     device = decoder.device
     pairs = [pair for first, scoring in scored for pair in enumerate(scoring.tokens, first)]
@@ -84,8 +84,23 @@ def _scores(decoder: Decoder, buffers: Buffers, scored: list[tuple[int, Scoring]
         if temperatures is not None:
             # The divisor is a tensor, as in `processed_logits`: a GPU would invert a number first.
             logits /= temperatures[block, None]
-        found.append(logprobs(decoder, logits, tokens[block], alternatives)[:real])
+        scores = logprobs(decoder, logits, tokens[block], alternatives)
+        if alternatives:
+            scores = torch.cat([scores, _token_ranks(decoder, logits, tokens[block])], dim=1)
+        found.append(scores[:real])
     return torch.cat(found)
+
+
+def _token_ranks(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
+    """For each row, how many tokens are at least as likely as its own, which counts too."""
+    own = decoder.group.stack(_own_logits(decoder, logits, tokens)).amax(0)
+    return decoder.group.stack((logits >= own).sum(1, keepdim=True)).sum(0).float()
+
+
+def _own_logits(decoder: Decoder, logits: Tensor, tokens: Tensor) -> Tensor:
+    """A column with each row's token's logit, or minus infinity if another rank holds the token."""
+    column, held = column_of(tokens, decoder.first_token, logits.shape[1])
+    return torch.where(held[:, None], logits.gather(1, column[:, None]), -torch.inf)
 
 
 def _prompt_logits(

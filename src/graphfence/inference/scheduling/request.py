@@ -78,6 +78,15 @@ class Request:
     # With `scores_prompt`: the position of the first token to score, and the logits' divisor.
     first_scored: int = 1
     score_temperature: float = 1.0
+    # If set, each scored token comes with its rank, and with at least this many alternatives.
+    prompt_alternatives: int | None = None
+    # Whether the text shows special tokens, other than the one that ends it.
+    keeps_special_tokens: bool = False
+
+    @property
+    def scored_alternatives(self) -> int:
+        """How many alternatives come with each scored token of the prompt."""
+        return max(self.logprobs or 0, self.prompt_alternatives or 0)
 
     @property
     def keeps_drafts(self) -> bool:

@@ -285,7 +285,8 @@ def _scoring(request: Request, start: int, stop: int) -> Scoring | None:
     first = max(start, request.first_scored - 1)
     if not request.scores_prompt or not (tokens := request.prompt[first + 1 : stop + 1]):
         return None
-    return Scoring(first - start, tokens, request.score_temperature, bool(request.logprobs))
+    alternatives = bool(request.logprobs) or request.prompt_alternatives is not None
+    return Scoring(first - start, tokens, request.score_temperature, alternatives)
 
 
 def admission_of(running: RunningSequence[Owner]) -> Admission:

@@ -87,14 +87,15 @@ class Answer:
 
     def _is_heavy(self, indices: Sequence[int]) -> bool:
         """Whether these choices have too many unsent log-probabilities to encode on the loop."""
-        if (alternatives := self._choices[0].generation.request.logprobs) is None:
+        request = self._choices[0].generation.request
+        if request.logprobs is None and not request.scores_prompt:
             return False
         count = 0
         for choice in (self._choices[index] for index in indices):
             count += len(choice.generation.token_ids) - choice.tokens_taken
             if choice.tokens_taken == 0:
                 count += len(choice.generation.prompt_logprobs)
-        return count * (1 + alternatives) > _MAX_LOGPROBS_ON_LOOP
+        return count * (1 + request.scored_alternatives) > _MAX_LOGPROBS_ON_LOOP
 
     def _whole(self) -> str:
         answers = [choice.take() or [] for choice in self._choices]

@@ -48,6 +48,9 @@ class GenerationOptions:
     may_stop_at_context: bool = False
     n: int = 1
     cache_scope: str = ""
+    # If set, the prompt is scored, and each of its tokens comes with this many alternatives.
+    prompt_logprobs: int | None = None
+    keeps_special_tokens: bool = False
     # What the protocol calls the limit and the conversation, for error messages.
     max_tokens_field: str = "max_tokens"
     messages_field: str = "messages"
@@ -154,7 +157,8 @@ def text_choices(
     scores_prompts: bool = False,
 ) -> list[Choice]:
     """The `n` continuations of each prompt, prompt by prompt."""
-    shared = replace(_base_request(model, options, schema), scores_prompt=scores_prompts)
+    shared = _base_request(model, options, schema)
+    shared = replace(shared, scores_prompt=scores_prompts or shared.scores_prompt)
     choices: list[Choice] = []
     size = 0
     for prompt in prompts:
@@ -182,7 +186,14 @@ def _base_request(
         request = check_settings(model.checkpoint, model.tokenizer, options.settings)
     with faults_of("response_schema"):
         grammar = None if schema is None else schema_grammar(schema.schema, strict=schema.strict)
-    return replace(request, grammar=grammar, cache_scope=options.cache_scope)
+    return replace(
+        request,
+        grammar=grammar,
+        cache_scope=options.cache_scope,
+        scores_prompt=options.prompt_logprobs is not None,
+        prompt_alternatives=options.prompt_logprobs,
+        keeps_special_tokens=options.keeps_special_tokens,
+    )
 
 
 def _choice(
@@ -222,7 +233,7 @@ def _token_limit(
 
 def _checked_size(earlier: int, request: Request, n: int) -> int:
     """Adds this prompt's choices to the size of the `earlier` ones, and refuses too large a sum."""
-    scores = (request.logprobs or 0) + 1 if request.scores_prompt else 0
+    scores = request.scored_alternatives + 1 if request.scores_prompt else 0
     size = earlier + n * len(request.prompt) * (1 + scores)
     if size > MAX_REQUEST_TOKENS:
         reason = f"the choices hold more than {MAX_REQUEST_TOKENS:,} prompt tokens and scores"

@@ -206,6 +206,7 @@ class ChatCompletions(ChoicesTranslation):
         self.sequences = body.n
         self._free_text_tools = {tool.name for tool in body.tools if tool.free_text}
         self._begun: set[int] = set()
+        self._has_sent_prompt = False
         # For each choice: how many calls it has begun, and whether the last takes free text.
         self._calls: Counter[int] = Counter()
         self._in_custom_call: dict[int, bool] = {}
@@ -221,6 +222,8 @@ class ChatCompletions(ChoicesTranslation):
             max_tokens_field=field,
             n=body.n,
             cache_scope=body.cache_scope,
+            prompt_logprobs=body.prompt_logprobs,
+            keeps_special_tokens=not body.skip_special_tokens,
         )
         self._choices = chat_choices(self._model, body.chat_request(), options, context)
         return self._choices
@@ -241,17 +244,26 @@ class ChatCompletions(ChoicesTranslation):
                 case ArgumentsDelta():
                     self._add_arguments(index, delta.setdefault("tool_calls", []), event.text)
                 case Logprobs():
-                    logprobs = chat_logprobs(self._model, event.tokens)
+                    logprobs = chat_logprobs(
+                        self._model, event.tokens, self._body.return_tokens_as_token_ids
+                    )
                 case Finish():
                     reason = event.reason
-        if not (delta or logprobs or reason):
+        ids = self._token_fields(index)
+        if not (delta or logprobs or reason or ids.get("token_ids")):
             return None
+        rest = {"logprobs": logprobs, "finish_reason": reason, **ids}
         if self.streams:
-            return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+            return {"index": index, "delta": delta, **rest}
         for call in delta.get("tool_calls", ()):
             del call["index"]
             delta["content"] = delta["content"] or None
-        return {"index": index, "message": delta, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": index, "message": delta, **rest}
+
+    def _shared_fields(self, index: int) -> dict[str, Any]:
+        """All choices have one prompt, so a stream tells of it once."""
+        has_sent, self._has_sent_prompt = self._has_sent_prompt, True
+        return {} if has_sent else self._prompt_fields(index)
 
     def _new_call(self, index: int, name: str) -> dict[str, Any]:
         head = {"index": self._calls[index], "id": new_call_id()}

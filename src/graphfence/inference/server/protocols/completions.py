@@ -45,6 +45,7 @@ class Completions(ChoicesTranslation):
         # The prompt of each choice that has yet to echo it.
         self._echoes: dict[int, str] = {}
         self._logprobs: list[TextLogprobs] = []
+        self._begun: set[int] = set()
 
     def start(self, context: int) -> Sequence[Choice]:
         model, body = self._model, self._body
@@ -53,6 +54,8 @@ class Completions(ChoicesTranslation):
             max_tokens=body.max_tokens,
             n=body.n,
             cache_scope=body.cache_scope,
+            prompt_logprobs=body.prompt_logprobs,
+            keeps_special_tokens=not body.skip_special_tokens,
         )
         self._choices = text_choices(
             model,
@@ -68,7 +71,10 @@ class Completions(ChoicesTranslation):
             ]
             self._echoes = {index: texts[index // body.n] for index in range(self.sequences)}
         if body.logprobs is not None:
-            self._logprobs = [TextLogprobs(model, choice.generation) for choice in self._choices]
+            self._logprobs = [
+                TextLogprobs(model, choice.generation, body.return_tokens_as_token_ids)
+                for choice in self._choices
+            ]
         return self._choices
 
     def _choice(self, index: int, events: list[OutputEvent]) -> dict[str, Any]:
@@ -83,4 +89,8 @@ class Completions(ChoicesTranslation):
                 case Finish():
                     reason = event.reason
         logprobs = self._logprobs[index].columns(scored, echo) if self._logprobs else None
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        if index not in self._begun:
+            self._begun.add(index)
+            choice |= self._prompt_fields(index)
+        return choice | self._token_fields(index)

@@ -1,4 +1,7 @@
-"""Log-probabilities in the two forms that OpenAI has for them."""
+"""Log-probabilities in the two forms that OpenAI has for them, and in vLLM's for a prompt.
+
+With `as_ids`, a token is named `token_id:N` in place of its text.
+"""
 
 import codecs
 from collections.abc import Sequence
@@ -12,13 +15,14 @@ from graphfence.inference.text.events import ScoredToken
 _MIN_LOGPROB = -9999.0
 
 
-def chat_logprobs(model: ServedModel, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
+def chat_logprobs(
+    model: ServedModel, tokens: Sequence[ScoredToken], as_ids: bool
+) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        data = model.token_bytes(token)
         return {
-            "token": token_label(data),
+            "token": _label(model, token, as_ids),
             "logprob": max(logprob, _MIN_LOGPROB),
-            "bytes": list(data),
+            "bytes": list(model.token_bytes(token)),
         }
 
     content = [
@@ -31,11 +35,28 @@ def chat_logprobs(model: ServedModel, tokens: Sequence[ScoredToken]) -> dict[str
     return {"content": content, "refusal": None}
 
 
+def prompt_logprobs(model: ServedModel, generation: Generation) -> list[dict[str, Any] | None]:
+    """For each prompt token after the first: that token and its alternatives, by their ids."""
+
+    def entry(token: int, logprob: float, rank: int | None) -> tuple[str, dict[str, Any]]:
+        text = token_label(model.token_bytes(token))
+        fields = {"logprob": max(logprob, _MIN_LOGPROB), "rank": rank, "decoded_token": text}
+        return str(token), fields
+
+    request, rows = generation.request, []
+    scores = generation.prompt_logprobs, generation.prompt_ranks, generation.prompt_top_logprobs
+    for token, logprob, rank, best in zip(request.prompt[1:], *scores, strict=True):
+        places = enumerate(best[: request.prompt_alternatives], start=1)
+        others = (entry(other, value, place) for place, (other, value) in places)
+        rows.append(dict([entry(token, logprob, rank), *others]))
+    return [None, *rows]
+
+
 class TextLogprobs:
     """The `logprobs` of a text completion. It tracks each token's offset in the text."""
 
-    def __init__(self, model: ServedModel, generation: Generation) -> None:
-        self._model, self._generation = model, generation
+    def __init__(self, model: ServedModel, generation: Generation, as_ids: bool) -> None:
+        self._model, self._generation, self._as_ids = model, generation, as_ids
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
@@ -48,7 +69,7 @@ class TextLogprobs:
             logprobs = [None, *generation.prompt_logprobs]
             alternatives: list[Alternatives] = [[], *generation.prompt_top_logprobs]
             for token, logprob, best in zip(prompt, logprobs, alternatives, strict=True):
-                rows.append(self._row(token, logprob, best))
+                rows.append(self._row(token, logprob, best[: generation.request.logprobs]))
                 piece = self._decoder.decode(model.token_bytes(token))
                 # A tokenizer may add a start token, or a space, that the text does not have.
                 shown = (piece, piece.removeprefix(" "), "")
@@ -57,20 +78,24 @@ class TextLogprobs:
             self._offset = len(echoed)
         for scored in tokens:
             rows.append(self._row(scored.token, scored.logprob, scored.alternatives))
-            if scored.token not in model.special_tokens:
+            if generation.request.keeps_special_tokens or scored.token not in model.special_tokens:
                 self._offset += len(self._decoder.decode(model.token_bytes(scored.token)))
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _row(self, token: int, logprob: float | None, best: Alternatives) -> tuple[Any, ...]:
-        label = token_label(self._model.token_bytes(token))
+        label = _label(self._model, token, self._as_ids)
         if logprob is None:
             return label, None, None, self._offset
         # The chosen token is always listed. If two tokens have one label, the likelier is kept.
         top: dict[str, float] = {}
         for each, value in [*best, (token, logprob)]:
-            top.setdefault(token_label(self._model.token_bytes(each)), max(value, _MIN_LOGPROB))
+            top.setdefault(_label(self._model, each, self._as_ids), max(value, _MIN_LOGPROB))
         return label, max(logprob, _MIN_LOGPROB), top, self._offset
+
+
+def _label(model: ServedModel, token: int, as_id: bool) -> str:
+    return f"token_id:{token}" if as_id else token_label(model.token_bytes(token))
 
 
 def token_label(data: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,6 +18,7 @@ from graphfence.inference.server.protocols.base import (
     to_json,
 )
 from graphfence.inference.server.protocols.bodies import GenerationBody, JsonObject
+from graphfence.inference.server.protocols.logprobs import prompt_logprobs
 from graphfence.inference.server.served import ServedModel
 from graphfence.inference.text.chat import ResponseSchema
 from graphfence.inference.text.events import OutputEvent
@@ -93,6 +95,11 @@ class ChoicesBody(OpenAiBody):
     best_of: int | None = None
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
+    # These four are vLLM's, for trainers that work with tokens.
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Alternatives | None = None
+    skip_special_tokens: bool = True
 
     @model_validator(mode="after")
     def _returns_every_choice(self) -> "ChoicesBody":
@@ -129,6 +136,8 @@ class ChoicesTranslation(Translation):
         # Every chunk starts with this, so it is encoded once.
         self._chunk_start = to_json(self._head).removesuffix("}")
         self._choices: Sequence[Choice] = ()
+        self._returns_token_ids = body.return_token_ids
+        self._token_ids_sent: Counter[int] = Counter()
 
     @abstractmethod
     def _choice(self, index: int, events: list[OutputEvent]) -> dict[str, Any] | None:
@@ -136,12 +145,13 @@ class ChoicesTranslation(Translation):
 
     def whole(self, answers: Sequence[list[OutputEvent]]) -> dict[str, Any]:
         choices = [self._choice(index, events) for index, events in enumerate(answers)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+        return {**self._head, "choices": choices, "usage": self._usage(), **self._shared_fields(0)}
 
     def stream(self, index: int, events: list[OutputEvent]) -> str:
         if (choice := self._choice(index, events)) is None:
             return ""
-        return self._chunk(to_json(choice), self._stream_options.continuous_usage_stats)
+        has_usage = self._stream_options.continuous_usage_stats
+        return self._chunk(to_json(choice), has_usage, self._shared_fields(index))
 
     def stream_end(self) -> str:
         return self._chunk("", True) + _DONE if self._stream_options.include_usage else _DONE
@@ -149,9 +159,31 @@ class ChoicesTranslation(Translation):
     def stream_error(self, error: ApiError) -> str:
         return server_sent_event(to_json(error.openai_body())) + _DONE
 
-    def _chunk(self, choice: str, has_usage: bool) -> str:
+    def _prompt_fields(self, index: int) -> dict[str, Any]:
+        """What the request has asked to be told about a choice's prompt."""
+        generation, fields = self._choices[index].generation, dict[str, Any]()
+        if self._returns_token_ids:
+            fields["prompt_token_ids"] = generation.request.prompt
+        if generation.request.prompt_alternatives is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(self._model, generation)
+        return fields
+
+    def _token_fields(self, index: int) -> dict[str, Any]:
+        """The ids of a choice's tokens since the last call, if the request has asked for them."""
+        if not self._returns_token_ids:
+            return {}
+        choice, sent = self._choices[index], self._token_ids_sent[index]
+        self._token_ids_sent[index] = choice.tokens_taken
+        return {"token_ids": choice.generation.token_ids[sent : choice.tokens_taken]}
+
+    def _shared_fields(self, index: int) -> dict[str, Any]:
+        """Fields beside `choices`, in a whole answer or in a chunk of this choice."""
+        return {}
+
+    def _chunk(self, choice: str, has_usage: bool, shared: dict[str, Any] | None = None) -> str:
+        start = f"{self._chunk_start},{to_json(shared)[1:-1]}" if shared else self._chunk_start
         usage = to_json(self._usage()) if has_usage else "null"
-        return server_sent_event(f'{self._chunk_start},"choices":[{choice}],"usage":{usage}}}')
+        return server_sent_event(f'{start},"choices":[{choice}],"usage":{usage}}}')
 
     def _usage(self) -> dict[str, Any]:
         usages = [choice.usage for choice in self._choices]

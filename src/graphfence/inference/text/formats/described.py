@@ -42,13 +42,14 @@ class DescribedFormat(MarkupFormat):
         parser = self.tokenizer.pretrained.get_response_parser(
             prefix=ending, tools=definitions or None
         )
-        return _DescribedParser(parser, self.tokenizer)
+        return _DescribedParser(parser, self.tokenizer, request.keeps_special_tokens)
 
 
 class _DescribedParser:
-    def __init__(self, parser: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, parser: Any, tokenizer: Tokenizer, keeps_special_tokens: bool) -> None:
         self._parser, self._stream = parser, tokenizer.stream(keeps_special_tokens=True)
-        self._special = {token: text for text, token in tokenizer.special_tokens.items()}
+        skipped = {} if keeps_special_tokens else tokenizer.special_tokens
+        self._special = {token: text for text, token in skipped.items()}
         self.in_content = True
         # The text of the open call, or None once the parser has given up.
         self._open_call: str | None = ""

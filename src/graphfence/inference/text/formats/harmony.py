@@ -94,7 +94,13 @@ class HarmonyFormat(ChatFormat):
     def _parser(
         self, request: Request, chat: ChatRequest | None, tools: Mapping[str, Tool] | None
     ) -> AnswerParser:
-        return _HarmonyParser(self.tokenizer, self._tokens, request.prompt, functions=tools)
+        return _HarmonyParser(
+            self.tokenizer,
+            self._tokens,
+            request.prompt,
+            functions=tools,
+            keeps_special_tokens=request.keeps_special_tokens,
+        )
 
     def _shown_tools(self, chat: ChatRequest) -> Sequence[Tool]:
         if chat.callable_tools and not self.template.shows_tools:
@@ -156,11 +162,12 @@ class _HarmonyParser:
         tokens: Mapping[str, int],
         prompt: Sequence[int],
         functions: Collection[str] | None,
+        keeps_special_tokens: bool = False,
     ) -> None:
         # What has come of a header, or else the channel of the message that is open.
         self.header: str | None = ""
         self.channel: str | None = None
-        self._stream = tokenizer.stream()
+        self._stream = tokenizer.stream(keeps_special_tokens)
         self._markers = {token: marker for marker, token in tokens.items()}
         self._functions: Collection[str] | None = ()
         self._events: list[ParsedEvent] = []

@@ -188,9 +188,13 @@ class MarkupFormat(ChatFormat):
         self, request: Request, chat: ChatRequest | None, tools: Mapping[str, Tool] | None
     ) -> AnswerParser:
         reads_calls = tools != {} and (self._is_native or bool(chat and chat.forces_call))
+        symbols = self._symbols
+        if request.keeps_special_tokens:
+            symbols = Symbols(self.tokenizer, self._marker_tokens, keeps_special_tokens=True)
         return _MarkupParser(
             self.tokenizer,
-            Reader(self._symbols),
+            Reader(symbols),
+            keeps_special_tokens=request.keeps_special_tokens,
             calls=self.calls if reads_calls else None,
             tools=tools,
             reasoning=self.reasoning,
@@ -232,11 +236,12 @@ class _MarkupParser:
         reasoning: ReasoningMarkers | None,
         start: AnswerStart,
         content_is_json: bool,
+        keeps_special_tokens: bool,
     ) -> None:
         self._reader, self._calls, self._tools, self._reasoning = reader, calls, tools, reasoning
         self._openers = (calls.opener, *calls.other_openers) if calls else ()
         self._content_is_json = content_is_json
-        self._stream = tokenizer.stream(continues=start != "fresh")
+        self._stream = tokenizer.stream(keeps_special_tokens, continues=start != "fresh")
         self.in_content = start != "reasoning"
         self._has_content = False
         # What goes before the next content, if a call stands between it and earlier content.

@@ -33,12 +33,18 @@ _NOT_SPACE = re.compile(r"\S")
 class Symbols:
     """The characters that stand for a format's marker tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, marker_tokens: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        marker_tokens: Mapping[str, int],
+        keeps_special_tokens: bool = False,
+    ) -> None:
         by_text = {text: chr(_FIRST_SYMBOL + n) for n, text in enumerate(marker_tokens)}
         self.of_token = {marker_tokens[text]: symbol for text, symbol in by_text.items()}
-        # Out of its place a marker shows as the tokenizer decodes it: a special one not at all.
+        # Out of its place a marker shows as the tokenizer decodes it: a special one not at all,
+        # unless those are kept.
         self._shown = {
-            symbol: "" if text in tokenizer.special_tokens else text
+            symbol: "" if text in tokenizer.special_tokens and not keeps_special_tokens else text
             for text, symbol in by_text.items()
         }
         spelling = any_of(by_text)
