@@ -107,6 +107,30 @@ _LATENT = {
 # These differ from Llama in more than numbers: in their norms, fused tensors or experts.
 MORE_FAMILIES = {
     "gemma3_text": {"head_dim": 12, "query_pre_attn_scalar": 20, **_WINDOWS, **_TWO_ROPES},
+    # It has at once what the small and the large models have, and two layers that share caches.
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": _WINDOWS["layer_types"] * 2,
+        "sliding_window": 5,
+        "head_dim": 6,
+        "global_head_dim": 10,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "attention_bias": True,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 7,
+        "vocab_size_per_layer_input": 270,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 37,
+        "final_logit_softcapping": 3.0,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+            "full_attention": rope("proportional", partial_rotary_factor=0.4)["rope_parameters"],
+        },
+    },
     "gpt_oss": {
         "head_dim": 12,
         # Low enough to matter. Older releases of transformers have 7, whatever the config says.
@@ -202,8 +226,16 @@ def write_checkpoint(folder, family, shard_size="1GB", **overrides):
         if name.endswith("e_score_correction_bias"):
             # As in trained models, these are too large and too close together for bfloat16.
             buffer.normal_(10.0, 0.15)
+    randomize_layer_scalars(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model
+
+
+def randomize_layer_scalars(model):
+    """Gemma 4 keeps them in buffers, which start at 1."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_(buffer.uniform_(0.5, 1.5).bfloat16())
 
 
 def edit(path, drop=(), **fields):

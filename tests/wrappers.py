@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from checkpoints import ALL_FAMILIES, EAGER, SIZES, rope
+from checkpoints import ALL_FAMILIES, EAGER, SIZES, randomize_layer_scalars, rope
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 _VISION = {
@@ -38,6 +38,22 @@ WRAPPERS = {
     },
     "qwen3_5": {"text_config": text_config("qwen3_5_text"), "vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"text_config": text_config("qwen3_5_moe_text"), "vision_config": _QWEN_VISION},
+    "gemma4": {
+        "text_config": text_config("gemma4_text")
+        | {"use_bidirectional_attention": "vision", "pad_token_id": 0},
+        "vision_config": {
+            **_VISION,
+            "num_key_value_heads": 1,
+            "head_dim": 8,
+            "position_embedding_size": 4,
+        },
+        "audio_config": {
+            "hidden_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "output_proj_dims": 8,
+        },
+    },
     "qwen3_vl": {"text_config": _QWEN_TEXT, "vision_config": _QWEN_VISION},
     "qwen3_vl_moe": {
         "text_config": ALL_FAMILIES["qwen3_moe"] | _QWEN_TEXT,
@@ -61,5 +77,6 @@ def write_wrapped(folder, wrapper, original_format=True, **overrides):
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
         parameter.data.copy_(parameter.data.bfloat16())
+    randomize_layer_scalars(model)
     model.save_pretrained(folder, save_original_format=original_format)
     return model

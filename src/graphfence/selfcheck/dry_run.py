@@ -61,9 +61,16 @@ def check_dry(checkpoint: Checkpoint, ranks: int, options: Options) -> Report:
 
 
 def _shortened(spec: Spec) -> Spec:
-    layers = spec.layers
-    kept = (each for i, each in enumerate(layers) if layers[:i].count(each) < _LAYERS_OF_A_KIND)
-    return replace(spec, layers=tuple(kept))
+    owners, kept = {each.mixer.state_of_layer for each in spec.layers}, {}
+    for index, layer in enumerate(spec.layers):
+        if index in owners or spec.layers[:index].count(layer) < _LAYERS_OF_A_KIND:
+            if (owner := layer.mixer.state_of_layer) is not None:
+                mixer = replace(layer.mixer, state_of_layer=list(kept).index(owner))
+                layer = replace(layer, mixer=mixer)
+            kept[index] = layer
+    if embedding := spec.per_layer_embedding:
+        embedding = replace(embedding, layers=len(kept))
+    return replace(spec, layers=tuple(kept.values()), per_layer_embedding=embedding)
 
 
 def _runner(spec: Spec, dtype: torch.dtype, mode: str) -> Runner:

@@ -73,8 +73,24 @@ VALUES = {
     "rope_parameters": [each["rope_parameters"] for each in ROPES],
     "sliding_window": [3, None, 0],
     "time_step_limit": [[0.0, 1.0]],
+    "top_k_experts": [1, 5, 7],
     "transformers_version": ["4.30.0"],
     **{f"{token}_token_id": [3] for token in ("bos", "eos", "pad")},
+}
+# In place of `VALUES`, for one family.
+OWN_VALUES = {
+    "gemma4_text": {
+        "layer_types": [[FULL, SLIDING, SLIDING, FULL], [FULL] * 4, [SLIDING] * 4, None],
+        "num_kv_shared_layers": [0, 1],
+        "rope_parameters": [
+            rope("default")["rope_parameters"],
+            *(
+                dict.fromkeys((FULL, SLIDING), each["rope_parameters"])
+                for each in (*ROPES, rope("proportional", partial_rotary_factor=0.7, factor=2.0))
+            ),
+        ],
+        "use_bidirectional_attention": ["all", "vision"],
+    }
 }
 # What transformers reads from any config.json, or from another family's.
 UNDECLARED = {
@@ -100,6 +116,8 @@ SHAPING |= {"linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_
 SHAPING |= {"linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"}
 SHAPING |= {"n_routed_experts", "n_shared_experts", "first_k_dense_replace", "mlp_layer_types"}
 SHAPING |= {"q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}
+SHAPING |= {"attention_k_eq_v", "enable_moe_block", "num_kv_shared_layers", "use_double_wide_mlp"}
+SHAPING |= {"hidden_size_per_layer_input", "vocab_size_per_layer_input"}
 # A refusal would be an easy way out, so these must run.
 SUPPORTED = SHAPING | {"rms_norm_eps", "max_window_layers", "rope_theta", "rope_scaling"}
 SUPPORTED |= {"routed_scaling_factor", "rope_interleave", "n_group"}
@@ -109,11 +127,12 @@ SUPPORTED |= {"position_embedding_type", "no_rope_layer_interval"}
 
 def changes(config):
     declared = {field.name for field in dataclasses.fields(config)}
+    listed = VALUES | OWN_VALUES.get(config.model_type, {})
     for name in sorted(declared):
-        value = getattr(config, name)
-        if name in VALUES:
-            yield from ((name, other) for other in VALUES[name])
+        if name in listed:
+            yield from ((name, other) for other in listed[name])
         else:
+            value = getattr(config, name)
             assert isinstance(value, bool | int | float), f"VALUES has nothing for {name}"
             yield name, not value if isinstance(value, bool) else value * 2 or type(value)(1)
     for name in sorted(UNDECLARED.keys() - declared):

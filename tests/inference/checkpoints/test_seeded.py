@@ -22,7 +22,13 @@ def shrink(monkeypatch, name, **fields):
 
 @pytest.mark.parametrize(
     ("name", "held", "read"),
-    [("30b-a3b", 61.1, 6.08), ("gpt-oss-20b", 13.7, 3.71), ("glm-4.7-flash", 59.9, 7.16)],
+    [
+        ("30b-a3b", 61.1, 6.08),
+        ("gpt-oss-20b", 13.7, 3.71),
+        ("glm-4.7-flash", 59.9, 7.16),
+        # Its five full layers hold their key projections twice, which adds 0.03.
+        ("gemma4-26b-a4b", 50.5, 7.67),
+    ],
 )
 def test_the_gigabytes_are_those_of_the_real_model(name, held, read):
     weights = find_weights(open_checkpoint(f"random:{name}"))
@@ -32,7 +38,11 @@ def test_the_gigabytes_are_those_of_the_real_model(name, held, read):
 
 
 @pytest.mark.parametrize(
-    "name", ["30b-a3b", "gpt-oss-20b", "gemma3-12b", "olmo3-7b", "phi4-14b", "glm-4.7-flash"]
+    "name",
+    [
+        *("30b-a3b", "gpt-oss-20b", "gemma3-12b", "olmo3-7b", "phi4-14b", "glm-4.7-flash"),
+        "gemma4-26b-a4b",
+    ],
 )
 def test_transformers_is_given_the_same_weights(name, monkeypatch):
     model = shrink(monkeypatch, name, num_hidden_layers=2)
@@ -43,7 +53,7 @@ def test_transformers_is_given_the_same_weights(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["30b-a3b", "gpt-oss-20b"])
+@pytest.mark.parametrize("name", ["30b-a3b", "gpt-oss-20b", "gemma4-26b-a4b"])
 def test_eight_tokens_use_nearly_as_many_experts_as_chance_would(name, monkeypatch):
     """In each layer of the whole depth. Shared experts would flatter a batch's speed."""
     model, used, route = shrink(monkeypatch, name, hidden_size=512), [], reference.route

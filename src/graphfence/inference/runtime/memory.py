@@ -71,16 +71,19 @@ def working_bytes(decoder: Decoder, limits: StepLimits) -> int:
         sum(each.activation_bytes(shard, itemsize) for each in layer.feed_forwards)
         for layer in spec.layers
     )
+    if spec.per_layer_embedding is not None:
+        inner += spec.per_layer_embedding.activation_bytes()
     activations = limits.tokens * (32 * spec.hidden_size + inner)
     # The reference ops sort the logits, and so keep many more copies of them.
     logits = (6 if itemsize == 2 else 16) * 4 * limits.slots * spec.vocabulary
     # The tables of penalties and of logit bias.
     tables = 8 * limits.slots * len(shard.vocabulary)
     # A large batch multiplies by a temporary 16-bit copy of a quantized matrix, except for experts.
+    # An embedding is only looked up.
     dequantized = [
         math.prod(each.shape) * itemsize
         for name, each in spec.matrices(shard).items()
-        if each.role != "experts" and decoder.get_submodule(name).format
+        if each.role != "experts" and each.read_probability and decoder.get_submodule(name).format
     ]
     return 2 * (activations + logits + max(dequantized, default=0)) + tables + (1 << 30)
 

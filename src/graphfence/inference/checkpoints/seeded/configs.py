@@ -42,6 +42,19 @@ _CONFIGS = {
     "gemma3-12b": _config(
         "gemma3_text", 48, 3840, 15_360, 16, 8, 256, 262_208, 131_072, sliding_window=1024
     ),
+    "gemma4-26b-a4b": _config(
+        *("gemma4_text", 30, 2816, 2112, 16, 8, 256, 262_144, 262_144),
+        sliding_window=1024,
+        global_head_dim=512,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        final_logit_softcapping=30.0,
+    ),
     "olmo3-7b": _config("olmo3", 32, 4096, 11_008, 32, 32, 128, 100_278, 65_536),
     "phi4-14b": _config("phi3", 40, 5120, 17_920, 40, 10, 128, 100_352, 16_384),
     "micro-experts": _qwen3_moe(2, 256, 688, 8, 4, 32, 1000, 2048, experts=(16, 4, 96)),

@@ -36,7 +36,8 @@ class SeededWeights:
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
-        if spec.experts is None:
+        # Gemma scales its own embedding. A larger one would drive its logits into their soft cap.
+        if spec.experts is None or spec.logit_cap is not None:
             return cls()
         # Random attention adds nearly the same vector to every token, so all tokens would choose
         # the same experts. A large embedding outweighs that, and keeps the routing varied.
