@@ -157,11 +157,13 @@ class Run:
         drafting=None,
         windows=(0,),
         pages_per_state=0,
+        rope_switch=0,
     ):
         self.windows, self.most_held = windows, 0
         self.most, self.depth, self.step_tokens = pages, depth, step_tokens
         grow = (lambda wanted: min(wanted, pages)) if grows else None
         limits = PAGE, 0 if grows else pages, grow, slots, step_tokens, windows, pages_per_state
+        limits += (rope_switch,)
         self.scheduler = SpeculativeScheduler(drafting, *limits) if drafting else Scheduler(*limits)
         self.device, self.in_flight = Device(drafting, windows), deque()
         self.requests, self.tokens, self.open, self.plans = [], [], [], []

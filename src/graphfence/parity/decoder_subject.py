@@ -30,6 +30,9 @@ _PAGES = 8
 def sequences(spec: Spec) -> list[list[int]]:
     """Returns, for each call, all the tokens that the model has seen by its end."""
     length = max(1, min(_PROMPT_TOKENS, spec.context - len(_DECODES)))
+    if length <= spec.rope_switch < length + len(_DECODES):
+        # The decodes would be a prefill where longrope switches, so they stay short of that.
+        length = max(1, spec.rope_switch - len(_DECODES))
     shape = (len(_PREFILLS), length + len(_DECODES))
     texts = torch.randint(spec.vocabulary, shape, generator=torch.Generator().manual_seed(0))
     prompts = [text[:length] for text in texts.tolist()]

@@ -78,20 +78,6 @@ def test_granite_4_with_no_experts_and_no_rope(tmp_path):
     assert_is(tmp_path, write_checkpoint(tmp_path, "granitemoehybrid", **fields))
 
 
-def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path, caplog):
-    lengths = {"original_max_position_embeddings": 24, "max_position_embeddings": 96}
-    peer = write_checkpoint(tmp_path, "phi3", **lengths)
-    assert_is(tmp_path, peer, PROMPT[:24])
-    assert "longrope changes its frequencies past 24 tokens" in caplog.text
-    with LLM(tmp_path, device="cpu") as llm, pytest.raises(InputError, match="context is 24"):
-        llm.logits(PROMPT)
-
-    # The remedy gives what transformers makes of a long prompt with the config as it was.
-    long = dict.fromkeys(LONGROPE, LONGROPE["long_factor"])
-    edit(tmp_path / "config.json", **rope("longrope", partial_rotary_factor=0.75, **long))
-    assert_is(tmp_path, peer)
-
-
 @pytest.mark.parametrize(
     ("family", "fields", "words"),
     [

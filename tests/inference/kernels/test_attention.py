@@ -64,7 +64,7 @@ class Sequence:
         )
         like = {"dtype": torch.int32, "device": self.device}
         batch = replace(
-            batch, **{n: torch.tensor(getattr(batch, n), **like) for n in Batch.__slots__}
+            batch, **{n: torch.tensor(getattr(batch, n), **like) for n in Batch.__slots__[:-1]}
         )
         queries = self.queries[[*tokens, *padding], heads.start : heads.stop]
         sinks = None if self.sinks is None else self.sinks[heads.start : heads.stop].to(self.device)

@@ -1,6 +1,5 @@
 """Opens a model by name. It reads and checks the small files, before any weights are fetched."""
 
-import logging
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,8 +28,6 @@ from graphfence.inference.checkpoints.seeded.configs import PREFIX, seeded_confi
 from graphfence.inference.checkpoints.seeded.weights import seeded_spec
 from graphfence.inference.checkpoints.stored import has_weights
 from graphfence.inference.models.spec import Spec
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,12 +98,6 @@ def _as_stated(
         raise InputError(f"{files.name} has no config.json: give a Hugging Face checkpoint")
     quantization = read_quantization(fields, weights)
     config, spec = read_config(fields)
-    if spec.context < getattr(config, "max_position_embeddings", 0):
-        log.warning(
-            "longrope changes its frequencies past %d tokens, so that is the context. For more, "
-            "copy long_factor to short_factor in config.json",
-            spec.context,
-        )
     generation = _generation_config(files, fields)
     dtype = str(config.dtype).removeprefix("torch.")
     if lora is not None:

@@ -53,6 +53,9 @@ def open_draft(target: Checkpoint, options: Options) -> tuple[Draft | None, Draf
     if cost >= 1:
         log.warning("the draft is no quicker than its target, so it cannot save time")
     tokens, context = options.draft_tokens or device.model_tokens, weights.spec.context
+    if weights.spec.rope_switch not in (0, spec.rope_switch):
+        # Only a switch of the target makes the scheduler compute a sequence again.
+        context = min(context, weights.spec.rope_switch)
     drafting = Drafting(
         tokens, min(spec.context, context), row_cost, cost, weights.spec.is_recurrent
     )

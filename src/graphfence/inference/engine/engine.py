@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from graphfence.distributed.launch.interrupts import interrupts_held
 from graphfence.errors import GraphfenceError, InputError
@@ -361,14 +362,16 @@ class Engine:
 
         workers = self._workers
         cache = PAGE_TOKENS, pages, grow if self._grows else None
-        windows, per_state = workers.layout.windows, workers.layout.pages_per_state
+        layout: dict[str, Any] = {
+            "windows": workers.layout.windows,
+            "pages_per_state": workers.layout.pages_per_state,
+            "rope_switch": workers.layout.rope_switch,
+        }
         scheduler: Scheduler[Generation]
         if self._drafting is None:
-            scheduler = Scheduler(*cache, windows=windows, pages_per_state=per_state)
+            scheduler = Scheduler(*cache, **layout)
         else:
-            scheduler = SpeculativeScheduler(
-                self._drafting, *cache, windows=windows, pages_per_state=per_state
-            )
+            scheduler = SpeculativeScheduler(self._drafting, *cache, **layout)
         scheduler.paused = self._masks.paused
         return scheduler
 

@@ -57,6 +57,12 @@ class Batch:
     arrivals: Tensor
     # The first token's pages, up to its context bucket. They save batch-1 decode a lookup.
     first_pages: Tensor
+    # [tokens]: their rows in RoPE's table, where those are not their positions: see `long_rope`.
+    long_rope_rows: Tensor | None = None
+
+    @property
+    def rope_rows(self) -> Tensor:
+        return self.positions if self.long_rope_rows is None else self.long_rope_rows
 
 
 class Activation(NamedTuple):

@@ -356,7 +356,7 @@ def _heads(projected: Tensor, kv_heads: int, width: int) -> list[Tensor]:
 
 
 def _rotated(heads: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
-    cos, sin = rotation[batch.positions][:, None].chunk(2, dim=-1)
+    cos, sin = rotation[batch.rope_rows][:, None].chunk(2, dim=-1)
     low, high = heads.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 

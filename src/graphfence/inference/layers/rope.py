@@ -16,10 +16,22 @@ class Rope:
     frequencies: tuple[float, ...] = field(default=(), repr=False)
     # A factor on the rotated pairs, as YaRN has.
     scale: float = 1.0
+    # In longrope, all the tokens of a sequence that is longer than `switch` use other frequencies.
+    switch: int = 0
+    long_frequencies: tuple[float, ...] = field(default=(), repr=False)
 
     def table(self, positions: int, device: torch.device) -> Tensor:
-        """float32 [positions, head_dim]: each position's cosines, and then its sines."""
-        frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=device)
+        """float32 [positions, head_dim]: each position's cosines, and then its sines.
+
+        With a `switch`, that many rows for short sequences come before those for long ones.
+        """
+        if not self.switch:
+            return self._rows(self.frequencies, positions, device)
+        short = self._rows(self.frequencies, self.switch, device)
+        return torch.cat([short, self._rows(self.long_frequencies, positions, device)])
+
+    def _rows(self, per_pair: tuple[float, ...], positions: int, device: torch.device) -> Tensor:
+        frequencies = torch.tensor(per_pair, dtype=torch.float32, device=device)
         angles = torch.arange(positions, device=device)[:, None] * frequencies
         unrotated = (0, self.head_dim // 2 - len(frequencies))
         cos, sin = angles.cos() * self.scale, angles.sin() * self.scale

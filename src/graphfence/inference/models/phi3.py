@@ -13,4 +13,5 @@ def phi3(config: Any) -> Spec:
     rope = read_rope(config, partial=True, kinds=("default", "longrope"))
     attention = read.attention(config, rope=rope, qkv_modules=("self_attn.qkv_proj",))
     mlp = read.mlp(config, gate_up_modules=("mlp.gate_up_proj",))
-    return read.model(config, read.layers(attention, mlp, windows=read.same_windows(config)))
+    layers = read.layers(attention, mlp, windows=read.same_windows(config))
+    return read.model(config, layers, rope_switch=rope.switch)

@@ -1,12 +1,13 @@
 """Reads a config's RoPE, and the context length that follows from it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from graphfence.errors import InputError
 from graphfence.inference.layers.rope import Rope
-from graphfence.inference.models.fields import require_among
+from graphfence.inference.models.fields import require_among, require_count
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -54,7 +55,14 @@ def read_rope(
     # These functions fail on the None that Mixtral's and Ministral's configs leave here.
     config.head_dim = head_dim
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    return Rope(head_dim, tuple(frequencies.tolist()), float(scale))
+    found = Rope(head_dim, tuple(frequencies.tolist()), float(scale))
+    if kind != "longrope" or rope["short_factor"] == rope["long_factor"]:
+        return found
+    name = "original_max_position_embeddings"
+    if (switch := require_count(name, rope[name])) >= config.max_position_embeddings:
+        return found
+    long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=switch + 1, layer_type=layer_type)
+    return replace(found, switch=switch, long_frequencies=tuple(long.tolist()))
 
 
 def ropes_by_layer_type(config: Any) -> list[Rope]:
@@ -75,9 +83,6 @@ def context_of(config: Any) -> int:
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings alone.
         return max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
-        # Past this length, transformers recomputes the whole sequence with other frequencies.
-        return min(context, rope["original_max_position_embeddings"])
     return context
 
 

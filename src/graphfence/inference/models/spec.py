@@ -41,6 +41,8 @@ class Spec:
     hidden_size: int
     # The most tokens that a sequence can have.
     context: int
+    # The `Rope.switch` of its layers. A sequence that outgrows it is computed again.
+    rope_switch: int = 0
     layers: tuple[Layer, ...]
     final_norm: Norms
     # Whether the embedding also serves as the output head.

@@ -31,6 +31,8 @@ class PageLayout:
     places: tuple[int, ...]
     # The cache has one recurrent state for this many pages, or none if it is 0.
     pages_per_state: int = 0
+    # The model's `Spec.rope_switch`: sequences on its two sides cannot share pages.
+    rope_switch: int = 0
     # The slots that the rank has room for, and the largest step.
     limits: StepLimits = STEP_LIMITS[0]
 
@@ -38,7 +40,7 @@ class PageLayout:
 def single_table(spec: Spec) -> PageLayout:
     """One page table for all layers, which keeps every page."""
     layers = len(spec.layers)
-    return PageLayout((0,), (0,) * layers, tuple(range(layers)), _pages_per_state(spec))
+    return _for_model(PageLayout((0,), (0,) * layers, tuple(range(layers))), spec)
 
 
 def by_window(spec: Spec) -> PageLayout:
@@ -65,7 +67,11 @@ def by_window(spec: Spec) -> PageLayout:
     layouts = (_layout(windows, depth, len(spec.layers)) for depth in depths)
     allowed = (layout for layout in layouts if len(layout.windows) <= _MOST_TABLES)
     best = min([single_table(spec), *allowed], key=memory)
-    return replace(best, pages_per_state=_pages_per_state(spec))
+    return _for_model(best, spec)
+
+
+def _for_model(layout: PageLayout, spec: Spec) -> PageLayout:
+    return replace(layout, pages_per_state=_pages_per_state(spec), rope_switch=spec.rope_switch)
 
 
 def _pages_per_state(spec: Spec) -> int:

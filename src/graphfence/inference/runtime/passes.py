@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from graphfence.inference.kernels.attention.long_rope import long_rope_rows
 from graphfence.inference.kernels.ops import LOGPROB_TEMPERATURE, Batch
 from graphfence.inference.kernels.sampling.processed import processed_logits
 from graphfence.inference.layers.base import State
@@ -80,7 +81,7 @@ def _forward(
     table_of_layer: tuple[int, ...],
     history: Tensor | None,
 ) -> Tensor:
-    tokens, batches = inputs.tokens, []
+    tokens, batches, rope_rows = inputs.tokens, [], None
     # Each `locate` takes the tokens from the one before, and the embedding from the last. That
     # keeps a compiler from moving one behind the embedding, where dependent launches begin.
     for table, first_pages in zip(tables, inputs.first_pages, strict=True):
@@ -93,9 +94,22 @@ def _forward(
             table,
             first_pages,
         )
-        layout, arrivals = inputs.layout, inputs.arrivals
+        if (switch := decoder.spec.rope_switch) and rope_rows is None:
+            tokens, rope_rows = long_rope_rows(
+                tokens, positions, inputs.slots, slots.last_positions, switch
+            )
         batches.append(
-            Batch(tokens, positions, inputs.slots, rows, layout, table, arrivals, first_pages)
+            Batch(
+                tokens=tokens,
+                positions=positions,
+                slots=inputs.slots,
+                rows=rows,
+                layout=inputs.layout,
+                page_table=table,
+                arrivals=inputs.arrivals,
+                first_pages=first_pages,
+                long_rope_rows=rope_rows,
+            )
         )
     if history is not None:
         history[batches[0].rows] = tokens

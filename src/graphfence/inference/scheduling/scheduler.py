@@ -40,6 +40,7 @@ class Scheduler(Generic[Owner]):
 
     There is a page table for each of the `windows`, and the pool has `pages` pages for each table.
     For a model with recurrent layers, the cache also has a state for each `pages_per_state` pages.
+    A sequence that grows past a `rope_switch` is computed again, since all of its keys change.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Scheduler(Generic[Owner]):
         step_tokens: int = STEP_TOKENS,
         windows: tuple[int, ...] = (0,),
         pages_per_state: int = 0,
+        rope_switch: int = 0,
     ) -> None:
         self.pages = PagePool(pages * len(windows))
         self._tables = PageTables(self.pages, page_tokens, windows)
@@ -67,6 +69,7 @@ class Scheduler(Generic[Owner]):
         self._page_tokens, self._step_tokens = page_tokens, step_tokens
         self._free_slots = list(range(slots, 0, -1))
         self._grow, self._can_grow = grow, True
+        self._rope_switch = rope_switch
 
     @property
     def cache_pages(self) -> int:
@@ -137,6 +140,11 @@ class Scheduler(Generic[Owner]):
             sequence = running.sequence
             if not (running.live and running.decodes) or running.planned + 1 >= sequence.end:
                 continue
+            if self._passes_rope_switch(sequence, running.planned + 1):
+                # A token that is still in flight may end the sequence, or be a rejected draft.
+                if not running.unconfirmed:
+                    self._requeue(running)
+                continue
             if sequence.request.grammar is not None and self._waits_for_mask(running):
                 continue
             if running.planned == len(running.pages) * self._page_tokens and not self._extend(
@@ -154,6 +162,9 @@ class Scheduler(Generic[Owner]):
         if self.states is not None and running.planned % self._page_tokens < tokens:
             self.states.decode(running, running.planned - tokens, batch=len(self.running))
 
+    def _passes_rope_switch(self, sequence: Sequence[Owner], length: int) -> bool:
+        return 0 < self._rope_switch < length and not sequence.long_rope
+
     def _waits_for_mask(self, running: RunningSequence[Owner]) -> bool:
         return running.sequence.owner in self.paused
 
@@ -168,10 +179,7 @@ class Scheduler(Generic[Owner]):
                 self._refuse(running.sequence)
             return False
         while running.live and self.pages.free < pages:
-            newest = next(reversed(self.running.values()))
-            self._release(newest)
-            self.waiting[newest.sequence.owner] = newest.sequence
-            self.waiting.move_to_end(newest.sequence.owner, last=False)
+            self._requeue(next(reversed(self.running.values())))
             self.preemptions += 1
         if running.live:
             self._tables.allocate(running, running.planned + 1)
@@ -181,6 +189,8 @@ class Scheduler(Generic[Owner]):
         while self.waiting and self._free_slots:
             sequence = next(iter(self.waiting.values()))
             tables, length, most = self._tables, len(sequence.tokens), self._pages_for(sequence)
+            if self._passes_rope_switch(sequence, length):
+                sequence.long_rope, sequence.hashes = True, []
             found = tables.find(sequence, _first_with_logits(sequence) // self._page_tokens)
             matched = len(found[0])
             if self.states is not None:
@@ -267,6 +277,12 @@ class Scheduler(Generic[Owner]):
         if self.states is not None:
             self.states.release(running)
         self._free_slots.append(running.slot)
+
+    def _requeue(self, running: RunningSequence[Owner]) -> None:
+        """Takes a sequence's slot and pages, and makes it the first to be admitted again."""
+        self._release(running)
+        self.waiting[running.sequence.owner] = running.sequence
+        self.waiting.move_to_end(running.sequence.owner, last=False)
 
     def _refuse(self, sequence: Sequence[Owner]) -> None:
         self.remove(sequence.owner)

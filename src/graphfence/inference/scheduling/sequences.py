@@ -23,6 +23,8 @@ class Sequence(Generic[Owner]):
     needs_prompt_logits: bool
     # The hashes of its full pages, computed on demand.
     hashes: list[bytes] = field(default_factory=list)
+    # Whether its keys are rotated by longrope's frequencies for long sequences.
+    long_rope: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -27,8 +27,11 @@ class SpeculativeScheduler(Scheduler[Owner]):
         step_tokens: int = STEP_TOKENS,
         windows: tuple[int, ...] = (0,),
         pages_per_state: int = 0,
+        rope_switch: int = 0,
     ) -> None:
-        super().__init__(page_tokens, pages, grow, slots, step_tokens, windows, pages_per_state)
+        super().__init__(
+            page_tokens, pages, grow, slots, step_tokens, windows, pages_per_state, rope_switch
+        )
         self._drafting, self._backoff = drafting, Backoff(drafting)
         self._overshot: list[RunningSequence[Owner]] = []
 
@@ -96,6 +99,8 @@ class SpeculativeScheduler(Scheduler[Owner]):
         if not drafts or not any(map(_may_gain, batch)):
             return 0
         if batch[0].planned + drafts > self._drafting.context:
+            return 0
+        if any(self._passes_rope_switch(each.sequence, each.planned + drafts) for each in batch):
             return 0
         lag = sum(map(self._draft_lag, batch)) if self._drafting.model_cost else 0
         # To catch up, the draft model needs all but the last two tokens to be on the host.

@@ -92,7 +92,7 @@ class PageTables:
     def _hashes(self, sequence: Sequence[Any], pages: int) -> list[bytes]:
         hashes, size = sequence.hashes, self._size
         for start in range(len(hashes) * size, pages * size, size):
-            before = hashes[-1] if hashes else scope_hash(sequence.request.cache_scope)
+            before = hashes[-1] if hashes else _first_hash(sequence)
             hashes.append(page_hash(before, sequence.tokens[start : start + size]))
         return hashes
 
@@ -100,6 +100,12 @@ class PageTables:
 def held(tables: list[list[int]]) -> list[int]:
     """All of a sequence's pages, in the order of their positions."""
     return [page for pages in zip(*tables, strict=True) for page in pages if page]
+
+
+def _first_hash(sequence: Sequence[Any]) -> bytes:
+    """Longrope's long sequences start with a page of no tokens, which sets their pages apart."""
+    scope = scope_hash(sequence.request.cache_scope)
+    return page_hash(scope, ()) if sequence.long_rope else scope
 
 
 def _in_table(digest: bytes, table: int) -> bytes:

@@ -51,7 +51,7 @@ def qkv(
         key_norm=key_norm,
         eps=eps,
         rotation=rotation,
-        positions=batch.positions,
+        positions=batch.rope_rows,
         cache_rows=batch.rows,
         cache_scales=list(cache_scales),
         exact=matrix.exact,
@@ -69,7 +69,7 @@ def queries(
     batch: Batch,
 ) -> Tensor:
     projected = product(hidden, norm_weight, matrix, eps)
-    return rotated_queries(projected, head_norm, eps, rotation, batch.positions, batch.rows)
+    return rotated_queries(projected, head_norm, eps, rotation, batch.rope_rows, batch.rows)
 
 
 def _queries_like(projected: Tensor, head_norm: Tensor, *_: object) -> Tensor:

@@ -43,7 +43,7 @@ def qkv_normed(
         all_queries=table.all_queries,
         eps=eps,
         rotation=rotation,
-        positions=batch.positions,
+        positions=batch.rope_rows,
         cache_rows=batch.rows,
         cache_scales=list(cache_scales),
     )
