@@ -1,11 +1,18 @@
 """What the tests of `update_weights` and `sleep` share. Pooled ranks import it too."""
 
+import pytest
 import torch
 
 from graphfence import LLM
 
 # Longer than two pages, so that it leaves a prefix in the cache, and a snapshot of any state.
 PROMPT = [(7 * n * n + 3) % 131 for n in range(53)]
+
+
+def mostly_slow(cases, quick):
+    """The parameters of a test, of which only the `quick` ones run in `make test`."""
+    assert set(quick) <= set(cases)
+    return [each if each in quick else pytest.param(each, marks=pytest.mark.slow) for each in cases]
 
 
 def train(model, seed):

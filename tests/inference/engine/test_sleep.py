@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from checkpoints import ALL_FAMILIES, write_checkpoint
-from trainers import PROMPT, answers
+from trainers import PROMPT, answers, mostly_slow
 
 from graphfence import LLM, GraphfenceError, InputError
 from graphfence.inference.runtime.runner import Runner
@@ -19,7 +19,7 @@ def cache_of(llm):
     return [weakref.ref(each.untyped_storage()) for state in states for each in state.values()]
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(ALL_FAMILIES, ["qwen2", "qwen3_5_text"]))
 def test_each_family_frees_its_cache_and_answers_as_before(family, tmp_path, monkeypatch):
     write_checkpoint(tmp_path, family)
     # Eager mode needs no collection, which is slow in a process that has run many tests.

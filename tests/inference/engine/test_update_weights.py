@@ -7,7 +7,8 @@ import pytest
 import torch
 from checkpoints import ALL_FAMILIES, write_checkpoint
 from safetensors.torch import load_file, save_file
-from trainers import PROMPT, answers, fresh_answers, train
+from trainers import PROMPT, answers, fresh_answers, mostly_slow, train
+from wrappers import WRAPPERS, write_wrapped
 
 from graphfence import LLM, InputError
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
@@ -39,13 +40,20 @@ def assert_two_updates(model, folder, ranks, own=None, **options):
             before = found
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize(
+    "family", mostly_slow(ALL_FAMILIES, ["gemma3_text", "deepseek_v3", "qwen3_next"])
+)
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_each_family_has_the_bits_of_a_new_llm_after_each_update(family, ranks, tmp_path):
     assert_two_updates(write_checkpoint(tmp_path, family), tmp_path, ranks, **EXACT)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen2"])
+@pytest.mark.parametrize("wrapper", mostly_slow(WRAPPERS, ["qwen3_vl_moe"]))
+def test_a_multimodal_model_gives_its_text_model(wrapper, tmp_path):
+    assert_two_updates(write_wrapped(tmp_path, wrapper), tmp_path, 1, device="cpu")
+
+
+@pytest.mark.parametrize("family", mostly_slow(["gpt_oss", "qwen2", "qwen3_next"], ["qwen2"]))
 @pytest.mark.parametrize("weights", ["fp8", "int8", "int4", "lossless"])
 def test_quantized_weights_are_packed_again(weights, family, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_BLOCK_ELEMENTS", 1000)
@@ -196,7 +204,7 @@ def test_the_trainers_own_error_stops_the_model_even_across_a_sleep(model, tmp_p
         assert llm._engine.statistics().prompt_tokens == 2 * len(PROMPT)
 
 
-@pytest.mark.parametrize("family", ["qwen2", *(each for each in ALL_FAMILIES if "3_5" in each)][:2])
+@pytest.mark.parametrize("family", mostly_slow(ALL_FAMILIES, ["qwen2", "qwen3_5_text"]))
 def test_the_cache_keeps_nothing_of_weights_that_diverged(family, tmp_path):
     model = write_checkpoint(tmp_path, family)
     with LLM(tmp_path, device="cpu") as llm:
@@ -206,6 +214,23 @@ def test_the_cache_keeps_nothing_of_weights_that_diverged(family, tmp_path):
             llm.generate([PROMPT * 2] * 3)
         llm.update_weights(model.state_dict())
         assert answers(llm) == before
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"], ids=["pages", "snapshots"])
+def test_an_update_or_a_sleep_empties_the_prefix_cache(family, tmp_path):
+    model = write_checkpoint(tmp_path, family)
+
+    def reused():
+        before = llm._engine.statistics().cached_tokens
+        llm.generate(PROMPT, max_new_tokens=1)
+        return llm._engine.statistics().cached_tokens > before
+
+    with LLM(tmp_path, device="cpu") as llm:
+        assert [reused(), reused()] == [False, True]
+        llm.update_weights(model.state_dict())
+        assert [reused(), reused()] == [False, True]
+        llm.sleep(), llm.wake()
+        assert [reused(), reused()] == [False, True]
 
 
 def test_a_running_request_keeps_the_old_weights_and_a_later_one_waits_for_the_new():
