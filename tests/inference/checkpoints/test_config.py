@@ -80,7 +80,7 @@ VALUES = {
 # In place of `VALUES`, for one family.
 OWN_VALUES = {
     "gemma4_text": {
-        "layer_types": [[FULL, SLIDING, SLIDING, FULL], [FULL] * 4, [SLIDING] * 4, None],
+        "layer_types": [[FULL, SLIDING, SLIDING, FULL], [FULL] * 4],
         "num_kv_shared_layers": [0, 1],
         "rope_parameters": [
             rope("default")["rope_parameters"],
@@ -139,6 +139,8 @@ def changes(config):
         values = UNDECLARED[name]
         if (config.model_type, name) == ("ministral3", "rope_scaling"):
             values = [{**config.rope_parameters, "llama_4_scaling_beta": 0.9}]
+        if (config.model_type, name) == ("gemma4_text", "rope_scaling"):
+            values = [dict.fromkeys((FULL, SLIDING), rope("linear", factor=5.0)["rope_parameters"])]
         if (config.model_type, name) == ("phi3", "rope_scaling"):
             values = [{**config.rope_parameters, "short_factor": [2.0, 1.0, 3.0]}]
         yield from ((name, other) for other in values)
@@ -179,7 +181,8 @@ def test_each_field_is_applied_or_refused_by_name(family, tmp_path):
     original, faults = (tmp_path / "same" / "config.json").read_text(), {}
     for index, (name, value) in enumerate(changes(config)):
         folder = tmp_path / "same"
-        if name in SHAPING:
+        # In Gemma 4, a layer's type decides the size of its heads.
+        if name in SHAPING or (family, name) == ("gemma4_text", "layer_types"):
             fields = {name: value, **following(family, name)}
             write_checkpoint(folder := tmp_path / str(index), family, **fields)
         else:

@@ -118,7 +118,7 @@ def test_the_dry_run_keeps_the_layers_whose_caches_others_read(tmp_path):
         ({"num_kv_shared_layers": 3}, "num_kv_shared_layers = 3"),
         ({"num_kv_shared_layers": -1}, "num_kv_shared_layers = -1"),
         ({"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),
-        ({"per_layer_config": {"1": {"head_dim": 10}}}, "per_layer_config is not valid"),
+        ({"per_layer_config": {"1": {"head_dim": 10}}}, "per_layer_config does not suit"),
         ({"per_layer_config": {"1": {"head_dim": 10**12}}}, "the most is 65536"),
         ({"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input = 100"),
         ({"hidden_size_per_layer_input": 8}, "see hidden_size_per_layer_input"),

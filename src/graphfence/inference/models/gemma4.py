@@ -60,11 +60,15 @@ def gemma4(config: Any) -> Spec:
 
 def _attention(config: Any, layer_type: str) -> Attention:
     if not isinstance(config.rope_parameters.get(layer_type), dict):
-        raise InputError(f"config.json has no entry for {layer_type} in rope_parameters: add one")
+        raise InputError(
+            f"config.json has no entry for {layer_type} in rope_parameters or rope_scaling"
+        )
     try:
         own = config.per_layer_config[layer_type]
     except ValueError as error:
-        raise InputError(f"per_layer_config is not valid: {one_line(error)}") from error
+        raise InputError(
+            f"per_layer_config does not suit layer_types: {one_line(error)}"
+        ) from error
     keys_are_values = config.attention_k_eq_v and layer_type == FULL
     return read.attention(
         own,
