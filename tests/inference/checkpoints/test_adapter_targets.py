@@ -66,6 +66,8 @@ def write_adapter(root, family, **settings):
         ("qwen3_moe", {"target_modules": PROJECTIONS}),
         ("mixtral", {"target_modules": "all-linear"}),
         ("granitemoe", {"target_modules": [], "target_parameters": [*BOTH, "router.weight"]}),
+        ("deepseek_v3", {"target_modules": "all-linear"}),
+        ("qwen3_5_moe", {"target_modules": "all-linear", "target_parameters": BOTH}),
         ("qwen3_vl_moe", {"target_modules": ["v_proj"], "target_parameters": BOTH}),
         ("gemma3", {"target_modules": "all-linear"}),
         ("gemma3", {"target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["lm_head"]}),

@@ -1,10 +1,14 @@
 """The text model inside a multimodal checkpoint."""
 
+import json
+
 import pytest
 import torch
-from checkpoints import against_transformers, edit
+from checkpoints import EAGER, against_transformers, edit, logits_of, relative_error
+from inference.checkpoints.test_config import PROMPT, SHAPING, SUPPORTED, changes
 from inference.checkpoints.test_families import assert_is
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 from wrappers import WRAPPERS, text_config, write_wrapped
 
 from graphfence import LLM, InputError
@@ -70,3 +74,30 @@ def test_qwen3_vl_s_fused_experts_either_way_round(transposed, tmp_path):
     }
     save_file(tensors, tmp_path / "model.safetensors")
     assert_is(tmp_path, whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["qwen3_vl", "qwen3_vl_moe"])
+def test_each_field_of_a_text_model_that_has_no_plain_form(wrapper, tmp_path):
+    """It gives transformers' logits, or is refused by name."""
+    config = write_wrapped(tmp_path / "same", wrapper).config.text_config
+    original, faults = json.loads((tmp_path / "same" / "config.json").read_text()), {}
+    for index, (name, value) in enumerate(changes(config)):
+        folder = tmp_path / (str(index) if name in SHAPING else "same")
+        if name in SHAPING:
+            text = WRAPPERS[wrapper]["text_config"] | {name: value}
+            write_wrapped(folder, wrapper, text_config=text)
+        else:
+            edit(folder / "config.json", text_config=original["text_config"] | {name: value})
+        try:
+            with LLM(folder, device="cpu") as llm:
+                found = llm.logits(PROMPT)
+        except InputError as error:
+            if name in SUPPORTED or name not in str(error):
+                faults[name, repr(value)] = f"refused: {error}"
+            continue
+        peer = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **EAGER)
+        peer.config.text_config.return_dict, peer.config.text_config.use_cache = True, False
+        if not (error := relative_error(found, logits_of(peer, PROMPT))) < 1e-4:
+            faults[name, repr(value)] = f"off by {error:.1e}"
+    assert faults == {}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -57,7 +58,7 @@ def make_narrow(decoder, kind):
     from graphfence.inference.kernels.linear.linear import Linear
 
     for name, matrix in decoder.layers.named_modules():
-        if isinstance(matrix, Linear) and not name.endswith("router"):
+        if isinstance(matrix, Linear) and not name.endswith(("router", "latent_up")):
             (rows, columns), fields = matrix.shape, NARROW[kind]
             groups = -(-(columns + fields.get("skew", 0)) // fields.get("group", columns))
             format = Format(columns=columns, dtype="bfloat16", groups=groups, **fields)
@@ -87,11 +88,10 @@ def main():
     from graphfence.distributed.group import Group
     from graphfence.inference.checkpoints.quantized.kv_cache import with_cache_dtype
     from graphfence.inference.checkpoints.seeded.weights import seeded_spec
-    from graphfence.inference.kernels import dependent_launch, tiles, tuned
+    from graphfence.inference.kernels import dependent_launch, tiles
     from graphfence.inference.kernels.linear import weights
-    from graphfence.inference.kernels.reference import Reference
     from graphfence.inference.models.decoder import Decoder
-    from graphfence.inference.runtime.build import make_runner
+    from graphfence.inference.runtime.build import _ops, make_runner
     from graphfence.inference.runtime.exact import exact_spec
     from graphfence.inference.scheduling.plan import Admission, Plan
     from graphfence.inference.scheduling.request import Sampling
@@ -111,14 +111,17 @@ def main():
     )
     for model, shards, size, dtype, *narrow in (case.split(",") for case in sys.argv[3:]):
         spec = seeded_spec(f"random:{model}")
-        ops = Reference(tuned.attend, tuned.expert_linear) if dtype == "float32" else tuned
+        ops = _ops(SimpleNamespace(device="cuda", tuned=dtype != "float32"))
         if dtype == "exact":
             spec, dtype = exact_spec(spec, True), "bfloat16"
         if "fp8 cache" in narrow:
             narrow.remove("fp8 cache")
             spec = with_cache_dtype(spec, "fp8")
         like = torch.device("cpu"), getattr(torch, dtype)
-        decoder = Decoder(replace(spec, layers=spec.layers[:1]), Group(0, int(shards)), ops, *like)
+        # Some models with experts begin with dense layers.
+        first = next((n for n, layer in enumerate(spec.layers) if spec.experts in layer), 0)
+        layers = spec.layers[first : first + 1]
+        decoder = Decoder(replace(spec, layers=layers), Group(0, int(shards)), ops, *like)
         for kind in narrow:
             make_narrow(decoder, kind)
         runner, sampling = make_runner(decoder, "eager"), Sampling(1.0, 2, presence_penalty=1.0)

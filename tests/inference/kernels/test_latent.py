@@ -1,6 +1,11 @@
 """Latent attention on Triton and in the reference, against attention with whole keys and values."""
 
+import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,3 +131,21 @@ def test_under_exact_one_head_s_decode_has_the_bits_of_all_heads_prefill(
         arguments = queries[own, -1:].clone(), compressed[own].clone(), norm, last_head, rotation
         found = tuned.attend_latents(*arguments, decode, cache, **options)
         assert torch.equal(found[0], prefilled[token, -1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "kib"), [(90, 227), (89, 99), (80, 163)])
+def test_the_kernels_fit_the_card(capability, kib):
+    cases = ["1,1,bfloat16", "3,128,exact", "1,8,float32"]
+    script = Path(__file__).with_name("compile_for.py")
+    printed = subprocess.check_output(
+        [sys.executable, script, str(capability), str(kib), *(f"glm-4.7-flash,{c}" for c in cases)],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+    )
+    launches = json.loads(printed)
+    own = {"_rotate_and_cache_latent", "_by_head", "_attend_latents", "_join_latents"}
+    assert own | {"_best_experts_by_sigmoid"} <= {kernel["name"] for kernel in launches}
+    for kernel in launches:
+        assert kernel["shared"] <= kib * 1024, kernel
+        if kernel["name"] in own:
+            assert not (kernel["early"] or kernel["overlaps"]), kernel

@@ -38,6 +38,7 @@ _CALLED_FOR_BY = {
     r"feedforward_layernorm_[12]": "enable_moe_block",
     r"self_attn.*bias": "attention_bias",
     r"self_attn\.q_[ab]_": "q_lora_rank",
+    r"layers\.0\.self_attn\.q_proj": "model_type, and q_lora_rank if it has one",
     r"self_attn\.[qk]_norm": "model_type, and use_qk_norm if it has one",
     r"experts\.[1-9]": "num_local_experts, num_experts or n_routed_experts",
     r"mlp.*bias": "mlp_bias",
