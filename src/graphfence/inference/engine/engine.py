@@ -363,6 +363,8 @@ class Engine:
         workers = self._workers
         cache = PAGE_TOKENS, pages, grow if self._grows else None
         layout: dict[str, Any] = {
+            "slots": workers.layout.limits.slots,
+            "step_tokens": workers.layout.limits.tokens,
             "windows": workers.layout.windows,
             "pages_per_state": workers.layout.pages_per_state,
             "rope_switch": workers.layout.rope_switch,

@@ -18,12 +18,18 @@ from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.build import load_decoder
 from graphfence.inference.runtime.job import Place, alone, joined
 from graphfence.inference.runtime.loaded import LoadedModel
-from graphfence.inference.runtime.memory import affordable_pages, out_of_memory_explained
+from graphfence.inference.runtime.memory import (
+    affordable_limits,
+    affordable_pages,
+    out_of_memory_explained,
+)
 from graphfence.inference.runtime.modes import MODE_CLASSES
 from graphfence.inference.runtime.options import Options
-from graphfence.inference.runtime.page_layout import by_window
-from graphfence.inference.runtime.proposers import Draft, ModelProposer, NgramProposer
+from graphfence.inference.runtime.page_layout import PageLayout, by_window, single_table
+from graphfence.inference.runtime.passes import Passes
+from graphfence.inference.runtime.proposers import Draft, ModelProposer, NgramProposer, Proposer
 from graphfence.inference.runtime.runner import Result, Runner
+from graphfence.inference.scheduling.limits import StepLimits
 from graphfence.inference.scheduling.plan import Plan
 from graphfence.inference.workers.commands import Answer, Command
 
@@ -79,13 +85,12 @@ class Local:
             return command.run(self)
 
     def grow(self, pages: int, least: int = 0) -> int:
-        runner, group, device = self._runner, self.place.group, self.place.device
-        sharers = group.size if device.type == "cpu" or self.place.shares_gpu else 1
-        pages = min(pages, affordable_pages(runner.decoder, runner.cache, sharers))
-        if group.name is not None:
+        runner, place = self._runner, self.place
+        pages = min(pages, affordable_pages(runner.decoder, runner.cache, _sharers(place)))
+        if place.group.name is not None:
             # The runner's stream may still be running collectives of this group.
             runner.synchronize()
-            pages = int(group.stack(torch.tensor([pages], device=device)).min())
+            [pages] = _least_of_ranks([pages], place)
         if pages > runner.cache.pages and pages >= least:
             runner.grow(pages)
         return max(pages, runner.cache.pages)
@@ -120,24 +125,47 @@ class Local:
 def _load(weights: Weights, draft: Draft | None, options: Options, place: Place) -> LoadedModel:
     decoders = [load_decoder(weights, options, place)]
     if draft is not None and draft.weights is not None:
-        try:
-            draft.weights.spec.shards(place.group.size)
-        except InputError:
-            # The draft model has fewer heads than there are ranks, so every rank runs all of it.
-            place = replace(place, group=Group())
-        # Rounding in the draft model changes no output, so it need not be exact.
-        decoders.append(load_decoder(draft.weights, replace(options, exact=False), place))
-    return LoadedModel(weights, decoders, partial(_new_runner, decoders, draft, options.mode))
+        decoders.append(_load_draft(draft.weights, options, place))
+    layout = by_window(decoders[0].spec)
+    # A draft model shares the page table, and the n-gram lookup needs one that keeps every page.
+    if len(decoders) > 1 or (draft is not None and layout.windows[0]):
+        layout = single_table(decoders[0].spec)
+    own = affordable_limits(decoders[0], _sharers(place))
+    # One scheduler plans for all ranks, so all take the limits of the rank with the least memory.
+    layout = replace(layout, limits=StepLimits(*_least_of_ranks(own, place)))
+    return LoadedModel(
+        weights, decoders, partial(_new_runner, decoders, draft, options.mode, layout)
+    )
 
 
-def _new_runner(decoders: Sequence[Decoder], draft: Draft | None, mode_name: str) -> Runner:
-    decoder = decoders[0]
-    mode, layout = MODE_CLASSES[mode_name](decoder.device), by_window(decoder.spec)
-    if draft is None:
-        return Runner(decoder, mode, layout=layout)
-    if draft.weights is None:
-        # The n-gram lookup reads the whole text, so it needs a table that keeps every page.
-        ngram = partial(NgramProposer, max_tokens=draft.tokens)
-        return Runner(decoder, mode, layout=None if layout.windows[0] else layout, proposer=ngram)
-    proposer = partial(ModelProposer, max_tokens=draft.tokens, decoder=decoders[1])
-    return Runner(decoder, mode, proposer=proposer)
+def _load_draft(weights: Weights, options: Options, place: Place) -> Decoder:
+    try:
+        weights.spec.shards(place.group.size)
+    except InputError:
+        # The draft model has fewer heads than there are ranks, so every rank runs all of it.
+        place = replace(place, group=Group())
+    # Rounding in the draft model changes no output, so it need not be exact.
+    return load_decoder(weights, replace(options, exact=False), place)
+
+
+def _new_runner(
+    decoders: Sequence[Decoder], draft: Draft | None, mode_name: str, layout: PageLayout
+) -> Runner:
+    proposer: Callable[[Passes], Proposer] | None = None
+    if draft is not None and draft.weights is not None:
+        proposer = partial(ModelProposer, max_tokens=draft.tokens, decoder=decoders[1])
+    elif draft is not None:
+        proposer = partial(NgramProposer, max_tokens=draft.tokens)
+    mode = MODE_CLASSES[mode_name](decoders[0].device)
+    return Runner(decoders[0], mode, layout=layout, proposer=proposer)
+
+
+def _sharers(place: Place) -> int:
+    """How many ranks draw on this rank's memory."""
+    return place.group.size if place.device.type == "cpu" or place.shares_gpu else 1
+
+
+def _least_of_ranks(numbers: Sequence[int], place: Place) -> list[int]:
+    if place.group.name is None:
+        return list(numbers)
+    return place.group.stack(torch.tensor(numbers, device=place.device)).amin(0).tolist()
