@@ -86,6 +86,7 @@ def test_it_gives_peft_s_logits(family, settings, tmp_path):
     assert_is(logits_of(write_adapter(tmp_path, family, **settings), PROMPT), tmp_path / "lora")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "gpt_oss"])
 def test_parity_compares_it_with_peft(family, tmp_path):
     write_adapter(tmp_path, family, target_modules="all-linear", target_parameters=BOTH)

@@ -191,9 +191,9 @@ def test_each_field_is_applied_or_refused_by_name(family, tmp_path):
             derived = ["layer_types"] * (name in ("max_window_layers", "use_sliding_window"))
             derived += ["no_rope_layers"] * (name == "no_rope_layer_interval")
             edit(folder / "config.json", derived, **{name: value})
-        # Latent attention has no groups of heads, and transformers fails if the config has some.
-        is_grouping = name == "num_key_value_heads" and "kv_lora_rank" in ALL_FAMILIES[family]
-        faults[name, json.dumps(value)] = fault(folder, name, name not in SUPPORTED or is_grouping)
+        # In latent attention other fields decide these two, and transformers fails if they differ.
+        is_implied = name in ("num_key_value_heads", "head_dim") and hasattr(config, "kv_lora_rank")
+        faults[name, json.dumps(value)] = fault(folder, name, name not in SUPPORTED or is_implied)
     assert {change: found for change, found in faults.items() if found} == {}
 
 

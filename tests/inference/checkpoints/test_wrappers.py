@@ -25,6 +25,7 @@ def test_the_text_model_is_run_and_the_rest_is_dropped(wrapper, original_format,
     assert "no use for" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_parity_has_a_row_for_transformers(wrapper, tmp_path):
     write_wrapped(tmp_path, wrapper)

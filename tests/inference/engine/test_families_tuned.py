@@ -84,6 +84,7 @@ def test_replays_follow_the_routing_and_give_eager_s_bits(batch):
         ("gpt_oss", "graph", "symmetric"),
         ("gpt_oss", "reduce-overhead", "nccl"),
         ("olmo3", "graph", "symmetric"),
+        ("deepseek_v3", "graph", "symmetric"),
     ],
 )
 def test_two_uneven_ranks_pick_tokens_that_float32_would(family, mode, collectives, tmp_path):

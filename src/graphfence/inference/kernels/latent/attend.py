@@ -73,7 +73,7 @@ def attend(
         enable_fp_fusion=False,
     )
     if not exact:
-        _join_latents[(min(most_decodes, _PARTS // 2), heads, triton.cdiv(rank, 64))](
+        _join_latents[(min(tokens, _PARTS // 2), heads, triton.cdiv(rank, 64))](
             parts,
             log_weights,
             positions,
