@@ -29,6 +29,32 @@ NARROW = {
     "mxfp4": {"code": "fp4", "group": 32, "scale_dtype": "uint8"},
     "lossless": {"code": "lossless", "outliers": 16},
 }
+# One layer of a seeded model is compiled, but all the layers of these changed ones.
+_FULL = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+CHANGED = {
+    "gemma4 full": ("gemma4-26b-a4b", _FULL),
+    "gemma4 small": (
+        "gemma4-26b-a4b",
+        {
+            "num_hidden_layers": 2,
+            "layer_types": ["full_attention"] * 2,
+            "num_kv_shared_layers": 1,
+            "hidden_size_per_layer_input": 256,
+            "enable_moe_block": False,
+        },
+    ),
+}
+
+
+def spec_of(model):
+    from graphfence.inference.checkpoints.config import read_config
+    from graphfence.inference.checkpoints.seeded.configs import seeded_config
+    from graphfence.inference.checkpoints.seeded.weights import seeded_spec
+
+    if model in CHANGED:
+        name, fields = CHANGED[model]
+        return read_config(seeded_config(name) | fields)[1]
+    return seeded_spec(f"random:{model}")
 
 
 class Driver:
@@ -87,7 +113,6 @@ def compile_only(self, *args, warmup, **options):
 def main():
     from graphfence.distributed.group import Group
     from graphfence.inference.checkpoints.quantized.kv_cache import with_cache_dtype
-    from graphfence.inference.checkpoints.seeded.weights import seeded_spec
     from graphfence.inference.kernels import dependent_launch, tiles
     from graphfence.inference.kernels.linear import weights
     from graphfence.inference.models.decoder import Decoder
@@ -110,7 +135,7 @@ def main():
         len(x), weight.shape[1], dtype=out_dtype
     )
     for model, shards, size, dtype, *narrow in (case.split(",") for case in sys.argv[3:]):
-        spec = seeded_spec(f"random:{model}")
+        spec = spec_of(model)
         ops = _ops(SimpleNamespace(device="cuda", tuned=dtype != "float32"))
         if dtype == "exact":
             spec, dtype = exact_spec(spec, True), "bfloat16"
@@ -120,7 +145,7 @@ def main():
         like = torch.device("cpu"), getattr(torch, dtype)
         # Some models with experts begin with dense layers.
         first = next((n for n, layer in enumerate(spec.layers) if spec.experts in layer), 0)
-        layers = spec.layers[first : first + 1]
+        layers = spec.layers if model in CHANGED else spec.layers[first : first + 1]
         decoder = Decoder(replace(spec, layers=layers), Group(0, int(shards)), ops, *like)
         for kind in narrow:
             make_narrow(decoder, kind)
