@@ -39,7 +39,8 @@ def serve(checkpoint, calls, mode="eager"):
 
 
 def serve_turns(checkpoint, prompts, limit):
-    """The greedy output of each prompt, with its log-probabilities, one after the other."""
+    """The greedy output of one prompt after another, and how many tokens each found cached."""
     with engine_of(checkpoint) as engine:
         requests = [Request(tuple(prompt), limit, logprobs=0) for prompt in prompts]
-        return [run(engine, [request])[0].output() for request in requests]
+        turns = [run(engine, [request])[0] for request in requests]
+        return [each.output() for each in turns], [each.cached_tokens for each in turns]

@@ -46,6 +46,8 @@ class Baseline(Runner):
     """For sequences of at most `longest` tokens. Its matrices are plain, or int8 by rows."""
 
     def __init__(self, decoder: Decoder, longest: int) -> None:
+        if decoder.spec.is_recurrent:
+            raise InputError("the inductor peer has no recurrent layers: leave it out")
         self._mode = (_OnGpu if decoder.device.type == "cuda" else _OnCpu)(decoder.device)
         super().__init__(decoder, self._mode)
         self._static = Reference(partial(_attend, -(-longest // PAGE_TOKENS)))

@@ -63,6 +63,7 @@ def bench(
         static = (
             requests is None and checkpoint.spec.experts is None and flags.kv_cache_dtype == "auto"
         )
+        static = static and not checkpoint.spec.is_recurrent
         applies = {inductor: static, "transformers": shard_of == 1}
         if quantized and quantized.layout and checkpoint.files:
             applies["transformers"] = False

@@ -38,14 +38,31 @@ def test_the_gigabytes_are_those_of_the_real_model(name, held, read):
 
 
 @pytest.mark.parametrize(
+    ("name", "read", "state"),
+    [
+        ("qwen3.5-9b", 15.9, 24 * 32),
+        ("qwen3.5-27b", 51.2, 48 * 48),
+        ("qwen3.5-35b-a3b", 5.9, 30 * 32),
+    ],
+)
+def test_a_recurrent_model_has_the_weights_and_the_state_of_the_real_one(name, read, state):
+    """`state` counts the heads of all delta nets, each of which has a memory of 64 KiB."""
+    weights = find_weights(open_checkpoint(f"random:{name}"))
+    shard = weights.spec.shards(1)[0]
+    assert weights.bytes_per_step(shard, torch.bfloat16) / 1e9 == pytest.approx(read, abs=0.05)
+    assert 1 < weights.spec.entry_bytes(shard, torch.bfloat16, paged=False) / (state << 16) < 1.1
+
+
+@pytest.mark.parametrize(
     "name",
     [
         *("30b-a3b", "gpt-oss-20b", "gemma3-12b", "olmo3-7b", "phi4-14b", "glm-4.7-flash"),
-        "gemma4-26b-a4b",
+        *("gemma4-26b-a4b", "qwen3.5-35b-a3b"),
     ],
 )
 def test_transformers_is_given_the_same_weights(name, monkeypatch):
-    model = shrink(monkeypatch, name, num_hidden_layers=2)
+    # Qwen3.5 has attention only in every fourth layer.
+    model = shrink(monkeypatch, name, num_hidden_layers=4 if "qwen3.5" in name else 2)
     spec = open_checkpoint(model).spec
     peer = seeded_peer(shapes.seeded_config(model), spec, "cpu", torch.float32)
     with LLM(model, device="cpu") as llm:

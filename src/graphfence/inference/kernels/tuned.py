@@ -30,6 +30,7 @@ from graphfence.inference.kernels.linear.project import head, linear_product, pr
 from graphfence.inference.kernels.linear.soft_cap import soft_cap
 from graphfence.inference.kernels.norm.rms_norm import add_norm
 from graphfence.inference.kernels.ops import Routing
+from graphfence.inference.kernels.recurrent.tuned import delta_net, delta_rule
 from graphfence.inference.kernels.sampling.adjust import adjust
 from graphfence.inference.kernels.sampling.advance import advance
 from graphfence.inference.kernels.sampling.best_token import best_token
@@ -42,6 +43,8 @@ __all__ = [
     "attend",
     "attend_latents",
     "best_token",
+    "delta_net",
+    "delta_rule",
     "embed",
     "expert_linear",
     "experts_gate_up",

@@ -60,7 +60,12 @@ def _ops(options: Options) -> Ops:
 
     if options.tuned:
         return tuned
-    return Reference(tuned.attend, tuned.expert_linear, attend_latents=tuned.attend_latents)
+    return Reference(
+        tuned.attend,
+        tuned.expert_linear,
+        delta_rule=tuned.delta_rule,
+        attend_latents=tuned.attend_latents,
+    )
 
 
 def _symmetric_buffer(width: int, options: Options, place: Place) -> Tensor | None:

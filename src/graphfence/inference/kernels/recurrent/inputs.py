@@ -1,0 +1,211 @@
+"""How the delta net's kernels find a head's inputs: in the step's projections, or in its ring."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphfence.inference.kernels.recurrent.arguments import LENGTH_EPS
+
+_LENGTH_EPS = tl.constexpr(LENGTH_EPS)
+# How many rows of the batch are searched at once for the end of a sequence.
+_SEARCHED = tl.constexpr(256)
+
+
+class Layer(NamedTuple):
+    """One layer's tensors, as `DeltaNetWeights`, `DeltaNetState` and `Batch` describe them."""
+
+    # float32 [tokens, queries and keys and values and output gates], and [tokens, 2 * heads].
+    projected: Tensor
+    gates: Tensor
+    convolution: Tensor
+    log_rates: Tensor
+    step_bias: Tensor
+    head_norm: Tensor
+    memory: Tensor
+    lengths: Tensor
+    inputs: Tensor
+    table: Tensor
+    slots: Tensor
+    positions: Tensor
+    layout: Tensor
+    # [tokens, heads * value size]
+    out: Tensor
+    eps: float
+    KEY: tl.constexpr
+    VALUE: tl.constexpr
+    TAPS: tl.constexpr
+    GROUP: tl.constexpr
+    # The pairs in a slot's row of the table.
+    PAIRS: tl.constexpr
+
+
+# The kernels also take `counts`: the batch's tokens, the rank's value heads and key heads, the
+# heads of its first group that other ranks hold, and the rows of a ring. They are not constants, so
+# that the same compiled code runs on any shard and with any draft, which `--exact` relies on.
+COUNTS = ["tokens", "heads", "key_heads", "skipped", "ring"]
+
+
+@triton.jit
+def starts_sequence(layer: Layer, row: tl.tensor) -> tl.tensor:
+    return tl.load(layer.slots + row - 1, mask=row > 0, other=0) != tl.load(layer.slots + row)
+
+
+@triton.jit
+def count_rows(layer: Layer, row: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """How many rows, from this one on, belong to its sequence."""
+    slot, count, searched = tl.load(layer.slots + row), 0, 0
+    while count == searched:
+        rows = row + searched + tl.arange(0, _SEARCHED)
+        same = tl.load(layer.slots + rows, mask=rows < tokens, other=0) == slot
+        count += tl.sum(same.to(tl.int32))
+        searched += _SEARCHED
+    return count
+
+
+@triton.jit
+def entries_of(layer: Layer, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A slot's own entry, and the one from which its chunk starts."""
+    row = layer.table + slot * 2 * layer.PAIRS
+    return tl.load(row), tl.load(row + 1)
+
+
+@triton.jit
+def snapshot_at(layer: Layer, slot: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The entry that takes a snapshot when the slot's sequence has this length, or 0."""
+    pairs = tl.arange(0, triton.next_power_of_2(layer.PAIRS))
+    places, ordered = (
+        layer.table + (slot * layer.PAIRS + pairs) * 2,
+        (pairs > 0) & (pairs < layer.PAIRS),
+    )
+    matches = ordered & (tl.load(places, mask=ordered, other=0) == length)
+    return tl.max(tl.load(places + 1, mask=matches, other=0))
+
+
+@triton.jit
+def head_of(entry: tl.tensor, head: tl.tensor, counts: tl.tuple) -> tl.tensor:
+    """A head's index in the pool. It has 64 bits, as the pool may be larger than 32 can address."""
+    return entry.to(tl.int64) * counts[1] + head
+
+
+@triton.jit
+def parts_of(
+    layer: Layer,
+    counts: tl.tuple,
+    head: tl.tensor,
+    row: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+) -> tl.tuple:
+    """A head's query, key, value and two logits, from `row` on, at these columns of each.
+
+    A part is (its places in that row, the rows' stride, its columns in the ring, which columns
+    exist, its channels of the convolution).
+    """
+    _, heads, key_heads, skipped, _ = counts
+    KEY: tl.constexpr = layer.KEY
+    VALUE: tl.constexpr = layer.VALUE
+    stride = 2 * (key_heads * KEY + heads * VALUE)
+    projected, gates = layer.projected + row * stride, layer.gates + row * 2 * heads + head
+    query = (head + skipped) // layer.GROUP * KEY + keys
+    key, value = query + key_heads * KEY, 2 * key_heads * KEY + head * VALUE + values
+    return (
+        (projected + query, stride, keys, keys < KEY, query),
+        (projected + key, stride, KEY + keys, keys < KEY, key),
+        (projected + value, stride, 2 * KEY + values, values < VALUE, value),
+        (gates, 2 * heads, 2 * KEY + VALUE, head >= 0, 0),
+        (gates + heads, 2 * heads, 2 * KEY + VALUE + 1, head >= 0, 0),
+    )
+
+
+@triton.jit
+def ring_row(layer: Layer, pooled: tl.tensor, ring: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return layer.inputs + (pooled * ring + position % ring) * (2 * layer.KEY + layer.VALUE + 2)
+
+
+@triton.jit
+def load_part(
+    layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """A part at any position, and zeros before the sequence's start.
+
+    `past` is (the position of the part's first row, the pooled head whose ring has the earlier
+    ones, the ring's rows).
+    """
+    first, pooled, ring = past
+    places, stride, columns, exists, _ = part
+    is_new, wanted = position >= first, wanted & (position >= 0)
+    new = tl.load(places + (position - first) * stride, mask=exists & wanted & is_new, other=0.0)
+    recorded = ring_row(layer, pooled, ring, tl.maximum(position, 0)) + columns
+    old = tl.load(recorded, mask=exists & wanted & (position < first), other=0.0)
+    return tl.where(is_new, new, old)
+
+
+@triton.jit
+def convolved(
+    layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """A query, key or value after the convolution and SiLU."""
+    TAPS: tl.constexpr = layer.TAPS
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        weight = tl.load(layer.convolution + part[4] * TAPS + tap, mask=part[3], other=0.0)
+        inputs = load_part(layer, part, past, position - (TAPS - 1 - tap), wanted)
+        total = tl.fma(inputs, weight.to(tl.float32), total)
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def unit_length(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + _LENGTH_EPS)
+
+
+@triton.jit
+def log_decay(layer: Layer, head: tl.tensor, logit: tl.tensor) -> tl.tensor:
+    step = logit + tl.load(layer.step_bias + head)
+    softplus = tl.where(step > 0, step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
+    return -tl.exp(tl.load(layer.log_rates + head)) * softplus
+
+
+@triton.jit
+def record(
+    layer: Layer,
+    parts: tl.tuple,
+    past: tl.tuple,
+    target: tl.tensor,
+    length: tl.tensor,
+    until: tl.tensor,
+) -> None:
+    """Notes the `length` of the pooled head `target`, and fills its ring up to `until`."""
+    tl.store(layer.lengths + target, length)
+    oldest = tl.maximum(length - layer.TAPS + 1, 0)
+    for offset in range(until - oldest):
+        position = oldest + offset
+        row = ring_row(layer, target, past[2], position)
+        for index in tl.static_range(5):
+            part = parts[index]
+            inputs = load_part(layer, part, past, position, position >= 0)
+            tl.store(row + part[2], inputs, mask=part[3])
+
+
+@triton.jit
+def store_output(
+    layer: Layer,
+    counts: tl.tuple,
+    row: tl.tensor,
+    head: tl.tensor,
+    values: tl.tensor,
+    mixed: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    """Normalizes a head's output, which is 0 past its last column, and applies its gate."""
+    _, heads, key_heads, _, _ = counts
+    VALUE: tl.constexpr = layer.VALUE
+    channels, columns = 2 * key_heads * layer.KEY + heads * VALUE, head * VALUE + values
+    gates = layer.projected + row * (channels + heads * VALUE) + channels + columns
+    gate = tl.load(gates, mask=inside, other=0.0)
+    weight = tl.load(layer.head_norm + values, mask=values < VALUE, other=0.0).to(tl.float32)
+    normed = mixed * tl.rsqrt(tl.sum(mixed * mixed, -1, keep_dims=True) / VALUE + layer.eps)
+    result = normed * weight * (gate * tl.sigmoid(gate))
+    tl.store(layer.out + row * heads * VALUE + columns, result, mask=inside)

@@ -1,0 +1,146 @@
+"""The delta net one token at a time, in one kernel from the convolution to the gated norm.
+
+A program holds one head's memory in registers. This kernel runs all decodes. Under `--exact` and in
+float32 it runs the chunks of prompts too, so that a prefill executes the code that a decode does.
+"""
+
+import triton
+import triton.language as tl
+
+from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.recurrent.inputs import (
+    COUNTS,
+    Layer,
+    convolved,
+    count_rows,
+    entries_of,
+    head_of,
+    load_part,
+    log_decay,
+    parts_of,
+    record,
+    snapshot_at,
+    starts_sequence,
+    store_output,
+    unit_length,
+)
+
+_PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
+
+
+def scan(layer: Layer, counts: dict[str, int], with_chunks: bool) -> None:
+    keys, values = (triton.next_power_of_2(size) for size in layer.memory.shape[2:])
+    # In a larger batch a program takes several sequences in turn, so that few programs are idle in
+    # a step that is mostly prompts.
+    _delta_scan[(counts["heads"], min(counts["tokens"], SMALL_BATCH))](
+        layer,
+        **counts,
+        with_chunks=int(with_chunks),
+        KEYS=keys,
+        VALUES=values,
+        num_warps=8,
+        num_stages=1,
+        **launch_options(layer.out.device, fused=False),
+    )
+
+
+@triton.jit(do_not_specialize=[*COUNTS, "with_chunks"])
+def _delta_scan(
+    layer: Layer,
+    tokens: int,
+    heads: int,
+    key_heads: int,
+    skipped: int,
+    ring: int,
+    with_chunks: int,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    release_next(PDL)
+    counts = tokens, heads, key_heads, skipped, ring
+    decodes, blocks = tl.load(layer.layout), tl.load(layer.layout + 1) * with_chunks
+    # A sequence starts at a decode's row, or at the first row of one of attention's query blocks.
+    for work in range(tl.program_id(1), decodes + blocks, tl.num_programs(1)):
+        is_chunk = work >= decodes
+        row = tl.load(layer.layout + 2 + 2 * (work - decodes), mask=is_chunk, other=work)
+        if starts_sequence(layer, row):
+            _scan_sequence(layer, counts, row, is_chunk, KEYS, VALUES, PDL)
+    await_inputs(PDL)
+
+
+@triton.jit
+def _scan_sequence(
+    layer: Layer,
+    counts: tl.tuple,
+    row: tl.tensor,
+    is_chunk: tl.tensor,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    KEY: tl.constexpr = layer.KEY
+    VALUE: tl.constexpr = layer.VALUE
+    head, ring = tl.program_id(0), counts[4]
+    slot, first = tl.load(layer.slots + row), tl.load(layer.positions + row)
+    stop = first + count_rows(layer, row, counts[0])
+    entry, chunk_source = entries_of(layer, slot)
+    own = head_of(entry, head, counts)
+    source = head_of(tl.where(is_chunk, chunk_source, entry), head, counts)
+
+    start = tl.load(layer.lengths + source, mask=first > 0, other=0)
+    most_replayed = tl.where(is_chunk, 0, ring - layer.TAPS + 1)
+    fits = (entry > 0) & (start <= first) & (first - start <= most_replayed)
+    keys, values = tl.arange(0, KEYS), tl.arange(0, VALUES)
+    cells = layer.memory + keys[:, None] * VALUE + values[None, :]
+    inside = (keys < KEY)[:, None] & (values < VALUE)[None, :]
+    memory = tl.load(cells + source * (KEY * VALUE), mask=inside & (first > 0), other=0.0)
+    memory = tl.where(fits, memory, float("nan"))
+    # Every thread has read the state before any overwrites it.
+    tl.debug_barrier()
+    await_inputs(PDL)
+
+    parts, past = parts_of(layer, counts, head, row, keys, values), (first, source, ring)
+    for offset in range(tl.where(fits, start - first, 0), stop - first):
+        position = first + offset
+        if (position == first) & ~is_chunk:
+            tl.store(cells + own * (KEY * VALUE), memory, mask=inside)
+        query = _direction(layer, parts[0], past, position) * KEY**-0.5
+        key = _direction(layer, parts[1], past, position)
+        value = convolved(layer, parts[2], past, position, fits)
+        strength = tl.sigmoid(load_part(layer, parts[3], past, position, fits))
+        memory *= tl.exp(log_decay(layer, head, load_part(layer, parts[4], past, position, fits)))
+        update = strength * (value - tl.sum(memory * key[:, None], 0))
+        memory = tl.fma(key[:, None], update[None, :], memory)
+        if position >= first:
+            mixed = tl.sum(memory * query[:, None], 0)
+            store_output(layer, counts, row + offset, head, values, mixed, values < VALUE)
+            if (position + 1) % _PAGE_TOKENS == 0:
+                snapshot = snapshot_at(layer, slot, position + 1)
+                if snapshot > 0:
+                    target = head_of(snapshot, head, counts)
+                    tl.store(cells + target * (KEY * VALUE), memory, mask=inside)
+                    record(layer, parts, past, target, position + 1, position + 1)
+    if is_chunk:
+        tl.store(cells + own * (KEY * VALUE), memory, mask=inside)
+    # The new inputs take the place of old ones, which every thread must have read.
+    tl.debug_barrier()
+    record(layer, parts, past, own, tl.where(is_chunk, stop, first), stop)
+
+
+@triton.jit
+def _direction(layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor) -> tl.tensor:
+    """One token's query or key: `convolved`, and then scaled to unit length.
+
+    The taps are the rows of one tile. With a load for each, the compiler would repeat all the loads
+    in every thread that needs the result, and run out of registers.
+    """
+    TAPS: tl.constexpr = layer.TAPS
+    taps = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
+    _, _, _, exists, channels = part
+    weights = layer.convolution + channels * TAPS + taps
+    weights = tl.load(weights, mask=exists & (taps < TAPS), other=0.0).to(tl.float32)
+    inputs = load_part(layer, part, past, position + 1 + taps - TAPS, taps < TAPS)
+    total = tl.sum(inputs * weights, 0)
+    return unit_length(total * tl.sigmoid(total))
