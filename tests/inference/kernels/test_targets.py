@@ -57,6 +57,30 @@ def test_the_kernels_of_other_families_fit_the_card(capability, kib):
         assert not (kernel["spills"] and kernel["name"] in own and capability >= 90), kernel
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "kib"), [(90, 227), (89, 99), (80, 163)])
+def test_the_kernels_of_a_delta_net_fit_the_card(capability, kib):
+    cases = ["qwen3.5-9b,1,1,bfloat16", "qwen3.5-27b,5,512,bfloat16"]
+    if capability == 90:
+        cases += [f"qwen3.5-9b,{ranks},{size},exact" for ranks, size in ((1, 1), (3, 128))]
+        cases += ["qwen3.5-9b,4,128,float16"]
+    script = Path(__file__).with_name("compile_for.py")
+    printed = subprocess.check_output(
+        [sys.executable, script, str(capability), str(kib), *cases],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+    )
+    own = [kernel for kernel in json.loads(printed) if kernel["name"].startswith("_delta_")]
+    names = [kernel["name"] for kernel in own]
+    assert set(names) == {"_delta_scan", "_delta_solve", "_delta_carry", "_delta_normalize"}
+    # The scan is compiled for each model and dtype, but not again for another shard or batch, or
+    # for `--exact`. That is why a prefill has the bits of a decode on any number of ranks.
+    assert names.count("_delta_scan") == 2 + (capability == 90)
+    for kernel in own:
+        assert kernel["shared"] <= kib * 1024 and not kernel["overlaps"], kernel
+        assert kernel["early"] == kernel["waits"] == (capability >= 90), kernel
+        assert not (kernel["spills"] and kernel["name"] == "_delta_scan"), kernel
+
+
 @pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])
 def test_an_amd_card_is_sent_nothing_of_nvidia_s_launch(capability, monkeypatch):
     from graphfence.inference.kernels.dependent_launch import launch_options
