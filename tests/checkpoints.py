@@ -77,7 +77,7 @@ _DELTA_NET = {
     "head_dim": 12,
     # At 3 and 4 ranks, shards begin inside a group of value heads.
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
+    "linear_num_value_heads": 10,
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 14,
     **rope("default", partial_rotary_factor=0.5),

@@ -53,7 +53,7 @@ VALUES = {
     "label2id": [{"a": 0}],
     "layer_types": [[FULL, SLIDING], [SLIDING, FULL], [FULL, "chunked_attention"], None],
     "linear_conv_kernel_dim": [1, 5],
-    "linear_num_key_heads": [1, 6],
+    "linear_num_key_heads": [1, 10],
     # transformers requires their product to stay, even where no layer has a use for them.
     "mamba_d_head": ["auto"],
     "mamba_expand": [],

@@ -11,6 +11,7 @@ from checkpoints import edit, greedy_of, logits_of, prompt_of, relative_error, w
 from draft_traffic import answers, traffic
 from inference.checkpoints.test_quantized import FP8, INT4, PROMPT, assert_gives, codes_of
 from inference.engine.test_drafts import CROWD, assert_same
+from inference.engine.test_on_gpu import assert_tokens_that_float32_would_pick
 from on_rank import engine_of, serve_turns
 from quantizers import write_compressed
 from rank_pool import on_ranks
@@ -202,3 +203,21 @@ def test_a_config_with_experts_needs_no_intermediate_size(tmp_path):
 def test_a_recurrent_draft_is_refused_for_a_target_that_is_not(models):
     with pytest.raises(InputError, match="the draft has recurrent layers"):
         LLM(models.names["attention"], device="cpu", draft=models.names["target"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("mode", "draft"),
+    [("eager", None), ("compile", None), ("reduce-overhead", "ngram"), ("graph", "near")],
+)
+def test_turns_on_a_gpu_pick_tokens_that_float32_would(models, mode, draft):
+    """Each mode warms up, records and replays in the middle of these sequences."""
+    talks = [prompt_of(length, seed=length) for length in (1, 70, 300)]
+    options = {"mode": mode, "dtype": "float16", "draft": models.names.get(draft)}
+    with LLM(models.names["target"], **options) as llm:
+        for turn in range(3):
+            outputs = llm.generate(talks, max_new_tokens=24, temperature=0)
+            for talk, output in zip(talks, outputs, strict=True):
+                assert_tokens_that_float32_would_pick(models.peer, talk, output.token_ids)
+                talk += output.token_ids + prompt_of(9, seed=turn)
+        assert llm._engine.statistics().cached_tokens > 2 * (70 + 300)
