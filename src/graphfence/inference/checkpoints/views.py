@@ -60,9 +60,10 @@ def plain_entries(entries: Mapping[str, Entry], spec: Spec) -> dict[str, Entry]:
         if (name := plain_name(stored, spec)) is None:
             continue
         if experts is not None and (match := _OF_ALL_EXPERTS.fullmatch(name)):
-            weight = entries.get(stored.removesuffix(match[3]))
-            by_inputs = weight is not None and _is_transposed(weight, experts, match[2])
-            plain |= dict(_by_expert(entry, experts, *match.groups(), by_inputs=by_inputs))
+            prefix, projection, ending = match.groups()
+            weight = entries.get(stored.removesuffix(ending))
+            by_inputs = weight is not None and _is_transposed(weight, experts, projection)
+            plain |= dict(_by_expert(entry, experts, prefix, projection, ending, by_inputs))
         else:
             plain[name] = entry
     return plain
