@@ -8,7 +8,7 @@ from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
 from graphfence.inference.checkpoints.quantized.config import REPACKINGS
 from graphfence.inference.checkpoints.weights import find_weights
-from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.options import resolve_options

@@ -3,10 +3,10 @@
 import triton
 
 from graphfence.inference.kernels import tiles
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.experts import tiles as expert_tiles
 from graphfence.inference.kernels.linear import gemm_tiles, quantized_tiles
 from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
-from graphfence.inference.kernels.ops import SMALL_BATCH
 
 # rows, columns, warps
 VECTOR = [

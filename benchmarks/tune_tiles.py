@@ -28,10 +28,10 @@ from steady import random_runner, seat, spread
 from tile_candidates import EARLY, FEW_EARLY, candidates
 
 from graphfence.inference.kernels import tiles
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.experts import tiles as expert_tiles
 from graphfence.inference.kernels.linear import gemm_tiles
 from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
-from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import SLOTS

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.errors import InputError
+from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.reference import Reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.modes import BoundStep, Compiled, Function, Trees

@@ -20,8 +20,8 @@ from graphfence.inference.engine.engine import Engine
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.settings import make_request
 from graphfence.inference.engine.start import start_engine
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.loaded import LoadedModel

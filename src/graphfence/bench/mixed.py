@@ -13,8 +13,8 @@ from graphfence.bench.bandwidth import product_rate, read_bandwidth
 from graphfence.bench.contenders import Setup, in_turn, weight_bytes
 from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import find_weights
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.linear.formats import converts_fp8
-from graphfence.inference.kernels.ops import SMALL_BATCH
 from graphfence.inference.runtime.job import alone
 
 

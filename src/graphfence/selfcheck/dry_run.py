@@ -19,7 +19,7 @@ from graphfence.errors import InputError
 from graphfence.inference.checkpoints.checkpoint import Checkpoint
 from graphfence.inference.checkpoints.seeded.weights import SeededWeights
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec

@@ -8,7 +8,8 @@ from inference.kernels.test_tuned import batch_of
 from tensor_cores import ordered_dot
 
 from graphfence.inference.kernels.attention import reference as reference_attention
-from graphfence.inference.kernels.ops import PAGE_TOKENS, UNSCALED, Batch, CacheScales
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales
+from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 

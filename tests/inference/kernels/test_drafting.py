@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.drafting import reference as reference_drafting
 from graphfence.inference.kernels.drafting.ops import MATCHED_TOKENS
-from graphfence.inference.kernels.ops import PAGE_TOKENS, SETTINGS
+from graphfence.inference.kernels.sampling.ops import SETTINGS
 
 tuned = pytest.importorskip("graphfence.inference.kernels.drafting.tuned")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -27,9 +27,9 @@ from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.seeded.configs import seeded_config
 from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.kernels.experts.route import best_experts
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.linear import gemm_tiles
 from graphfence.inference.kernels.linear.linear import Linear, add_limbs
-from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.cache import PagedCache

@@ -16,15 +16,10 @@ from inference.kernels.test_tuned import (
     widened,
 )
 
-from graphfence.inference.kernels.ops import (
-    GELU,
-    PAGE_TOKENS,
-    SILU,
-    Activation,
-    HeadTable,
-    Routing,
-    SigmoidRouting,
-)
+from graphfence.inference.kernels.attention.ops import HeadTable
+from graphfence.inference.kernels.batch import PAGE_TOKENS
+from graphfence.inference.kernels.experts.routing import Routing, SigmoidRouting
+from graphfence.inference.kernels.linear.ops import GELU, SILU, Activation
 from graphfence.inference.kernels.reference import reference
 
 CLAMPED = Activation("clamped", 1.702, 0.8)

@@ -15,10 +15,10 @@ from inference.kernels.test_tuned import (
     widened,
 )
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.linear import lossless, weights
 from graphfence.inference.kernels.linear.formats import BITS, Format, Packed, pack_codes
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from inference.kernels.test_tuned import DEVICE, DTYPES, EPS, assert_near, draw, matrix_of, tuned
 
 from graphfence.inference.kernels.exact import Exact
-from graphfence.inference.kernels.ops import GELU, SIGMOID
+from graphfence.inference.kernels.linear.ops import GELU, SIGMOID
 from graphfence.inference.kernels.reference import reference
 
 FUNCTIONS = {SIGMOID: torch.sigmoid, GELU: lambda x: F.gelu(x, approximate="tanh")}

@@ -19,8 +19,8 @@ from graphfence.inference.kernels.linear.epilogue import epilogue
 from graphfence.inference.kernels.linear.gemm import gemm
 from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
 from graphfence.inference.kernels.linear.inputs import Source, prepare_inputs
+from graphfence.inference.kernels.linear.ops import SILU
 from graphfence.inference.kernels.linear.shuffled import can_shuffle
-from graphfence.inference.kernels.ops import SILU
 
 FP8 = torch.float8_e4m3fn
 SHUFFLED = ["fp8", "fp8 in blocks", "int8 with one zero", "int4", "int4 by rows", "lossless"]

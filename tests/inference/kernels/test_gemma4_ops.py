@@ -14,8 +14,8 @@ from inference.kernels.test_tuned import (
     tuned,
 )
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.exact import Exact
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.layers.rope import Rope
 

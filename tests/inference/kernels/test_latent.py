@@ -20,8 +20,8 @@ from inference.kernels.test_tuned import (
     tuned,
 )
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.latent import reference
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 
 # The heads, the latent, and a head's unrotated part, rotated part and value.
 SMALL, GLM, DEEPSEEK = (3, 20, 10, 6, 7), (20, 512, 192, 64, 256), (128, 512, 128, 64, 128)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from checkpoints import relative_error
 from transformers.models.qwen3_5 import modeling_qwen3_5 as theirs
 
-from graphfence.inference.kernels.ops import QUERY_BLOCK_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.batch import QUERY_BLOCK_TOKENS, SMALL_BATCH
 from graphfence.inference.kernels.recurrent.arguments import DeltaNetState, DeltaNetWeights
 from graphfence.inference.kernels.recurrent.reference import delta_rule_in_turn
 

@@ -5,10 +5,18 @@ import copy
 import pytest
 import torch
 
-from graphfence.inference.kernels import ops
+from graphfence.inference.kernels.attention.ops import CacheScales
+from graphfence.inference.kernels.batch import (
+    CONTEXT_BUCKETS,
+    MAX_SPLITS,
+    PAGE_TOKENS,
+    QUERY_BLOCK_TOKENS,
+    SMALL_BATCH,
+    Batch,
+)
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.reference import reference
+from graphfence.inference.kernels.sampling import ops
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
 
@@ -58,19 +66,19 @@ def batch_of(decodes, chunks=(), size=None):
     table += [[free.pop() for _ in range(count)] + [0] * (max(held) - count) for count in held]
     places, pieces = [], []
     for slot, (position, count) in enumerate(spans, 1):
-        for before in range(0, count if slot > len(decodes) else 0, ops.QUERY_BLOCK_TOKENS):
-            pieces += [len(places) + before, min(ops.QUERY_BLOCK_TOKENS, count - before)]
+        for before in range(0, count if slot > len(decodes) else 0, QUERY_BLOCK_TOKENS):
+            pieces += [len(places) + before, min(QUERY_BLOCK_TOKENS, count - before)]
         places += [(slot, position + offset) for offset in range(count)]
     places += [(0, 0)] * ((size or len(places)) - len(places))
     rows = [table[slot][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for slot, at in places]
     slots, positions = map(integers, zip(*places, strict=True))
     layout = integers([len(decodes), len(pieces) // 2, *pieces])
     reach = (
-        next((n for n in ops.CONTEXT_BUCKETS if n > spans[0][0]), ops.CONTEXT_BUCKETS[-1])
+        next((n for n in CONTEXT_BUCKETS if n > spans[0][0]), CONTEXT_BUCKETS[-1])
         // PAGE_TOKENS
     )
     first_pages = integers((table[1] + [0] * reach)[:reach])
-    arrivals = integers([0] * ops.MAX_SPLITS * 8)
+    arrivals = integers([0] * MAX_SPLITS * 8)
     batch = Batch(
         slots * 0,
         positions,
@@ -152,7 +160,7 @@ def test_head_and_gate_up(dtype, tokens, width):
     matrix = matrix_of(2 * 43, width, dtype, width**-0.5, bias=True)
     calls = {"gate_up": (matrix, EPS), "head": (matrix, EPS, 0.25)}
     # A CPU has no product from 16 bits to float32.
-    for name in calls if tokens <= ops.SMALL_BATCH or DEVICE == "cuda" else ["gate_up"]:
+    for name in calls if tokens <= SMALL_BATCH or DEVICE == "cuda" else ["gate_up"]:
         arguments = (hidden, norm, *calls[name])
         expected = getattr(reference, name)(*widened(arguments))
         assert_near(getattr(tuned, name)(*arguments), expected, dtype)
@@ -296,7 +304,7 @@ def test_advance_takes_the_best_rank_and_flags_nan(kernels):
 @pytest.mark.parametrize(("decodes", "chunks"), [([13], []), ([3], [(2, 64)])])
 def test_an_fp8_cache_holds_scaled_and_clamped_heads(dtype, kernels, decodes, chunks):
     (batch, pages), angles = batch_of(decodes, chunks), draw(80, 8)
-    rotation, scales = torch.cat([angles.cos(), angles.sin()], 1), ops.CacheScales(0.05, 0.003)
+    rotation, scales = torch.cat([angles.cos(), angles.sin()], 1), CacheScales(0.05, 0.003)
     inputs = draw(len(batch.tokens), 40), None, matrix_of(64, 40, dtype, 0.15), None, EPS, rotation
     wide = [torch.zeros(pages, 1, PAGE_TOKENS, 16, device=DEVICE) for _ in scales]
     cache = [each.to(torch.float8_e4m3fn) for each in wide]

@@ -8,7 +8,7 @@ from graphfence.distributed.group import Group
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.seeded.weights import SeededWeights, seeded_spec
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.layers.attention import Attention
 from graphfence.inference.layers.base import StateSpec

@@ -17,7 +17,7 @@ from graphfence.inference.engine.delivery import deliver
 from graphfence.inference.engine.generation import Generation
 from graphfence.inference.engine.masks import Masks
 from graphfence.inference.engine.statistics import Statistics
-from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.batch import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.scheduling.drafting import Drafting
 from graphfence.inference.scheduling.request import Request

@@ -10,7 +10,7 @@ from graphfence.inference.checkpoints.weights import find_weights
 from graphfence.inference.engine.agreement import Agreement
 from graphfence.inference.engine.drafts import open_draft
 from graphfence.inference.engine.engine import Engine
-from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.models.spec import Spec
 from graphfence.inference.runtime.job import job_size
 from graphfence.inference.runtime.options import Options

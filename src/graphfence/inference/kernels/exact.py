@@ -11,12 +11,13 @@ from torch import Tensor
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.experts import reference as reference_experts
 from graphfence.inference.kernels.experts.reference import by_expert
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.linear import exact_sums
 from graphfence.inference.kernels.linear.formats import Packed, dequantize, packed
 from graphfence.inference.kernels.linear.fp8_inputs import round_inputs
 from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.ops import Activation
 from graphfence.inference.kernels.norm import exact as exact_rows
-from graphfence.inference.kernels.ops import Activation, Routing
 from graphfence.inference.kernels.reference import Reference
 from graphfence.inference.kernels.sampling import reference as reference_sampling
 

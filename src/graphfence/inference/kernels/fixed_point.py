@@ -7,7 +7,7 @@ with no rounding, if none is past 2 ** 21. One that is makes the sum NaN, on whi
 import triton
 import triton.language as tl
 
-from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
+from graphfence.inference.kernels.linear.ops import MAX_TUNED_TERMS
 
 _LIMIT = tl.constexpr(2.0 ** (53 - 23) / MAX_TUNED_TERMS)
 

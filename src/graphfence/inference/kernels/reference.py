@@ -7,22 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.inference.kernels.attention import reference as reference_attention
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales, HeadTable
+from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.experts import reference as reference_experts
+from graphfence.inference.kernels.experts.routing import Routing, SigmoidRouting
 from graphfence.inference.kernels.latent import reference as reference_latent
 from graphfence.inference.kernels.linear import reference as reference_linear
 from graphfence.inference.kernels.linear.fp8_inputs import round_inputs
 from graphfence.inference.kernels.linear.linear import Linear, add_limbs
-from graphfence.inference.kernels.ops import (
-    PAGE_TOKENS,
-    SILU,
-    UNSCALED,
-    Activation,
-    Batch,
-    CacheScales,
-    HeadTable,
-    Routing,
-    SigmoidRouting,
-)
+from graphfence.inference.kernels.linear.ops import SILU, Activation
 from graphfence.inference.kernels.recurrent import reference as reference_recurrent
 from graphfence.inference.kernels.recurrent.arguments import (
     DeltaNetHeads,

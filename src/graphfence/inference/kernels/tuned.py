@@ -16,6 +16,7 @@ from graphfence.inference.kernels.attention.locate import locate
 from graphfence.inference.kernels.attention.qkv import qkv, queries
 from graphfence.inference.kernels.attention.qkv_across import qkv_normed, qkv_squares
 from graphfence.inference.kernels.experts.route import route
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.experts.tuned import (
     expert_linear,
     experts_gate_up,
@@ -29,7 +30,6 @@ from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import head, linear_product, product
 from graphfence.inference.kernels.linear.soft_cap import soft_cap
 from graphfence.inference.kernels.norm.rms_norm import add_norm
-from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.kernels.recurrent.tuned import delta_net, delta_rule
 from graphfence.inference.kernels.sampling.adjust import adjust
 from graphfence.inference.kernels.sampling.advance import advance

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales, HeadTable
 from graphfence.inference.kernels.attention.scale_queries import scale_queries
+from graphfence.inference.kernels.batch import Batch
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import SIGMOID, UNSCALED, Batch, CacheScales, HeadTable
+from graphfence.inference.kernels.linear.ops import SIGMOID
 from graphfence.inference.layers.base import Mixer, PositionTable, State, StateSpec, SublayerModule
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import (

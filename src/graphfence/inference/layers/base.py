@@ -14,8 +14,8 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Routing
 from graphfence.inference.layers.linear import Product, RankContext, row_parallel
 from graphfence.inference.layers.norm import Norms
 from graphfence.inference.layers.parameters import Parameters, allocate

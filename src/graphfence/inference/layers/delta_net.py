@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from graphfence.inference.kernels.batch import Batch
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Batch
 from graphfence.inference.kernels.recurrent.arguments import (
     DeltaNetHeads,
     DeltaNetState,

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from graphfence.inference.kernels.experts.routing import SigmoidRouting
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import SigmoidRouting
 from graphfence.inference.layers.base import SublayerModule
 from graphfence.inference.layers.linear import Product, RankContext
 from graphfence.inference.layers.mlp import MLP

@@ -12,8 +12,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from graphfence.inference.kernels.batch import Batch
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Batch
 from graphfence.inference.layers.base import Mixer, PositionTable, State, StateSpec, SublayerModule
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import Features, Parameters, linear, replicated

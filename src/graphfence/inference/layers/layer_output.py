@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Activation
+from graphfence.inference.kernels.linear.ops import Activation
 from graphfence.inference.layers.base import Sublayer, SublayerModule
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import Parameters, linear, replicated, vector

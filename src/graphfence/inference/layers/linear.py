@@ -8,9 +8,11 @@ from torch import Tensor
 
 from graphfence.distributed.group import Group
 from graphfence.distributed.symmetric import sum_buffer
+from graphfence.inference.kernels.batch import SMALL_BATCH
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.linear.fp8_inputs import input_peaks
 from graphfence.inference.kernels.linear.linear import Linear, add_limbs
-from graphfence.inference.kernels.ops import SMALL_BATCH, Ops, Routing
+from graphfence.inference.kernels.ops import Ops
 
 
 @dataclass(frozen=True, slots=True)

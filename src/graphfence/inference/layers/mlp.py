@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import SILU, Activation
+from graphfence.inference.kernels.linear.ops import SILU, Activation
 from graphfence.inference.layers.base import FeedForward, SublayerModule
 from graphfence.inference.layers.linear import RankContext
 from graphfence.inference.layers.parameters import Features, Parameters, linear, replicated

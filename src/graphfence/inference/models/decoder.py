@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from graphfence.distributed.group import Group
+from graphfence.inference.kernels.batch import Batch
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Batch, Ops
+from graphfence.inference.kernels.ops import Ops
 from graphfence.inference.layers.base import State
 from graphfence.inference.layers.layer_output import LayerOutput
 from graphfence.inference.layers.linear import RankContext

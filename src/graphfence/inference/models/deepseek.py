@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphfence.errors import InputError
-from graphfence.inference.kernels.ops import SigmoidRouting
+from graphfence.inference.kernels.experts.routing import SigmoidRouting
 from graphfence.inference.layers.base import Mixer
 from graphfence.inference.layers.experts import Experts, SharedExpert
 from graphfence.inference.layers.latent_attention import LatentAttention

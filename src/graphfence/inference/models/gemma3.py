@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from graphfence.inference.kernels.ops import GELU, SILU, Activation
+from graphfence.inference.kernels.linear.ops import GELU, SILU, Activation
 from graphfence.inference.models import read
 from graphfence.inference.models.family import family
 from graphfence.inference.models.fields import require_among, require_count, unsupported

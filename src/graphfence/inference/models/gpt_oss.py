@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphfence.inference.kernels.ops import Activation
+from graphfence.inference.kernels.linear.ops import Activation
 from graphfence.inference.models import read
 from graphfence.inference.models.family import family
 from graphfence.inference.models.fields import unsupported

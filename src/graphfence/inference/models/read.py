@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphfence.errors import InputError
-from graphfence.inference.kernels.ops import SILU, Activation
+from graphfence.inference.kernels.linear.ops import SILU, Activation
 from graphfence.inference.layers.attention import Attention
 from graphfence.inference.layers.base import FeedForward
 from graphfence.inference.layers.experts import Experts

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels.ops import (
+from graphfence.inference.kernels.batch import (
     CONTEXT_BUCKETS,
     MAX_SPLITS,
     PAGE_TOKENS,
@@ -30,7 +30,7 @@ _TOKENS, _POSITIONS, _SLOTS, _LAYOUT, _SAMPLED_INDEX, _SAMPLED_SLOTS = range(6)
 
 @dataclass(frozen=True, slots=True)
 class StepInputs:
-    """The input of `Ops.locate`. A decode has position -1, as its slot holds its token."""
+    """The input of `AttentionOps.locate`. A decode has position -1, as its slot holds its token."""
 
     tokens: Tensor
     positions: Tensor

@@ -11,9 +11,10 @@ from graphfence.errors import GraphfenceError, InputError
 from graphfence.inference.checkpoints.load import load_shard
 from graphfence.inference.checkpoints.quantized.kv_cache import has_fp8_cache
 from graphfence.inference.checkpoints.weights import Weights
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.exact import Exact
 from graphfence.inference.kernels.linear.formats import converts_fp8
-from graphfence.inference.kernels.ops import SMALL_BATCH, Ops
+from graphfence.inference.kernels.ops import Ops
 from graphfence.inference.kernels.reference import Reference, reference
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.exact import exact_spec, require_fixed_order, require_whole_words

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.layers.base import STATE_TABLE, State, StateSpec
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.page_layout import PageLayout, single_table

@@ -8,7 +8,7 @@ from graphfence.errors import InputError
 from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.linear import exact_sums
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import MAX_TUNED_TERMS
+from graphfence.inference.kernels.linear.ops import MAX_TUNED_TERMS
 from graphfence.inference.layers.shard import ExactChunks
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.models.spec import Spec

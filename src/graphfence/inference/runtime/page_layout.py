@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from graphfence.inference.kernels.ops import PAGE_TOKENS
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.models.spec import Spec
 from graphfence.inference.scheduling.limits import STEP_LIMITS, StepLimits
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graphfence.inference.kernels.attention.long_rope import long_rope_rows
-from graphfence.inference.kernels.ops import LOGPROB_TEMPERATURE, Batch
+from graphfence.inference.kernels.batch import Batch
+from graphfence.inference.kernels.sampling.ops import LOGPROB_TEMPERATURE
 from graphfence.inference.kernels.sampling.processed import processed_logits
 from graphfence.inference.layers.base import State
 from graphfence.inference.models.decoder import Decoder

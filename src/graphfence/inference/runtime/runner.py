@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels.ops import SMALL_BATCH
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime import slots
 from graphfence.inference.runtime.cache import PagedCache

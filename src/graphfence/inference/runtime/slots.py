@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels import ops
-from graphfence.inference.kernels.sampling import noise
+from graphfence.inference.kernels.sampling import noise, ops
 from graphfence.inference.models.decoder import Decoder
 from graphfence.inference.runtime.transfers import staged, upload
 from graphfence.inference.scheduling.plan import Admission
@@ -25,7 +24,7 @@ class Slots:
 
 @dataclass(frozen=True, slots=True)
 class Adjustments:
-    """The tables for penalties, logit bias, grammar masks and end tokens: see `Ops.adjust`."""
+    """Tables for penalties, logit bias, grammar masks and end tokens: see `SamplingOps.adjust`."""
 
     counts: Tensor
     bias: Tensor

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.stored import Entry
-from graphfence.inference.kernels.ops import UNSCALED, CacheScales
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales
 from graphfence.inference.layers.attention import Attention
 from graphfence.inference.layers.latent_attention import LatentAttention
 from graphfence.inference.models.spec import Spec

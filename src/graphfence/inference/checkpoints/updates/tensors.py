@@ -14,7 +14,7 @@ from graphfence.errors import InputError, one_line
 from graphfence.inference.checkpoints.stored import Entry
 from graphfence.inference.checkpoints.views import ExpertEntry, plain_entries
 from graphfence.inference.checkpoints.weights import Weights
-from graphfence.inference.kernels.ops import UNSCALED
+from graphfence.inference.kernels.attention.ops import UNSCALED
 from graphfence.inference.models.spec import EMBEDDING, HEAD, Spec
 
 # Where an `Entry` says that it comes from, in an error message.

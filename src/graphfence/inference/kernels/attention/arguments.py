@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class AttentionArguments(NamedTuple):
-    """The fields have the names of the kernels' parameters. See `Ops.attend` and `Batch`."""
+    """The fields are named as the kernels' parameters. See `AttentionOps.attend` and `Batch`."""
 
     queries: Tensor
     keys: Tensor

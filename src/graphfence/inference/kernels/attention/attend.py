@@ -10,15 +10,9 @@ from graphfence.inference.kernels.attention.arguments import AttentionArguments
 from graphfence.inference.kernels.attention.batch_one import attend_batch_one
 from graphfence.inference.kernels.attention.decode import attend_decode
 from graphfence.inference.kernels.attention.exact_decode import attend_exactly
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales
 from graphfence.inference.kernels.attention.prefill import attend_prefill
-from graphfence.inference.kernels.ops import (
-    CONTEXT_BUCKETS,
-    PAGE_TOKENS,
-    SMALL_BATCH,
-    UNSCALED,
-    Batch,
-    CacheScales,
-)
+from graphfence.inference.kernels.batch import CONTEXT_BUCKETS, PAGE_TOKENS, SMALL_BATCH, Batch
 
 
 def attend(

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.linear.prefetch import fetch
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 

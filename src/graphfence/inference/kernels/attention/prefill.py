@@ -24,8 +24,8 @@ from graphfence.inference.kernels.attention.segments import (
     tile_tokens,
 )
 from graphfence.inference.kernels.attention.splits import load_sinks, normalized
+from graphfence.inference.kernels.batch import QUERY_BLOCK_TOKENS
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.ops import QUERY_BLOCK_TOKENS
 
 # Each prompt ends in a partial block. With more prompts than this, programs take a second block.
 _SPARE_BLOCKS = 4

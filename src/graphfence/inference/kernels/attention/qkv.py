@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales
 from graphfence.inference.kernels.attention.rotate_and_cache import (
     Heads,
     destinations,
@@ -13,6 +14,7 @@ from graphfence.inference.kernels.attention.rotate_and_cache import (
     rotate_and_cache,
     store_heads,
 )
+from graphfence.inference.kernels.batch import SMALL_BATCH, Batch
 from graphfence.inference.kernels.dependent_launch import await_inputs
 from graphfence.inference.kernels.linear import matvec
 from graphfence.inference.kernels.linear.formats import packed
@@ -23,7 +25,6 @@ from graphfence.inference.kernels.linear.multiply import uses_matvec
 from graphfence.inference.kernels.linear.prefetch import prefetch
 from graphfence.inference.kernels.linear.project import linear_product, product
 from graphfence.inference.kernels.linear.weights import Operand
-from graphfence.inference.kernels.ops import SMALL_BATCH, UNSCALED, Batch, CacheScales
 
 
 def qkv(

@@ -5,11 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales, HeadTable
 from graphfence.inference.kernels.attention.rotate_and_cache import destinations, rotate_and_cache
+from graphfence.inference.kernels.batch import Batch
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import product
-from graphfence.inference.kernels.ops import UNSCALED, Batch, CacheScales, HeadTable
 
 _BLOCK_HEADS = 16
 

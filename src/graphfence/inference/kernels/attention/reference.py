@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op, returns_nothing
+from graphfence.inference.kernels.attention.ops import UNSCALED, CacheScales
+from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.linear import exact_sums
 from graphfence.inference.kernels.linear.formats import FP8_MAX
-from graphfence.inference.kernels.ops import PAGE_TOKENS, UNSCALED, Batch, CacheScales
 
 
 # Opaque to the compiler, which may skip a rounding, and has no indexed store for fp8.

@@ -57,7 +57,7 @@ def rotate_and_cache(
     all_queries: int = 0,
     value_norm: bool = False,
 ) -> None:
-    """The norms are by head, or with `squares` across all heads: see `Ops.qkv_squares`."""
+    """The norms are by head, or with `squares` across all heads: see `AttentionOps.qkv_squares`."""
     tokens, width = len(projected), heads.WIDTH.value
     _rotate_and_cache[(tokens, triton.cdiv(projected.shape[1] // width, _BLOCK_HEADS))](
         projected,

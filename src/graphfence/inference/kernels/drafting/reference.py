@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.drafting.ops import MATCHED_TOKENS
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 
 
 def look_up(

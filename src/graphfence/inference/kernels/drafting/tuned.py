@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.inference.kernels.attention.pages import cache_row
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.dependent_launch import FUSED
 from graphfence.inference.kernels.drafting.ops import MATCHED_TOKENS
-from graphfence.inference.kernels.ops import SETTINGS, SMALL_BATCH
+from graphfence.inference.kernels.sampling.ops import SETTINGS
 
 _MATCHED, _SETTINGS, _ROWS = map(tl.constexpr, (MATCHED_TOKENS, SETTINGS, SMALL_BATCH))
 # It covers a sequence's rows of one step.

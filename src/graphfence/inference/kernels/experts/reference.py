@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.linear.exact_sums import in_order
 from graphfence.inference.kernels.linear.formats import Packed, dequantize, packed
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Routing
 
 
 def expert_linear(x: Tensor, matrix: Linear, routing: Routing) -> Tensor:

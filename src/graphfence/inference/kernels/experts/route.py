@@ -7,9 +7,9 @@ from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.experts.routing import Routing, SigmoidRouting
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import product
-from graphfence.inference.kernels.ops import Routing, SigmoidRouting
 
 _SCANNED_AT_ONCE = 4096
 _TAKEN = tl.constexpr(-(2**31))

@@ -11,13 +11,14 @@ from graphfence.compat.custom_op import custom_op, returns_nothing
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.experts import batch_one
 from graphfence.inference.kernels.experts.route import group
+from graphfence.inference.kernels.experts.routing import Routing
 from graphfence.inference.kernels.fixed_point import fixed
 from graphfence.inference.kernels.linear.epilogue import Epilogue, epilogue, store_result
 from graphfence.inference.kernels.linear.formats import packed
 from graphfence.inference.kernels.linear.inputs import Source
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.multiply import multiply, sum_dtype
-from graphfence.inference.kernels.ops import Activation, Routing
+from graphfence.inference.kernels.linear.ops import Activation
 
 _BLOCK = 512
 
@@ -89,7 +90,7 @@ def summed_experts(
     chunk: int,
     limbs: bool,
 ) -> None:
-    """`Ops.project` with a routing. With a `chunk`, the sum is in fixed point."""
+    """`LinearOps.project` with a routing. With a `chunk`, the sum is in fixed point."""
     weight, source = packed(tensors, format), Source(x, peaks=peaks)
     (tokens, chosen), width = experts.shape, out.shape[-1]
     end = epilogue(out, residual=residual, scale=scale, limbs=limbs)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.attention.pages import cache_row
-from graphfence.inference.kernels.ops import QUERY_BLOCK_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.batch import QUERY_BLOCK_TOKENS, SMALL_BATCH
 
 # How many parts the decodes of a step have in all, if they are few enough to be split.
 _PARTS = 128

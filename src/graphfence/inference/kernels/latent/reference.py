@@ -1,14 +1,14 @@
-"""Latent attention in plain PyTorch: see `Ops.attend_latents`."""
+"""Latent attention in plain PyTorch: see `LatentOps.attend_latents`."""
 
 import torch
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.attention.reference import attend
+from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.linear import exact_sums
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.norm.exact import normed
-from graphfence.inference.kernels.ops import PAGE_TOKENS, Batch
 
 
 def attend_latents(

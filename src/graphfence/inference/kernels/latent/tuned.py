@@ -1,4 +1,4 @@
-"""Latent attention on Triton: see `Ops.attend_latents`. It also takes float32.
+"""Latent attention on Triton: see `LatentOps.attend_latents`. It also takes float32.
 
 All its kernels are ordinary launches, which start only when the kernels before them have ended.
 None fuses a multiply-add on its own, so that `--exact` runs the same code.
@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.batch import Batch
 from graphfence.inference.kernels.latent.attend import attend
 from graphfence.inference.kernels.linear.linear import Linear
-from graphfence.inference.kernels.ops import Batch
 
 
 def attend_latents(

@@ -13,7 +13,7 @@ from torch import Tensor
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.fixed_point import fixed, store_total
 from graphfence.inference.kernels.linear.activation import activate
-from graphfence.inference.kernels.ops import Activation
+from graphfence.inference.kernels.linear.ops import Activation
 
 
 class Epilogue(NamedTuple):

@@ -8,8 +8,8 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.linear.activation import activate
 from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.ops import Activation
 from graphfence.inference.kernels.linear.project import product
-from graphfence.inference.kernels.ops import Activation
 
 _BLOCK = 1024
 

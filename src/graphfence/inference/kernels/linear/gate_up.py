@@ -14,9 +14,9 @@ from graphfence.inference.kernels.linear.inputs import Source
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.matvec import first_tile, split_pairs, times_inputs
 from graphfence.inference.kernels.linear.multiply import multiply, uses_matvec
+from graphfence.inference.kernels.linear.ops import SILU, Activation
 from graphfence.inference.kernels.linear.prefetch import prefetch
 from graphfence.inference.kernels.linear.weights import Operand
-from graphfence.inference.kernels.ops import SILU, Activation
 
 
 def gate_up(

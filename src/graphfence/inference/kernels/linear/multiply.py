@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.linear import gemm_tiles, weights
 from graphfence.inference.kernels.linear.epilogue import Epilogue, finish
 from graphfence.inference.kernels.linear.formats import Packed
 from graphfence.inference.kernels.linear.gemm import gemm
 from graphfence.inference.kernels.linear.inputs import Source, prepare_inputs
 from graphfence.inference.kernels.linear.shuffled import can_shuffle
-from graphfence.inference.kernels.ops import SMALL_BATCH
 
 # By `gemm_tiles.kind_of`: the most tokens at which the GEMM beats cuBLAS on Hopper. Past them,
 # cuBLAS multiplies fp8 as it is, and any other format from a temporary 16-bit copy.

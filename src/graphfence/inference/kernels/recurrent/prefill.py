@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.ops import PAGE_TOKENS
 from graphfence.inference.kernels.recurrent.inputs import (
     COUNTS,
     Layer,

@@ -45,7 +45,7 @@ def delta_rule_in_turn(
     eps: float,
     exact: bool,
 ) -> Tensor:
-    """float32 [tokens, heads * value size]. See `Ops.delta_net`."""
+    """float32 [tokens, heads * value size]. See `RecurrentOps.delta_net`."""
     _, heads, key_size, value_size = memory.shape
     dtype, sums = (torch.float64, in_order) if exact else (torch.float32, _row_sums)
     state = DeltaNetState(memory, lengths, inputs, table)

@@ -7,8 +7,8 @@ float32 it runs the chunks of prompts too, so that a prefill executes the code t
 import triton
 import triton.language as tl
 
+from graphfence.inference.kernels.batch import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
-from graphfence.inference.kernels.ops import PAGE_TOKENS, SMALL_BATCH
 from graphfence.inference.kernels.recurrent.inputs import (
     COUNTS,
     Layer,

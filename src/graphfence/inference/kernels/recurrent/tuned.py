@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
+from graphfence.inference.kernels.batch import SMALL_BATCH, Batch
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.linear.project import product
-from graphfence.inference.kernels.ops import SMALL_BATCH, Batch
 from graphfence.inference.kernels.recurrent.arguments import (
     DeltaNetHeads,
     DeltaNetState,

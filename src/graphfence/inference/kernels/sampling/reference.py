@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from graphfence.inference.kernels import ops
-from graphfence.inference.kernels.sampling import noise
+from graphfence.inference.kernels.sampling import noise, ops
 
 
 def adjust(

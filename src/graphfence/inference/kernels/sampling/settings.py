@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphfence.inference.kernels import ops
+from graphfence.inference.kernels.sampling import ops
 
 TEMPERATURE = tl.constexpr(ops.TEMPERATURE)
 TOP_K = tl.constexpr(ops.TOP_K)
