@@ -22,7 +22,7 @@ from graphfence.inference.checkpoints.weights import Weights
 from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.reference import reference
 from graphfence.inference.models.decoder import Decoder
-from graphfence.inference.models.spec import Spec
+from graphfence.inference.models.spec import Layer, Spec
 from graphfence.inference.runtime.build import make_runner
 from graphfence.inference.runtime.options import Options
 from graphfence.inference.runtime.runner import Runner
@@ -61,7 +61,8 @@ def check_dry(checkpoint: Checkpoint, ranks: int, options: Options) -> Report:
 
 
 def _shortened(spec: Spec) -> Spec:
-    owners, kept = {each.mixer.state_of_layer for each in spec.layers}, {}
+    owners = {each.mixer.state_of_layer for each in spec.layers}
+    kept: dict[int, Layer] = {}
     for index, layer in enumerate(spec.layers):
         if index in owners or spec.layers[:index].count(layer) < _LAYERS_OF_A_KIND:
             if (owner := layer.mixer.state_of_layer) is not None:
