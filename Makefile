@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LATEST ?= .venv-latest
 
-.PHONY: run test test-latest lint
+.PHONY: run test test-gpu test-latest lint
 
 run: .venv/installed
 	$(BIN)/graphfence generate HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --chat \
@@ -13,7 +13,13 @@ test: .venv/installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-# The same tests on the newest release of every dependency, which is what `pip install` gives.
+# Every kernel, mode and rank count. It uses the Python that has your CUDA build of PyTorch.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'there is no GPU')"
+	$(PYTHON) -m pytest -n 4 -m "gpu and not slow" tests/inference/kernels \
+		tests/inference/engine/test_on_gpu.py tests/cli/test_parity.py
+
+# The tests of `make test` on the newest release of every dependency, as `pip install` gives.
 # mistral-common is there because transformers loads other tokenizers when it is installed.
 test-latest:
 	$(PYTHON) -m venv $(LATEST)
