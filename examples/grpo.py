@@ -77,8 +77,10 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=3e-5)
     options = parser.parse_args()
 
-    topics = ("rivers", "bread", "the moon", "owls", "trains", "snow", "chess", "tea")
-    prompts = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in topics]
+    # GRPO learns from the differences within a group, so some answers must end before the limit.
+    countries = ("France", "Peru", "Japan", "Kenya", "Norway", "Egypt", "Chile", "Spain")
+    questions = [f"What is the capital of {country}?" for country in countries]
+    prompts = [[{"role": "user", "content": question}] for question in questions]
     on_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as folder:
         # This joins the ranks in a process group. The LLM comes after, and spans all of them.
