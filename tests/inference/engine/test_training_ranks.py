@@ -47,7 +47,11 @@ def update_from_fsdp2(folder, ranks):
     return found
 
 
-@pytest.mark.parametrize("ranks", [None, 1], ids=["one model", "a replica on each rank"])
+@pytest.mark.parametrize(
+    "ranks",
+    [None, pytest.param(1, marks=pytest.mark.slow)],
+    ids=["one model", "a replica on each rank"],
+)
 def test_fsdp2s_tensors_are_gathered(saved, ranks):
     folder, expected = saved
     assert on_ranks(update_from_fsdp2, folder, ranks) == [[expected] * 2] * 2
@@ -110,6 +114,7 @@ def no_room_on_rank_1():
         return text == start + "".join(stream) == llm.generate("a", max_new_tokens=40).text
 
 
+@pytest.mark.slow
 def test_all_ranks_sleep_on_if_one_has_no_room():
     assert on_ranks(no_room_on_rank_1) == [True, True]
 

@@ -40,9 +40,7 @@ def assert_two_updates(model, folder, ranks, own=None, **options):
             before = found
 
 
-@pytest.mark.parametrize(
-    "family", mostly_slow(ALL_FAMILIES, ["gemma3_text", "deepseek_v3", "qwen3_next"])
-)
+@pytest.mark.parametrize("family", mostly_slow(ALL_FAMILIES, ["deepseek_v3", "qwen3_next"]))
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_each_family_has_the_bits_of_a_new_llm_after_each_update(family, ranks, tmp_path):
     assert_two_updates(write_checkpoint(tmp_path, family), tmp_path, ranks, **EXACT)
