@@ -79,7 +79,10 @@ def test_each_family_in_a_batch_of_unequal_prompts(family, ranks, tmp_path):
     assert_equals_transformers(tmp_path, expected_of(peer, PROMPTS), ranks)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [each if each == "qwen3" else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES],
+)
 def test_each_family_compiled(family, tmp_path):
     peer = write_checkpoint(tmp_path, family)
     assert_equals_transformers(tmp_path, expected_of(peer, PROMPTS[:1]), 2, "compile")

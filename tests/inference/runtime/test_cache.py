@@ -34,12 +34,6 @@ class Recurrent(Attention):
         return {"memory": StateSpec(heads=range(2), shape=(3, 5), dtype=torch.int8, paged=False)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Borrowing(Attention):
-    def state(self, shard, dtype):
-        return {}
-
-
 def decoder_of(*mixers):
     spec = replace(MICRO, layers=tuple(replace(MICRO.layers[0], mixer=each) for each in mixers))
     return Decoder(spec, Group(), reference, CPU, torch.float32, deferred=True)
@@ -62,7 +56,7 @@ def test_layers_with_other_head_sizes_give_the_same_logits_in_any_layout():
 
 
 def test_state_is_paged_recurrent_or_shared_as_declared():
-    borrowing = Borrowing(**vars(SLIDING) | {"state_of_layer": 1})
+    borrowing = replace(SLIDING, state_of_layer=1, qk_norm="per_head")
     decoder = decoder_of(Recurrent(**vars(FULL)), SLIDING, WIDE, borrowing)
     cache = PagedCache(decoder, single_table(decoder.spec))
     for pages in (2, 5):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphfence.errors import InputError, one_line
 from graphfence.inference.models.family import families, per_layer_fields
-from graphfence.inference.models.fields import require_among, require_count, unsupported
+from graphfence.inference.models.fields import require_among, require_count, shown, unsupported
 from graphfence.inference.models.spec import Spec
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "configuration_files": (None, [], ["config.json"]),
     "transformers_weights": (None, "model.safetensors", "model.safetensors.index.json"),
 }
-_OTHER_FAMILIES = ", or load it with transformers and call graphfence.parallelize(model)"
 
 
 def read_config(fields: dict[str, Any]) -> tuple["PreTrainedConfig", Spec]:
@@ -73,7 +72,12 @@ def _number(value: dict[str, Any]) -> object:
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    require_among("model_type", fields.get("model_type"), families(), _OTHER_FAMILIES)
+    if (model_type := fields.get("model_type")) not in tuple(families()):
+        raise InputError(
+            f"model_type {shown(model_type)} is not supported: use one that "
+            "docs/inference/models.md lists, such as llama, mistral or qwen3, or load it with "
+            "transformers and call graphfence.parallelize(model)"
+        )
     nested = [name for name in families()[fields["model_type"]] if name is not None]
     classes = fields.get("architectures") or []
     for name in classes if isinstance(classes, list) else [classes]:

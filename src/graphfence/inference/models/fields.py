@@ -10,10 +10,10 @@ def shown(value: object) -> str:
     return one_line(repr(value), 100)
 
 
-def require_among(name: str, value: object, supported: Collection[str], hint: str = "") -> None:
+def require_among(name: str, value: object, supported: Collection[str]) -> None:
     if value not in tuple(supported):
         choices = ", ".join(supported)
-        raise InputError(f"{name} {shown(value)} is not supported: use one of {choices}{hint}")
+        raise InputError(f"{name} {shown(value)} is not supported: use one of {choices}")
 
 
 def require_count(name: str, value: object) -> int:

@@ -94,5 +94,5 @@ def seeded_config(model: str) -> dict[str, Any]:
     fields = _CONFIGS.get(model.removeprefix(PREFIX))
     if fields is None:
         names = ", ".join(PREFIX + name for name in _CONFIGS)
-        raise InputError(f"there is no {one_line(model)}: use {names}")
+        raise InputError(f"there is no {one_line(model, 100)}: use {names}")
     return dict(fields)
