@@ -39,7 +39,7 @@ def test_a_conversation_gets_transformers_tokens_at_1_3_and_4_ranks(family, tmp_
     everyone += (
         each for ranks in (3, 4) for each in on_ranks(serve_turns, *arguments, ranks=ranks)
     )
-    for outputs in everyone:
+    for outputs, _ in everyone:
         assert [each.token_ids for each in outputs] == answers
     if family in WRAPPERS:
         assert_equals_transformers(tmp_path, peer, (3, 4), prompts=prompts[:1])
