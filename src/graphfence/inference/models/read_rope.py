@@ -41,7 +41,9 @@ def read_rope(
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, head_dim = rope.get("rope_type"), head_dim_of(config)
     require_among("in rope_parameters or rope_scaling, rope_type", kind, kinds)
-    share = rope.get("partial_rotary_factor", 1)
+    # transformers may copy this field from the config's top level as late as its first use.
+    outer_share = getattr(config, "partial_rotary_factor", None)
+    share = rope.get("partial_rotary_factor", 1 if outer_share is None else outer_share)
     # Proportional RoPE spans the whole head, and gives the pairs past its share a frequency of 0.
     if not (share == 1 or ((partial or kind == "proportional") and 0 < share < 1)):
         raise InputError(
