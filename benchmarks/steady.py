@@ -13,7 +13,7 @@ from graphfence.inference.runtime.build import load_decoder, make_runner
 from graphfence.inference.runtime.job import alone
 from graphfence.inference.runtime.options import resolve_options
 from graphfence.inference.runtime.runner import Runner
-from graphfence.inference.scheduling.plan import Admission, Chunk, Plan
+from graphfence.inference.scheduling.plan import Admission, Chunk, Plan, SlotState
 from graphfence.inference.scheduling.request import Sampling
 
 # How many tokens each sequence can still take.
@@ -50,10 +50,17 @@ def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()
     """Decodes at `contexts` and (position, count) chunks, on a cache of noise in shuffled pages."""
     lengths = [*contexts, *(position + count - 1 for position, count in chunks)]
     held = [(length + ROOM) // PAGE_TOKENS + 1 for length in lengths]
-    runner.grow(max(sum(held), runner.cache.pages))
-    for state in runner.cache.states:
-        state["keys"].copy_(torch.randn_like(state["keys"], dtype=torch.bfloat16))
-        state["values"].copy_(torch.randn_like(state["values"], dtype=torch.bfloat16))
+    cache, decoder = runner.cache, runner.decoder
+    runner.grow(max(sum(held), cache.pages, len(lengths) * cache.layout.pages_per_state))
+    declared = decoder.spec.states(decoder.shard, decoder.dtype)
+    for state, specs in zip(cache.states, declared, strict=True):
+        for name, spec in specs.items():
+            if spec.dtype.is_floating_point:
+                state[name].copy_(torch.randn_like(state[name], dtype=torch.bfloat16))
+    # A sequence's recurrent state is in the entry with its slot's number.
+    starts = [*contexts, *(position for position, _ in chunks)]
+    for state in filter(lambda state: "lengths" in state, cache.states):
+        state["lengths"][1 : len(starts) + 1] = torch.tensor(starts)[:, None]
     free = (torch.randperm(sum(held)) + 1).tolist()
     return Plan(
         tuple(Admission(slot, length, Sampling()) for slot, length in enumerate(lengths, 1)),
@@ -64,4 +71,5 @@ def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()
             for slot, (position, count) in enumerate(chunks, len(contexts) + 1)
         ),
         max(contexts, default=0) + ROOM // 2,
+        states=tuple(SlotState(slot, slot, slot) for slot in range(1, len(lengths) + 1)),
     )

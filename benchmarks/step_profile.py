@@ -17,8 +17,9 @@ from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import Plan
 
 STEPS = 10
-# These kernels serve several matrices. Each use is named by its place after a layer's attention.
+# These kernels serve several matrices. Each use is named by its place after a layer's mixer.
 PRODUCTS = ("_project", "_gemm")
+MIXERS = ("_attend", "_delta")
 
 
 def profile(runner: Runner, plan: Plan) -> Counter[str]:
@@ -33,7 +34,7 @@ def profile(runner: Runner, plan: Plan) -> Counter[str]:
     ended, place = kernels[0].time_range.start, 0
     for kernel in kernels:
         name = kernel.name
-        place = 0 if name.startswith("_attend") else place + (name in PRODUCTS)
+        place = 0 if name.startswith(MIXERS) else place + (name in PRODUCTS)
         if name in PRODUCTS:
             name = f"{name} {place}"
         charged[name] += (kernel.time_range.end - ended) / STEPS
@@ -48,7 +49,7 @@ def main(model: str, cases: list[str]) -> None:
         plan = seat(runner, spread(batch, context), [(0, length) for length in prompts])
         for _ in range(3):
             runner.launch(plan)()
-        charged = profile(runner, plan._replace(admissions=(), pages=()))
+        charged = profile(runner, plan._replace(admissions=(), pages=(), states=()))
         print(f"{model}, {case}: {sum(charged.values()):.0f} µs a step")
         for name, microseconds in charged.most_common(12):
             print(f"{microseconds:9.1f}  {name.lstrip('_')[:60]}")
