@@ -1,16 +1,18 @@
 """What HTTP costs: `graphfence serve` beside `LLM`, and the delays that its clients see.
 
     python benchmarks/serve_load.py random:8b
-    python benchmarks/serve_load.py random:8b --who transformers
+    python benchmarks/serve_load.py random:8b --who serve,fp8,transformers --json load.json
     python benchmarks/serve_load.py random:micro --requests 16 --clients 1,8 --seconds 3
 
 Every request is streamed, greedy, and has fresh tokens. Rates are new tokens over the wall time.
+`fp8` is our server with fp8 weights, activations and cache. `plot_load.py` draws the JSON file.
 `transformers serve` runs with continuous batching, on a copy of the weights in a temporary folder.
 """
 
 import argparse
 import asyncio
 import gc
+import json
 import multiprocessing
 import random
 import statistics
@@ -20,6 +22,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 import torch
@@ -36,6 +39,10 @@ SINGLE, SINGLE_RUNS = (128, 256), 5
 CLIENT_PROMPT, CLIENT_NEW = 256, (64, 192)
 # In every model's vocabulary.
 TOKENS = range(1000)
+OUR_SERVERS = {
+    "serve": (),
+    "fp8": ("--weights", "fp8", "--activations", "fp8", "--kv-cache-dtype", "fp8"),
+}
 
 Job = tuple[list[int], int]
 
@@ -81,6 +88,8 @@ class Client:
     who: str
     model: str
     http: object
+    # One for each count of clients, for `plot_load.py`.
+    points: list[dict] = field(default_factory=list)
 
     async def stream(self, job: Job, seen: Seen) -> None:
         prompt, new = job
@@ -128,7 +137,11 @@ class Client:
             async with asyncio.timeout(4 * seconds):
                 await asyncio.gather(*map(client, range(clients)))
         note = f"first token {spread(seen.first)} of {len(seen.first)}, gap {spread(seen.gaps)}"
-        return seen.tokens / (time.perf_counter() - began), note
+        rate = seen.tokens / (time.perf_counter() - began)
+        if seen.gaps:
+            gap_ms = 1000 * statistics.median(seen.gaps)
+            self.points.append({"clients": clients, "tokens_per_second": rate, "gap_ms": gap_ms})
+        return rate, note
 
 
 def spread(seconds: list[float]) -> str:
@@ -140,7 +153,7 @@ def spread(seconds: list[float]) -> str:
 
 async def measure_server(
     who: str, model: str, url: str, pid: int, given: argparse.Namespace
-) -> None:
+) -> list[dict]:
     processes = {"server": psutil.Process(pid), "client": psutil.Process()}
 
     async def timed(what: str, measuring) -> None:
@@ -162,6 +175,7 @@ async def measure_server(
                 await timed(f"{count} clients", client.delays(count, given.seconds))
         if "mixed" in given.parts:
             await timed("mixed load", client.rate(mixed(given.requests), given.limit))
+    return client.points
 
 
 def save_for_transformers(model: str, folder: str) -> None:
@@ -195,23 +209,24 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model")
-    parser.add_argument("--who", type=names, default="llm,serve", help="and transformers")
+    parser.add_argument("--who", type=names, default="llm,serve", help="and fp8, transformers")
     parser.add_argument("--parts", type=names, default="single,clients,mixed")
     parser.add_argument("--requests", type=int, default=512, help="of the mixed load")
     parser.add_argument("--clients", type=names, default="1,32,256")
     parser.add_argument("--seconds", type=float, default=8, help="for each count of clients")
     parser.add_argument("--limit", type=float, default=60, help="seconds for the mixed load")
-    given = parser.parse_args()
+    parser.add_argument("--json", type=Path, help="gets the rate and delay for each client count")
+    given, curves = parser.parse_args(), {}
     # A collection that walked PyTorch here would count as the server's delay.
     gc.freeze()
     print("Delays are the median / the 99th percentile.", flush=True)
     if "llm" in given.who:
         apart(measure_llm, given)
-    if "serve" in given.who:
+    for who in (each for each in given.who if each in OUR_SERVERS):
         began = time.perf_counter()
-        with serving("-m", "graphfence", "serve", given.model) as (url, server):
+        with serving("-m", "graphfence", "serve", given.model, *OUR_SERVERS[who]) as (url, server):
             print(f"healthy after {time.perf_counter() - began:.0f} s", flush=True)
-            asyncio.run(measure_server("serve", given.model, url, server.pid, given))
+            curves[who] = asyncio.run(measure_server(who, given.model, url, server.pid, given))
             last = metrics(url)
             print({name: last[f"{name}_total"] for name in ("cache_hit_tokens", "preemptions")})
     if "transformers" in given.who:
@@ -220,7 +235,11 @@ def main() -> None:
             command = ["-m", "transformers.cli.transformers", "serve", folder]
             options = ["--continuous-batching", "--log-level", "error"]
             with serving(*command, *options, stdout=subprocess.DEVNULL) as (url, server):
-                asyncio.run(measure_server("transformers", folder, url, server.pid, given))
+                measuring = measure_server("transformers", folder, url, server.pid, given)
+                curves["transformers"] = asyncio.run(measuring)
+    if given.json:
+        hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+        given.json.write_text(json.dumps({"model": given.model, "hardware": hardware, **curves}))
 
 
 if __name__ == "__main__":
