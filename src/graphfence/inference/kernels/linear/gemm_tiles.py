@@ -124,6 +124,9 @@ def kind_of(weight: Packed, loader: str, exact: bool, chunk: int) -> str:
 
 def dense_tile(kind: str, weight: Packed, tokens: int) -> GemmTile:
     tile = tiles.nearest(tiles.within(DENSE[kind], tokens), *weight.shape)
+    if weight.format is not None and weight.format.code == "fp4":
+        # Its small groups have many scales, which leave no registers for the sums of more tokens.
+        tokens = min(tokens, 64)
     return tile._replace(tokens=min(tile.tokens, max(8, next_power_of_2(tokens))))
 
 
@@ -145,7 +148,9 @@ def fitted(tile: GemmTile, weight: Packed, loader: str, chunk: int) -> GemmTile:
     memory, stages = tiles.shared_memory(weight.device) - 4096, tile.stages
     if loader == "natural" and format is not None:
         # Its weights are float32 in registers, and then pass through shared memory.
-        columns = min(columns, max(32, 1024 * tile.warps // tile.rows))
+        # With `orders`, each also has a scale and a zero of its own there.
+        each_warp = 512 if format.orders else 1024
+        columns = min(columns, max(32, each_warp * tile.warps // tile.rows))
         memory, stages = memory - 2 * tile.rows * columns, min(stages, 4)
     if loader == "shuffled" and not _has_wgmma(weight):
         # Warps then share rows, and each dequantizes more of them.
