@@ -27,8 +27,12 @@ _EXPERT = {"allreduce": False, "expert": True, "is_expert": True}
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """Returns the values that this rank holds, or None if it holds none."""
-    local: Any = tensor.detach()
-    local = local.to_local() if _is_dtensor(local) else local
+    local: Any = tensor
+    if _is_dtensor(tensor):
+        # This runs no op on the DTensor, which would cost more than the checksum does.
+        with torch.no_grad():
+            local = local.to_local()
+    local = local.detach()
     holds = is_plain(local) and has_bytes(local) and local.numel()
     return local if holds and local.untyped_storage().nbytes() else None
 

@@ -197,7 +197,7 @@ class ReplicaTap:
         gradient = _gradient(tensor)
         gradient = None if gradient is None else local_part(gradient)
         return known._replace(
-            digest=_digest(tensor),
+            digest=_digest(local),
             is_constant=bool(lowest == highest),
             is_split=known.is_split or bool(self._latest("all_gather", local)[0]),
             broadcast=broadcast,
