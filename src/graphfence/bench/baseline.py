@@ -65,9 +65,9 @@ class Baseline(Runner):
         return super().launch(plan)
 
 
-def _int8_linear(x: Tensor, matrix: Any, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
+def _int8_linear(x: Tensor, matrix: Any, bias: Tensor | None) -> Tensor:
     """Inductor fuses the conversion into its matrix-vector product."""
-    out = F.linear(x, matrix.signed[rows].to(x.dtype)) * matrix.scales[rows, 0].to(x.dtype)
+    out = F.linear(x, matrix.signed.to(x.dtype)) * matrix.scales[:, 0].to(x.dtype)
     return out if bias is None else out + bias
 
 

@@ -78,9 +78,13 @@ def test_a_write_to_a_view_of_a_dtensor_is_lost_only_if_it_lands_in_an_unused_co
 def one_of_two_layers(api, rooted, by_rank):
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
-    class Choice(nn.ModuleList):
+    class Choice(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = nn.ModuleList(layers)
+
         def forward(self, x):
-            return self[dist.get_rank() if by_rank else 1](x)
+            return self.layers[dist.get_rank() if by_rank else 1](x)
 
     def program():
         shard = partial(fully_shard, mesh=dist.init_device_mesh("cpu", (2,)))

@@ -3,7 +3,6 @@
 import pytest
 from checkpoints import (
     against_transformers,
-    greedy_of,
     logits_of,
     prompt_of,
     relative_error,
@@ -86,12 +85,12 @@ def test_a_long_prompt_finds_none_of_a_short_one_s_pages(model):
         pytest.param(1, "compile", None, marks=SLOW),
     ],
 )
-def test_several_turns_give_the_tokens_of_transformers_generate(ranks, mode, window, tmp_path):
+def test_several_turns_give_the_tokens_of_transformers(ranks, mode, window, tmp_path):
     peer, text, calls, expected = write(tmp_path, window=window), [], [], []
     for turn in range(3):
         text += prompt_of(12, seed=turn)
         calls.append([Request(tuple(text), 9)])
-        expected.append([greedy_of(peer, text, 9)])
+        expected.append([recomputed(peer, text, 9)[0]])
         text += expected[-1][0]
     arguments = open_checkpoint(str(tmp_path)), calls, mode
     for found in on_ranks(serve, *arguments, ranks=ranks) if ranks > 1 else [serve(*arguments)]:

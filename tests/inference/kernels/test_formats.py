@@ -93,7 +93,7 @@ def test_the_reference_ops_see_the_values(kind, dtype):
     for rows in (slice(None), slice(17, 30), integers([37, 0, 5, 5])):
         assert torch.equal(matrix.dense(rows), plain.weight[rows])
     x, tokens = draw(3, 203, dtype=dtype), integers([9, 10, 47, 48])
-    found, expected = (reference.linear(x, m, m.bias[4:9], slice(4, 9)) for m in (matrix, plain))
+    found, expected = (reference.linear(x, m, m.bias) for m in (matrix, plain))
     torch.testing.assert_close(found, expected)
     assert torch.equal(*(reference.embed(tokens, m, 10, 3.0) for m in (matrix, plain)))
 

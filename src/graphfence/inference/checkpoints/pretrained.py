@@ -96,8 +96,15 @@ def _load_base(folder: Path, dtype: torch.dtype, as_text: bool = False) -> Any:
         model = auto.from_pretrained(
             readable, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
+    stacked = [each for name, each in model.named_parameters() if ".experts." in name]
+    # Even when it dequantizes, transformers 5.17 leaves MXFP4 experts in bfloat16, and lets
+    # compressed-tensors round the activations.
+    for each in stacked:
+        each.data = each.to(dtype)
+    for module in model.modules():
+        if hasattr(module, "quantization_scheme"):
+            module.quantization_enabled = False
     # transformers' grouped product of experts needs rows that are a multiple of 16 bytes.
-    stacked = (each for name, each in model.named_parameters() if ".experts." in name)
     if any(size % 8 for each in stacked for size in each.shape[1:]):
         model.set_experts_implementation("eager")
     return model

@@ -25,20 +25,20 @@ from graphfence.inference.kernels.sampling import reference as reference_samplin
 _BLOCK = 1 << 16
 
 
-def _blocks(weight: Packed, start: int, stop: int) -> Iterator[Tensor]:
-    step = max(16, _BLOCK // weight.shape[1])
-    for first in range(start, stop, step):
-        yield dequantize(weight, slice(first, min(first + step, stop)))
+def _blocks(weight: Packed) -> Iterator[Tensor]:
+    rows, step = weight.shape[0], max(16, _BLOCK // weight.shape[1])
+    for first in range(0, rows, step):
+        yield dequantize(weight, slice(first, min(first + step, rows)))
 
 
-def _products(x: Tensor, _: list[Tensor], __: str, start: int, stop: int) -> Tensor:
-    return x.new_empty((x.shape[0], stop - start), dtype=torch.float64)
+def _products(x: Tensor, tensors: list[Tensor], _: str) -> Tensor:
+    return x.new_empty((x.shape[0], tensors[0].shape[0]), dtype=torch.float64)
 
 
 @custom_op(_products)
-def exact_products(x: Tensor, tensors: list[Tensor], format: str, start: int, stop: int) -> Tensor:
-    """float64: `x` times some rows of a matrix whose columns no other rank shares."""
-    halves, blocks = exact_sums.halves(x), _blocks(packed(tensors, format), start, stop)
+def exact_products(x: Tensor, tensors: list[Tensor], format: str) -> Tensor:
+    """float64: `x` times a matrix whose columns no other rank shares."""
+    halves, blocks = exact_sums.halves(x), _blocks(packed(tensors, format))
     return torch.cat([exact_sums.product(halves, block) for block in blocks], dim=1)
 
 
@@ -57,7 +57,7 @@ def exact_partial_sum(
     scale: float,
 ) -> Tensor:
     weight, halves = packed(tensors, format), exact_sums.halves(x, chunk)
-    terms = (exact_sums.chunk_products(halves, b) for b in _blocks(weight, 0, weight.shape[0]))
+    terms = (exact_sums.chunk_products(halves, b) for b in _blocks(weight))
     out = torch.cat([exact_sums.fixed_sum(each * scale) for each in terms], dim=2)
     if bias is not None:
         out += exact_sums.fixed_sum(bias.double()[None, None] * scale)
@@ -137,9 +137,8 @@ class Exact(Reference):
         return exact_rows.activate(gate, up, *activation)
 
     @staticmethod
-    def linear(x: Tensor, matrix: Linear, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
-        start, stop, _ = rows.indices(matrix.shape[0])
-        product = exact_products(x, *matrix.operands, start, stop)
+    def linear(x: Tensor, matrix: Linear, bias: Tensor | None) -> Tensor:
+        product = exact_products(x, *matrix.operands)
         return (product if bias is None else product + bias).float()
 
     def summed(
@@ -160,4 +159,4 @@ class Exact(Reference):
         self, hidden: Tensor, norm_weight: Tensor, matrix: Linear, eps: float, scale: float
     ) -> Tensor:
         x = round_inputs(self.rms_norm(hidden, norm_weight, eps), matrix.format)
-        return (exact_products(x, *matrix.operands, 0, matrix.shape[0]) * scale).float()
+        return (exact_products(x, *matrix.operands) * scale).float()

@@ -1,7 +1,6 @@
 """What the reference ops do with a `Linear`."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,12 +21,10 @@ def embed(tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
     return quantized_lookup(tokens, *table.operands, first).float() * scale
 
 
-def linear(x: Tensor, matrix: Linear, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
-    """`x` times some `rows`, whose `bias` is given."""
+def linear(x: Tensor, matrix: Linear, bias: Tensor | None) -> Tensor:
     if matrix.format is not None:
-        start, stop, _ = rows.indices(matrix.shape[0])
-        return quantized_linear(x, *matrix.operands, bias, start, stop)
-    weight = matrix.dense(rows)
+        return quantized_linear(x, *matrix.operands, bias)
+    weight = matrix.dense()
     outputs, columns = weight.shape
     if not x.is_cpu or x.dtype != torch.float32 or x.numel() != columns:
         return F.linear(x, weight, bias)
@@ -50,19 +47,15 @@ def quantized_lookup(tokens: Tensor, tensors: list[Tensor], format: str, first: 
     return torch.where(held[:, None], dequantize(table, local * held), 0)
 
 
-def _product(x: Tensor, *rest: Any) -> Tensor:
-    start, stop = rest[-2:]
-    return x.new_empty((*x.shape[:-1], stop - start))
+def _product(x: Tensor, tensors: list[Tensor], *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], tensors[0].shape[0]))
 
 
 @custom_op(_product)
-def quantized_linear(
-    x: Tensor, tensors: list[Tensor], format: str, bias: Tensor | None, start: int, stop: int
-) -> Tensor:
-    weight, out = packed(tensors, format), _product(x, start, stop)
+def quantized_linear(x: Tensor, tensors: list[Tensor], format: str, bias: Tensor | None) -> Tensor:
+    weight, out = packed(tensors, format), _product(x, tensors)
     step = max(16, (_ON_CPU if x.is_cpu else _ON_GPU) // weight.shape[1])
-    for first in range(0, stop - start, step):
-        part = slice(first, first + step)
-        rows = dequantize(weight, slice(start + first, min(start + part.stop, stop)))
-        out[..., part] = F.linear(x, rows, None if bias is None else bias[part])
+    for first in range(0, weight.shape[0], step):
+        part = slice(first, min(first + step, weight.shape[0]))
+        out[..., part] = F.linear(x, dequantize(weight, part), None if bias is None else bias[part])
     return out
