@@ -22,13 +22,15 @@ from graphfence.inference.scheduling.plan import Admission, Plan, SlotState
 from graphfence.inference.scheduling.request import Sampling
 
 tuned = pytest.importorskip("graphfence.inference.kernels.tuned")
+# Between them, these families have every kind of layer.
+COMPILED = ("gpt_oss", "olmo2", "gemma4_text", "qwen3_5_moe_text", "deepseek_v3")
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [*((each, "eager") for each in MORE_FAMILIES), ("gpt_oss", "compile"), ("olmo2", "compile")],
+    [*((each, "eager") for each in MORE_FAMILIES), *((each, "compile") for each in COMPILED)],
 )
 def test_a_batch_and_then_a_lone_decode_in_the_interpreter(family, mode, tmp_path):
     window = {"sliding_window": 2} if "sliding_window" in MORE_FAMILIES[family] else {}

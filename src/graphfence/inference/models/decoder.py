@@ -106,8 +106,8 @@ def _run_layer(
     embedding: Tensor | None,
 ) -> Tensor:
     """`layer` has a module for each part of a `Layer`, in order."""
-    mixer, *feed_forwards = layer.values()
-    output = feed_forwards.pop() if LayerOutput.name in layer else None
+    mixer, *feed_forwards = (part for name, part in layer.items() if name != LayerOutput.name)
+    output = getattr(layer, LayerOutput.name, None)
     mixed = mixer(rank, hidden, batch, state)
     summed: Any = mixed if output is None else None
     for feed_forward in feed_forwards:
