@@ -53,14 +53,14 @@ def seat(runner: Runner, contexts: list[int], chunks: list[tuple[int, int]] = ()
     cache, decoder = runner.cache, runner.decoder
     runner.grow(max(sum(held), cache.pages, len(lengths) * cache.layout.pages_per_state))
     declared = decoder.spec.states(decoder.shard, decoder.dtype)
+    starts = torch.tensor([*contexts, *(position for position, _ in chunks)])
     for state, specs in zip(cache.states, declared, strict=True):
         for name, spec in specs.items():
             if spec.dtype.is_floating_point:
                 state[name].copy_(torch.randn_like(state[name], dtype=torch.bfloat16))
-    # A sequence's recurrent state is in the entry with its slot's number.
-    starts = [*contexts, *(position for position, _ in chunks)]
-    for state in filter(lambda state: "lengths" in state, cache.states):
-        state["lengths"][1 : len(starts) + 1] = torch.tensor(starts)[:, None]
+        if "lengths" in state:
+            # A sequence's recurrent state is in the entry with its slot's number.
+            state["lengths"][1 : len(starts) + 1] = starts[:, None]
     free = (torch.randperm(sum(held)) + 1).tolist()
     return Plan(
         tuple(Admission(slot, length, Sampling()) for slot, length in enumerate(lengths, 1)),

@@ -19,6 +19,7 @@ from checkpoints import (
 from on_rank import answer_of, engine_of, run, serve
 from rank_pool import on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
+from trainers import mostly_slow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphfence.inference.checkpoints.checkpoint import open_checkpoint
@@ -79,10 +80,7 @@ def test_each_family_in_a_batch_of_unequal_prompts(family, ranks, tmp_path):
     assert_equals_transformers(tmp_path, expected_of(peer, PROMPTS), ranks)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [each if each == "qwen3" else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES],
-)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, ["qwen3"]))
 def test_each_family_compiled(family, tmp_path):
     peer = write_checkpoint(tmp_path, family)
     assert_equals_transformers(tmp_path, expected_of(peer, PROMPTS[:1]), 2, "compile")

@@ -17,7 +17,7 @@ from inference.kernels.test_tuned import (
 
 from graphfence.inference.kernels.batch import PAGE_TOKENS
 from graphfence.inference.kernels.linear import lossless, weights
-from graphfence.inference.kernels.linear.formats import BITS, Format, Packed, pack_codes
+from graphfence.inference.kernels.linear.formats import BITS, Format, Packed, dequantize, pack_codes
 from graphfence.inference.kernels.linear.linear import Linear
 from graphfence.inference.kernels.reference import reference
 
@@ -91,7 +91,7 @@ def narrow(kind, rows, columns, dtype):
 def test_the_reference_ops_see_the_values(kind, dtype):
     matrix, plain = narrow(kind, 38, 203, dtype)
     for rows in (slice(None), slice(17, 30), integers([37, 0, 5, 5])):
-        assert torch.equal(matrix.dense(rows), plain.weight[rows])
+        assert torch.equal(dequantize(matrix.packed, rows), plain.weight[rows])
     x, tokens = draw(3, 203, dtype=dtype), integers([9, 10, 47, 48])
     found, expected = (reference.linear(x, m, m.bias) for m in (matrix, plain))
     torch.testing.assert_close(found, expected)

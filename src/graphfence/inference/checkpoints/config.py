@@ -78,7 +78,7 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
             "docs/inference/models.md lists, such as llama, mistral or qwen3, or load it with "
             "transformers and call graphfence.parallelize(model)"
         )
-    nested = [name for name in families()[fields["model_type"]] if name is not None]
+    nested = [name for name in families()[model_type] if name is not None]
     classes = fields.get("architectures") or []
     for name in classes if isinstance(classes, list) else [classes]:
         if not str(name).endswith("ForConditionalGeneration" if nested else "ForCausalLM"):

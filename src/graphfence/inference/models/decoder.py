@@ -106,8 +106,9 @@ def _run_layer(
     embedding: Tensor | None,
 ) -> Tensor:
     """`layer` has a module for each part of a `Layer`, in order."""
-    mixer, *feed_forwards = (part for name, part in layer.items() if name != LayerOutput.name)
-    output = getattr(layer, LayerOutput.name, None)
+    parts = dict(layer.items())
+    output = parts.pop(LayerOutput.name, None)
+    mixer, *feed_forwards = parts.values()
     mixed = mixer(rank, hidden, batch, state)
     summed: Any = mixed if output is None else None
     for feed_forward in feed_forwards:

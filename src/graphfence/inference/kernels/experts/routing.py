@@ -27,5 +27,5 @@ class Routing:
     # int32 and float32 [tokens, chosen]
     experts: Tensor
     weights: Tensor
-    # The same by expert, for the tuned ops: see `tuned.route.group`.
+    # The same by expert, for the tuned ops: see `route.group`.
     groups: Tensor | None = None

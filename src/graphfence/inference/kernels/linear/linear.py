@@ -53,9 +53,9 @@ class Linear(nn.Module):
             return Packed(None, self.weight)
         return Packed(self.format, **{name: getattr(self, name) for name in self._names})
 
-    def dense(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """The values of some rows, in the activations' dtype. They do not depend on the shard."""
-        return self.weight[rows] if self.format is None else dequantize(self.packed, rows)
+    def dense(self) -> Tensor:
+        """The weight's values, in the activations' dtype. They do not depend on the shard."""
+        return dequantize(self.packed, slice(None))
 
 
 def add_limbs(summed: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def embed(tokens: Tensor, table: Linear, first: int, scale: float) -> Tensor:
 def linear(x: Tensor, matrix: Linear, bias: Tensor | None) -> Tensor:
     if matrix.format is not None:
         return quantized_linear(x, *matrix.operands, bias)
-    weight = matrix.dense()
+    weight = matrix.weight
     outputs, columns = weight.shape
     if not x.is_cpu or x.dtype != torch.float32 or x.numel() != columns:
         return F.linear(x, weight, bias)
