@@ -16,7 +16,7 @@ test: .venv/installed
 # Every kernel, mode and rank count. It uses the Python that has your CUDA build of PyTorch.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'there is no GPU')"
-	$(PYTHON) -m pytest -n 4 -m "gpu and not slow" tests/inference/kernels \
+	$(PYTHON) -m pytest -n 8 --maxschedchunk 1 -m "gpu and not slow" tests/inference/kernels \
 		tests/inference/engine/test_on_gpu.py tests/cli/test_parity.py
 
 # The tests of `make test` on the newest release of every dependency, as `pip install` gives.

@@ -23,7 +23,8 @@ ROOM = 64
 def random_runner(model: str, shards: int = 1, layers: int | None = None, **changes) -> Runner:
     """`model` may go on with a value of `--weights`, `fp8-activations`, `fp8-cache` and `exact`.
 
-    Each comes after a plus sign, as in `random:8b+int4+exact`.
+    Each comes after a plus sign, as in `random:8b+int4+exact`. It keeps the first `layers`, and one
+    of each kind that is not among them.
     """
     name, *choices = model.split("+")
     checkpoint = open_checkpoint(
@@ -33,7 +34,9 @@ def random_runner(model: str, shards: int = 1, layers: int | None = None, **chan
         kv_cache_dtype="fp8" if "fp8-cache" in choices else "auto",
     )
     weights = find_weights(checkpoint)
-    spec = replace(weights.spec, layers=weights.spec.layers[:layers], tied=True, **changes)
+    kept = weights.spec.layers[:layers]
+    others = dict.fromkeys(layer for layer in weights.spec.layers if layer not in kept)
+    spec = replace(weights.spec, layers=(*kept, *others), tied=True, **changes)
     options = resolve_options("graph", "cuda", "bfloat16", exact="exact" in choices)
     place = replace(alone(options), group=Group(0, shards))
     return make_runner(load_decoder(replace(weights, spec=spec), options, place), "graph")

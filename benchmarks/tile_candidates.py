@@ -5,6 +5,7 @@ import triton
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.experts import tiles as expert_tiles
+from graphfence.inference.kernels.latent import tiles as latent_tiles
 from graphfence.inference.kernels.linear import gemm_tiles, quantized_tiles
 from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
 
@@ -84,11 +85,22 @@ PREFILLS = [
     *[(128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 5), (128, 32, 4, 3)],
     *[(64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 4, 5), (64, 32, 4, 3), (64, 128, 4, 3)],
 ]
+# queries, tokens, warps, stages
+LATENTS = [
+    *[(16, 16, 4, 3), (16, 32, 4, 3), (16, 32, 8, 3), (16, 64, 8, 2), (16, 64, 8, 3)],
+    *[(32, 32, 8, 3), (32, 32, 8, 5), (32, 64, 8, 3), (64, 32, 8, 3), (64, 32, 8, 5)],
+    *[(64, 64, 8, 2), (64, 64, 8, 3)],
+]
+# tokens, outputs, inputs, warps, registers
+BY_HEAD = [
+    *[(16, 16, 512, 2, 255), (16, 16, 512, 4, 168), (16, 32, 512, 4, 168), (16, 64, 512, 8, 128)],
+]
 # rows, columns, warps
 LONE_EXPERTS = [
     *[(1, 256, 1), (2, 256, 1), (4, 256, 1), (1, 1024, 1), (2, 1024, 1), (4, 1024, 1)],
     *[(8, 1024, 1), (2, 1024, 4), (4, 1024, 4), (2, 2048, 4), (4, 2048, 2), (4, 2048, 4)],
     *[(8, 2048, 2), (8, 2048, 4), (8, 2048, 8), (8, 4096, 4), (16, 4096, 4)],
+    *[(2, 512, 1), (4, 512, 1), (4, 1024, 2), (8, 1024, 2)],
 ]
 # rows, columns, tokens, warps, stages
 GROUPED = [
@@ -165,10 +177,21 @@ def experts(matrix, gated, batch):
     ]
 
 
+def dense_matrices(decoder):
+    declared = decoder.spec.matrices(decoder.shard).items()
+    dense = (name for name, each in declared if each.role not in ("experts", "absorbed"))
+    return [decoder.get_submodule(name) for name in dense if name.startswith("layers.")]
+
+
 def candidates(decoder, kind, batch):
     """By what `tune_tiles.follow_chosen` looks up."""
-    layer = decoder.layers[0]
+    if kind == "latent":
+        return {
+            kind: named(latent_tiles.ATTENTION_NAMES, LATENTS),
+            "by head": named(latent_tiles.BY_HEAD_NAMES, BY_HEAD),
+        }
     if kind == "experts":
+        layer = decoder.layers[-1]
         matrices = {True: layer.experts.gate_up, False: layer.experts.down}
         return {("gated", key): experts(m, key, batch) for key, m in matrices.items()}
     if kind == "prefill":
@@ -183,12 +206,10 @@ def candidates(decoder, kind, batch):
         counts = (64,) if batch > SMALL_BATCH else (16, 32) if batch == 1 else (32,)
         found = [(*tile, splits) for tile in shapes for splits in counts]
         return {kind: named(("TOKENS", "num_warps", "num_stages", "HOLDS", "SPLITS"), found)}
-    mlp = (layer.mlp.gate_up, layer.mlp.down) if "mlp" in layer else (layer.experts.router,)
-    attention = layer.attention
-    matrices = (decoder.embedding,) if kind == "head" else (*mlp, attention.qkv, attention.out)
+    matrices = [decoder.embedding] if kind == "head" else dense_matrices(decoder)
     if kind == "early":
         return {m.shape: current(m, batch) for m in matrices}
-    if attention.out.chunk:
+    if decoder.spec.exact:
         return {m.shape: exact(m, batch) for m in matrices}
     return {
         m.shape: quantized(m.format, batch) if m.format else plain(m.shape[1], batch)

@@ -2,7 +2,7 @@
 
     python benchmarks/tune_tiles.py OUT.json KIND,MODEL,SHARDS,BATCH,CONTEXT[,CONTEXT ...] ...
 
-KIND is products, head, early (what today's products prefetch), lone, decode, prefill or experts.
+KIND is products, head, early (what the products prefetch), lone, decode, prefill, latent, experts.
 For prefill, and past 512, BATCH is the length of a chunk and CONTEXT its position. A MODEL may be
 `8b+int4` or `8b+exact`. A candidate is judged by its mean loss against the best, over the contexts.
 
@@ -30,13 +30,14 @@ from tile_candidates import EARLY, FEW_EARLY, candidates
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.batch import SMALL_BATCH
 from graphfence.inference.kernels.experts import tiles as expert_tiles
+from graphfence.inference.kernels.latent import tiles as latent_tiles
 from graphfence.inference.kernels.linear import gemm_tiles
 from graphfence.inference.kernels.linear.gemm_tiles import GemmTile
 from graphfence.inference.runtime.modes import Eager
 from graphfence.inference.runtime.runner import Runner
 from graphfence.inference.scheduling.plan import SLOTS
 
-LAYERS = 12
+LAYERS = 8
 SETUPS = [
     (kind, f"random:{model}", *map(int, sizes))
     for kind, model, *sizes in (setup.split(",") for setup in sys.argv[2:])
@@ -51,6 +52,9 @@ def follow_chosen():
     tiles.product = lambda *shape: CHOSEN.get(shape[:2]) or product(*shape)
     tiles.decode_attention = lambda *shape: CHOSEN.get("decode") or decode(*shape)
     tiles.prefill_attention = lambda *shape: CHOSEN.get("prefill") or prefill(*shape)
+    latent, by_head = latent_tiles.attention, latent_tiles.by_head
+    latent_tiles.attention = lambda *shape: CHOSEN.get("latent") or latent(*shape)
+    latent_tiles.by_head = lambda weights: by_head(weights, CHOSEN.get("by head"))
     dense, grouped, one = gemm_tiles.dense_tile, gemm_tiles.grouped_tile, expert_tiles.batch_one
 
     def gemm_tile(key, otherwise):

@@ -15,12 +15,15 @@ KERNELS = {"tuned": tuned, "reference": reference} | ({"exact": Exact()} if DEVI
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("tokens", "rows", "activation"), [(1, 37, SIGMOID), (5, 1030, GELU)])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width", "activation"),
+    [(1, 37, 37, SIGMOID), (5, 1030, 1030, GELU), (3, 1, 1030, SIGMOID)],
+)
 def test_gate_multiplies_by_the_activation_of_a_projection(
-    tokens, rows, activation, kernels, dtype
+    tokens, rows, width, activation, kernels, dtype
 ):
     torch.manual_seed(0)
-    hidden, norm, up = draw(tokens, 40), draw(40, dtype=dtype), draw(tokens, rows, dtype=dtype)
+    hidden, norm, up = draw(tokens, 40), draw(40, dtype=dtype), draw(tokens, width, dtype=dtype)
     matrix = matrix_of(rows, 40, dtype, scale=0.2, bias=True)
     normed = F.rms_norm(hidden, (40,), norm.float(), EPS)
     gates = F.linear(normed, matrix.weight.float(), matrix.bias.float())

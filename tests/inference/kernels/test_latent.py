@@ -148,4 +148,5 @@ def test_the_kernels_fit_the_card(capability, kib):
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel
         if kernel["name"] in own:
-            assert not (kernel["early"] or kernel["overlaps"]), kernel
+            assert kernel["early"] == kernel["waits"] == (capability == 90), kernel
+            assert not kernel["overlaps"], kernel

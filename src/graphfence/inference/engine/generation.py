@@ -75,7 +75,7 @@ class Generation:
         self.top_logprobs: list[Alternatives] = []
         # For each prompt token from the request's `first_scored` on.
         self.prompt_logprobs: list[float] = []
-        self.prompt_top_logprobs: list[Alternatives] = []
+        self.prompt_top_logprobs: list[tuple[tuple[int, float], ...]] = []
         self.prompt_ranks: list[int | None] = []
         # The prompt's logits, chunk by chunk, if the request keeps them.
         self.logits: list[Tensor] = []
@@ -146,7 +146,8 @@ class Generation:
         if self.done:
             return
         request = self.request
-        self.prompt_top_logprobs.append(list(alternatives[: request.scored_alternatives]))
+        # Most are empty. As many lists would set off a full garbage collection, and tuples do not.
+        self.prompt_top_logprobs.append(tuple(alternatives[: request.scored_alternatives]))
         self.prompt_ranks.append(rank)
         self.prompt_logprobs.append(logprob)
         scored = request.first_scored + len(self.prompt_logprobs)

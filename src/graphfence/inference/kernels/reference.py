@@ -251,7 +251,8 @@ class Reference:
         activation: Activation,
         up: Tensor,
     ) -> Tensor:
-        return self.activate(self._projected(hidden, norm_weight, matrix, eps), up, activation)
+        gates = self._projected(hidden, norm_weight, matrix, eps)
+        return self.activate(gates.expand(up.shape), up, activation)
 
     def project(
         self,

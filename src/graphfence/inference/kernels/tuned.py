@@ -6,6 +6,7 @@ for the whole step: weights, the `Batch` and the cache rows of earlier steps. `l
 kernel of a step, is an ordinary launch, and `embed` lets no other start until that has ended.
 At least one program of each kernel waits, so that a wait covers every kernel before it.
 An expert's address is known only after a wait: see `experts.batch_one` for the one exception.
+A delta net stores its state before its wait, as no earlier kernel of the step touches that state.
 """
 
 import torch

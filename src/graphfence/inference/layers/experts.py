@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from graphfence.inference.kernels.experts.routing import SigmoidRouting
 from graphfence.inference.kernels.linear.linear import Linear
+from graphfence.inference.kernels.linear.ops import SIGMOID
 from graphfence.inference.layers.base import SublayerModule
 from graphfence.inference.layers.linear import Product, RankContext
 from graphfence.inference.layers.mlp import MLP
@@ -173,12 +174,7 @@ class ExpertsModule(SublayerModule[Experts]):
         ops, spec, norm, eps = rank.ops, self.spec, self.norm, self.eps
         if spec.shared is None:
             return None
-        if spec.shared.gate_module is None:
-            inner = ops.gate_up(hidden, norm, self.shared_gate_up, eps, spec.activation)
-            return Product(inner, self.shared_down)
-        # A gate is a router with one expert, whose weight is its sigmoid score.
-        gate = ops.route(
-            hidden, norm, self.shared_router, eps, 1, renormalizes=False, sigmoid=SigmoidRouting()
-        )
-        inner = ops.experts_gate_up(hidden, norm, self.shared_gate_up, eps, spec.activation, gate)
-        return Product(inner, self.shared_down, gate)
+        inner = ops.gate_up(hidden, norm, self.shared_gate_up, eps, spec.activation)
+        if spec.shared.gate_module is not None:
+            inner = ops.gate(hidden, norm, self.shared_router, eps, SIGMOID, up=inner)
+        return Product(inner, self.shared_down)

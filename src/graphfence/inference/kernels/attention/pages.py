@@ -15,7 +15,8 @@ def cache_row(pages: tl.tensor, position: tl.tensor, wanted: tl.tensor) -> tl.te
     """`pages` is the sequence's row of the page table."""
     position = position.to(tl.uint32)
     page = tl.load(pages + position // _PAGE, mask=wanted, other=0)
-    return page * _PAGE + (position % _PAGE).to(tl.int32)
+    # With `%`, Triton 3.6 takes every row for a multiple of a page, and so misaligns its loads.
+    return page * _PAGE + (position & (_PAGE - 1)).to(tl.int32)
 
 
 @triton.jit

@@ -12,15 +12,19 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import num_threads
 
-from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.attention.pages import cache_row
-from graphfence.inference.kernels.batch import QUERY_BLOCK_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.batch import PAGE_TOKENS, QUERY_BLOCK_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
+from graphfence.inference.kernels.latent import tiles
+from graphfence.inference.kernels.linear.prefetch import fetch
 
 # How many parts the decodes of a step have in all, if they are few enough to be split.
 _PARTS = 128
 # Each prompt ends in a partial block. With more prompts than this, programs take a second tile.
 _SPARE_BLOCKS = 4
+_PAGE = tl.constexpr(PAGE_TOKENS)
 _BLOCK_TOKENS = tl.constexpr(QUERY_BLOCK_TOKENS)
 
 
@@ -39,7 +43,8 @@ def attend(
     """Each query's weighted mean of the latents, as [tokens, heads, `rank`]."""
     tokens, heads, width = queries.shape
     out = queries.new_empty((tokens, heads, rank))
-    size, stages = _tile(width * cache.itemsize, cache.device)
+    tile, options = tiles.attention(tokens, cache, exact), launch_options(cache.device, fused=False)
+    size = tile["QUERIES"]
     parts = log_weights = None
     if not exact:
         parts = queries.new_empty((_PARTS, heads, rank), dtype=torch.float32)
@@ -66,11 +71,9 @@ def attend(
         HEADS=heads,
         RANK=rank,
         ROTATED=width - rank,
-        TILE=size,
         PARTS=1 if exact else _PARTS,
-        num_warps=8,
-        num_stages=stages,
-        enable_fp_fusion=False,
+        **tile,
+        **options,
     )
     if not exact:
         _join_latents[(min(tokens, _PARTS // 2), heads, triton.cdiv(rank, 64))](
@@ -81,27 +84,20 @@ def attend(
             out,
             HEADS=heads,
             RANK=rank,
-            TILE=size,
+            TOKENS=tile["TOKENS"],
             PARTS=_PARTS,
             BLOCK=64,
-            enable_fp_fusion=False,
+            **options,
         )
     return out
 
 
-def _tile(row_bytes: int, device: torch.device) -> tuple[int, int]:
-    """How many queries and how many cached tokens make a tile, and the stages of the pipeline."""
-    rows = tiles.shared_memory(device) // row_bytes
-    size = 32 if rows >= 112 else 16
-    return size, 3 if rows >= 3.5 * size else 1
-
-
 @triton.jit
 def _split(
-    position: tl.tensor, decodes: tl.tensor, TILE: tl.constexpr, PARTS: tl.constexpr
+    position: tl.tensor, decodes: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr
 ) -> tl.tuple:
     """For a decode at this position: the length of a part, and how many parts it uses."""
-    span = tl.cdiv(position + 1, tl.maximum(PARTS // decodes, 1) * TILE) * TILE
+    span = tl.cdiv(position + 1, tl.maximum(PARTS // decodes, 1) * TOKENS) * TOKENS
     return span, tl.cdiv(position + 1, span)
 
 
@@ -136,12 +132,15 @@ def _attend_latents(
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROTATED: tl.constexpr,
-    TILE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TOKENS: tl.constexpr,
     PARTS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    release_next(PDL)
     WIDTH: tl.constexpr = RANK + ROTATED
-    DECODE_TILES: tl.constexpr = (HEADS + TILE - 1) // TILE
-    BLOCK_TILES: tl.constexpr = (_BLOCK_TOKENS * HEADS + TILE - 1) // TILE
+    DECODE_TILES: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
+    BLOCK_TILES: tl.constexpr = (_BLOCK_TOKENS * HEADS + QUERIES - 1) // QUERIES
     decodes = tl.load(layout)
     most_parts = tl.maximum(PARTS // tl.maximum(decodes, 1), 1)
     decode_work = decodes * most_parts * DECODE_TILES
@@ -149,26 +148,29 @@ def _attend_latents(
     for work in range(tl.program_id(0), all_work, tl.num_programs(0)):
         # The tile begins `before` pairs into the `count` tokens that follow `first`.
         part = work // DECODE_TILES
-        first, count, before = part // most_parts, work * 0 + 1, work % DECODE_TILES * TILE
+        first, count, before = part // most_parts, work * 0 + 1, work % DECODE_TILES * QUERIES
         if work >= decode_work:
             block = layout + 2 + (work - decode_work) // BLOCK_TILES * 2
             first, count = tl.load(block), tl.load(block + 1)
-            before = (work - decode_work) % BLOCK_TILES * TILE
+            before = (work - decode_work) % BLOCK_TILES * QUERIES
         position = tl.load(positions + first)
-        begin, end = work * 0, position + tl.minimum((before + TILE - 1) // HEADS + 1, count)
+        begin, end = work * 0, position + tl.minimum((before + QUERIES - 1) // HEADS + 1, count)
         is_split = (work < decode_work) & (most_parts > 1)
         if is_split:
-            span, _ = _split(position, decodes, TILE, PARTS)
+            span, _ = _split(position, decodes, TOKENS, PARTS)
             begin = part % most_parts * span
             end = tl.minimum(begin + span, end)
         if before < count * HEADS and begin < end:
-            pair = before + tl.arange(0, TILE)
+            pair = before + tl.arange(0, QUERIES)
             real, own = pair < count * HEADS, (first * HEADS + pair).to(tl.int64)
-            query = _load_rows(queries + own * WIDTH, real, RANK, ROTATED)
             pages = page_table + tl.load(slots + first).to(tl.int64) * stride
+            if PDL:
+                _prefetch(cache, pages, begin, end, WIDTH, TOKENS)
+            await_inputs(PDL)
+            query = _load_rows(queries + own * WIDTH, real, RANK, ROTATED)
             last_seen = position + pair // HEADS
             peak, total, mixed = _mix(
-                query, last_seen, cache, pages, begin, end, scale, RANK, ROTATED
+                query, last_seen, cache, pages, begin, end, scale, RANK, ROTATED, TOKENS
             )
             columns = tl.arange(0, mixed.shape[1])[None, :]
             inside, mixed = real[:, None] & (columns < RANK), mixed / total[:, None]
@@ -177,6 +179,26 @@ def _attend_latents(
                 place = (part * HEADS + pair).to(tl.int64)
                 tl.store(parts + place[:, None] * RANK + columns, mixed, mask=inside & is_split)
                 tl.store(log_weights + place, peak + tl.log2(total), mask=real & is_split)
+    # One program's wait orders the next kernel after the last one. Idle ones leave it their place.
+    if tl.program_id(0) == 0:
+        await_inputs(PDL)
+
+
+@triton.jit
+def _prefetch(
+    cache: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Brings the first tile of the cache into L2. `begin` is a page's first position."""
+    # A page for each thread: with fewer, threads would repeat one another's requests.
+    firsts, end = begin + tl.arange(0, num_threads()) * _PAGE, tl.minimum(end, begin + TOKENS)
+    starts = cache + cache_row(pages, firsts, firsts < end).to(tl.int64) * WIDTH
+    SIZE: tl.constexpr = _PAGE * WIDTH * cache.dtype.element_ty.primitive_bitwidth // 8
+    fetch(starts.to(tl.int64), tl.where(firsts < end, SIZE, 0))
 
 
 @triton.jit
@@ -190,16 +212,17 @@ def _mix(
     scale: float,
     RANK: tl.constexpr,
     ROTATED: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> tl.tuple:
     """An online softmax: each query's largest score, its sum of weights and its weighted latents.
 
     Every query sees the token at `begin`, and a later tile that it does not see changes nothing.
     """
-    TILE: tl.constexpr = last_seen.shape[0]
-    peak, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+    QUERIES: tl.constexpr = last_seen.shape[0]
+    peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros(query[0].shape, tl.float32)
-    for start in range(begin, end, TILE):
-        seen = start + tl.arange(0, TILE)
+    for start in range(begin, end, TOKENS):
+        seen = start + tl.arange(0, TOKENS)
         rows = cache_row(pages, seen, seen < end).to(tl.int64)
         latents, keys = _load_rows(cache + rows * (RANK + ROTATED), seen < end, RANK, ROTATED)
         scores = tl.dot(query[0], tl.trans(latents), input_precision="ieee")
@@ -222,20 +245,23 @@ def _join_latents(
     out: tl.tensor,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    TILE: tl.constexpr,
+    TOKENS: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Joins the parts of one head of one decode, in `BLOCK` columns."""
+    release_next(PDL)
     token, head, decodes = tl.program_id(0), tl.program_id(1), tl.load(layout)
     most_parts = PARTS // tl.maximum(decodes, 1)
+    _, used = _split(tl.load(positions + token), tl.maximum(decodes, 1), TOKENS, PARTS)
+    await_inputs(PDL)
     if token < decodes and most_parts > 1:
-        _, used = _split(tl.load(positions + token), decodes, TILE, PARTS)
         part, columns = tl.arange(0, PARTS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
         places = (token * most_parts + part) * HEADS + head
         logs = tl.load(log_weights + places, mask=part < used, other=-float("inf"))
-        weights = tl.exp2(logs - tl.max(logs))
         inside = (part < used)[:, None] & (columns < RANK)[None, :]
         found = tl.load(parts + places[:, None] * RANK + columns[None, :], mask=inside, other=0.0)
+        weights = tl.exp2(logs - tl.max(logs))
         mixed = tl.sum(found * weights[:, None], 0) / tl.sum(weights)
         tl.store(out + (token * HEADS + head) * RANK + columns, mixed, mask=columns < RANK)

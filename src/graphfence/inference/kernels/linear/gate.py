@@ -36,6 +36,7 @@ def apply_gate(gates: Tensor, up: Tensor, kind: str, alpha: float, limit: float)
         ALPHA=alpha,
         LIMIT=limit,
         WIDTH=width,
+        GATES=gates.shape[1],
         BLOCK=_BLOCK,
         **launch_options(up.device, fused=False),
     )
@@ -51,6 +52,7 @@ def _apply_gate(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -58,6 +60,6 @@ def _apply_gate(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     offsets, inside = tl.program_id(0) * WIDTH + columns, columns < WIDTH
     await_inputs(PDL)
-    gate = tl.load(gates + offsets, mask=inside, other=0.0)
+    gate = tl.load(gates + tl.program_id(0) * GATES + columns % GATES, mask=inside, other=0.0)
     values = tl.load(up + offsets, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + offsets, activate(gate, values, KIND, ALPHA, LIMIT), mask=inside)

@@ -61,7 +61,7 @@ class LinearOps(Protocol):
         activation: Activation,
         up: Tensor,
     ) -> Tensor:
-        """`gate_up` for a matrix that holds only the gate. `up` is [tokens, the matrix's rows]."""
+        """`gate_up` for a matrix that has only the gate: a row for each column of `up`, or one."""
 
     def project(
         self,

@@ -72,15 +72,19 @@ def entries_of(layer: Layer, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def snapshots_of(layer: Layer, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lengths at which a slot's sequence takes snapshots, and their entries, or zeros."""
+    pairs = tl.arange(0, triton.next_power_of_2(layer.PAIRS))
+    places = layer.table + (slot * layer.PAIRS + pairs) * 2
+    listed = (pairs > 0) & (pairs < layer.PAIRS)
+    return tl.load(places, mask=listed, other=0), tl.load(places + 1, mask=listed, other=0)
+
+
+@triton.jit
 def snapshot_at(layer: Layer, slot: tl.tensor, length: tl.tensor) -> tl.tensor:
     """The entry that takes a snapshot when the slot's sequence has this length, or 0."""
-    pairs = tl.arange(0, triton.next_power_of_2(layer.PAIRS))
-    places, ordered = (
-        layer.table + (slot * layer.PAIRS + pairs) * 2,
-        (pairs > 0) & (pairs < layer.PAIRS),
-    )
-    matches = ordered & (tl.load(places, mask=ordered, other=0) == length)
-    return tl.max(tl.load(places + 1, mask=matches, other=0))
+    lengths, entries = snapshots_of(layer, slot)
+    return tl.max(tl.where(lengths == length, entries, 0))
 
 
 @triton.jit
@@ -112,8 +116,8 @@ def parts_of(
     key, value = query + key_heads * KEY, 2 * key_heads * KEY + head * VALUE + values
     return (
         (projected + query, stride, keys, keys < KEY, query),
-        (projected + key, stride, KEY + keys, keys < KEY, key),
-        (projected + value, stride, 2 * KEY + values, values < VALUE, value),
+        (projected + key, stride, keys + KEY, keys < KEY, key),
+        (projected + value, stride, values + 2 * KEY, values < VALUE, value),
         (gates, 2 * heads, 2 * KEY + VALUE, head >= 0, 0),
         (gates + heads, 2 * heads, 2 * KEY + VALUE + 1, head >= 0, 0),
     )
@@ -143,17 +147,10 @@ def load_part(
 
 
 @triton.jit
-def convolved(
-    layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    """A query, key or value after the convolution and SiLU."""
-    TAPS: tl.constexpr = layer.TAPS
-    total = 0.0
-    for tap in tl.static_range(TAPS):
-        weight = tl.load(layer.convolution + part[4] * TAPS + tap, mask=part[3], other=0.0)
-        inputs = load_part(layer, part, past, position - (TAPS - 1 - tap), wanted)
-        total = tl.fma(inputs, weight.to(tl.float32), total)
-    return total * tl.sigmoid(total)
+def tap_weights(layer: Layer, part: tl.tuple, tap: int) -> tl.tensor:
+    """The convolution's weights for a part's channels. The last tap is the newest token's."""
+    places = layer.convolution + part[4] * layer.TAPS + tap
+    return tl.load(places, mask=part[3], other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -169,24 +166,45 @@ def log_decay(layer: Layer, head: tl.tensor, logit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def record(
-    layer: Layer,
-    parts: tl.tuple,
-    past: tl.tuple,
-    target: tl.tensor,
-    length: tl.tensor,
-    until: tl.tensor,
+def record_token(
+    layer: Layer, parts: tl.tuple, past: tl.tuple, target: tl.tensor, position: tl.tensor
 ) -> None:
-    """Notes the `length` of the pooled head `target`, and fills its ring up to `until`."""
+    """Copies one token's inputs into the ring of the pooled head `target`."""
+    row, inputs = ring_row(layer, target, past[2], position), ()
+    for index in tl.static_range(5):
+        inputs += (load_part(layer, parts[index], past, position, position >= 0),)  # type: ignore[assignment]
+    for index in tl.static_range(5):
+        tl.store(row + parts[index][2], inputs[index], mask=parts[index][3])
+
+
+@triton.jit
+def record(
+    layer: Layer, parts: tl.tuple, past: tl.tuple, target: tl.tensor, length: tl.tensor
+) -> None:
+    """Notes the `length` of the pooled head `target`, and the inputs that its next token needs."""
     tl.store(layer.lengths + target, length)
     oldest = tl.maximum(length - layer.TAPS + 1, 0)
-    for offset in range(until - oldest):
-        position = oldest + offset
-        row = ring_row(layer, target, past[2], position)
-        for index in tl.static_range(5):
-            part = parts[index]
-            inputs = load_part(layer, part, past, position, position >= 0)
-            tl.store(row + part[2], inputs, mask=part[3])
+    for offset in range(length - oldest):
+        record_token(layer, parts, past, target, oldest + offset)
+
+
+@triton.jit
+def output_gate(
+    layer: Layer,
+    counts: tl.tuple,
+    row: tl.tensor,
+    head: tl.tensor,
+    values: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    """The factors on a head's normalized output: its gate, times the weight of its norm."""
+    _, heads, key_heads, _, _ = counts
+    VALUE: tl.constexpr = layer.VALUE
+    channels = 2 * key_heads * layer.KEY + heads * VALUE
+    gates = layer.projected + row * (channels + heads * VALUE) + channels + head * VALUE
+    gate = tl.load(gates + values, mask=inside, other=0.0)
+    weight = tl.load(layer.head_norm + values, mask=values < VALUE, other=0.0).to(tl.float32)
+    return weight * (gate * tl.sigmoid(gate))
 
 
 @triton.jit
@@ -197,15 +215,10 @@ def store_output(
     head: tl.tensor,
     values: tl.tensor,
     mixed: tl.tensor,
+    gate: tl.tensor,
     inside: tl.tensor,
 ) -> None:
-    """Normalizes a head's output, which is 0 past its last column, and applies its gate."""
-    _, heads, key_heads, _, _ = counts
+    """Normalizes a head's output, which is 0 past its last column, and applies `output_gate`."""
     VALUE: tl.constexpr = layer.VALUE
-    channels, columns = 2 * key_heads * layer.KEY + heads * VALUE, head * VALUE + values
-    gates = layer.projected + row * (channels + heads * VALUE) + channels + columns
-    gate = tl.load(gates, mask=inside, other=0.0)
-    weight = tl.load(layer.head_norm + values, mask=values < VALUE, other=0.0).to(tl.float32)
     normed = mixed * tl.rsqrt(tl.sum(mixed * mixed, -1, keep_dims=True) / VALUE + layer.eps)
-    result = normed * weight * (gate * tl.sigmoid(gate))
-    tl.store(layer.out + row * heads * VALUE + columns, result, mask=inside)
+    tl.store(layer.out + (row * counts[1] + head) * VALUE + values, normed * gate, mask=inside)

@@ -21,23 +21,28 @@ from graphfence.inference.kernels.dependent_launch import await_inputs, launch_o
 from graphfence.inference.kernels.recurrent.inputs import (
     COUNTS,
     Layer,
-    convolved,
     count_rows,
     entries_of,
     head_of,
     load_part,
     log_decay,
+    output_gate,
     parts_of,
     record,
+    ring_row,
     snapshot_at,
+    snapshots_of,
     starts_sequence,
     store_output,
+    tap_weights,
     unit_length,
 )
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
-# The columns of a head's memory that one program carries through a chunk.
-_CARRIED_COLUMNS = 32
+_LEVELS = tl.constexpr(PAGE_TOKENS.bit_length() - 1)
+_SOLVE_TILE = {"num_warps": 4}
+# One program carries `COLUMNS` of a head's memory through a chunk.
+_CARRY_TILE = {"COLUMNS": 32, "STAGES": 3, "num_warps": 4}
 # How many chunks are carried side by side. With more in a step, programs take several in turn.
 _SIDE_BY_SIDE = 16
 
@@ -63,14 +68,15 @@ def prefill(layer: Layer, counts: dict[str, int]) -> None:
     widths = key, key, key, value, value, PAGE_TOKENS, 1
     pages = Pages(*(layer.memory.new_empty((tokens, heads, width)) for width in widths))
     keys, values = (max(16, triton.next_power_of_2(size)) for size in (key, value))
-    columns, page_grid = min(values, _CARRIED_COLUMNS), (heads, triton.cdiv(tokens, PAGE_TOKENS))
+    page_grid = heads, triton.cdiv(tokens, PAGE_TOKENS)
+    carried = _CARRY_TILE | {"COLUMNS": min(values, _CARRY_TILE["COLUMNS"])}
     common = {**counts, "VALUES": values, **launch_options(layer.out.device)}
     # A product in TF32 keeps more bits than bfloat16 has, but no more than float16. ROCm has none.
     precision = "tf32x3" if layer.out.dtype == torch.float16 else "tf32"
     products = {"KEYS": keys, "PRECISION": "ieee" if torch.version.hip else precision}
-    _delta_solve[page_grid](layer, pages, **common, **products, num_stages=1)
-    _delta_carry[(heads, triton.cdiv(value, columns), _SIDE_BY_SIDE)](
-        layer, pages, **common, **products, COLUMNS=columns, num_stages=1
+    _delta_solve[page_grid](layer, pages, **common, **products, **_SOLVE_TILE, num_stages=1)
+    _delta_carry[(heads, triton.cdiv(value, carried["COLUMNS"]), _SIDE_BY_SIDE)](
+        layer, pages, **common, **products, **carried, num_stages=1
     )
     _delta_normalize[page_grid](layer, pages.mixed, **common)
 
@@ -129,8 +135,8 @@ def _solve_page(
     source = head_of(source, head, counts)
     length = tl.load(layer.lengths + source, mask=(earlier == 0) & (position > 0), other=position)
 
+    parts = parts_of(layer, counts, head, row - earlier, tl.arange(0, KEYS), tl.arange(0, VALUES))
     keys, values = tl.arange(0, KEYS)[None, :], tl.arange(0, VALUES)[None, :]
-    parts = parts_of(layer, counts, head, row - earlier, keys, values)
     past, at, held = (position - earlier, source, ring), position + members, wanted[:, None]
     strength = tl.sigmoid(load_part(layer, parts[3], past, at, wanted))
     log_decays = log_decay(layer, head, load_part(layer, parts[4], past, at, wanted))
@@ -144,8 +150,8 @@ def _solve_page(
     kept, places = tl.exp(log_kept)[:, None], (row + later) * heads + head
     of_keys, has_key = places * KEY + keys, held & (keys < KEY)
 
-    key = unit_length(convolved(layer, parts[1], past, at[:, None], held))
-    query = unit_length(convolved(layer, parts[0], past, at[:, None], held)) * KEY**-0.5
+    key = unit_length(_convolved(layer, parts[1], past, at[:, None], held))
+    query = unit_length(_convolved(layer, parts[0], past, at[:, None], held)) * KEY**-0.5
     scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * between
     tl.store(pages.scores + places * _PAGE + sooner, scores, mask=held)
     tl.store(pages.queries + of_keys, query * kept, mask=has_key)
@@ -153,24 +159,56 @@ def _solve_page(
     tl.store(pages.decays + row * heads + head, tl.exp(log_total))
 
     overlaps = tl.dot(key, tl.trans(key), input_precision=PRECISION) * between * strength[:, None]
-    solver = _inverse(tl.where(later > sooner, overlaps, 0.0)) * strength[None, :]
+    solver = _inverse(tl.where(later > sooner, overlaps, 0.0), PRECISION) * strength[None, :]
     erased = tl.dot(solver, key * kept, input_precision=PRECISION)
     tl.store(pages.erased + of_keys, erased, mask=has_key)
-    value = convolved(layer, parts[2], past, at[:, None], held)
+    value = _convolved(layer, parts[2], past, at[:, None], held)
     updates = tl.dot(solver, value, input_precision=PRECISION)
     updates = tl.where((entry > 0) & (length == position), updates, float("nan"))
     tl.store(pages.updates + places * VALUE + values, updates, mask=held & (values < VALUE))
 
 
 @triton.jit
-def _inverse(lower: tl.tensor) -> tl.tensor:
-    """The inverse of `I + lower`, for a strictly lower triangle, by forward substitution."""
+def _convolved(
+    layer: Layer, part: tl.tuple, past: tl.tuple, positions: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """A page's queries, keys or values after the convolution and SiLU. `past` is `load_part`'s."""
+    TAPS: tl.constexpr = layer.TAPS
+    first, pooled, ring = past
+    places, stride, columns, exists, _ = part
+    total, wanted, taps = 0.0, wanted & exists[None, :], ()
+    # All loads come first, because spreading a tap's weights over the rows takes a barrier.
+    for tap in tl.static_range(TAPS):
+        row = positions - (TAPS - 1 - tap) - first
+        inputs = tl.load(places[None, :] + row * stride, mask=wanted & (row >= 0), other=0.0)
+        taps += ((inputs, tap_weights(layer, part, tap)),)  # type: ignore[assignment]
+    for tap in tl.static_range(TAPS):
+        total += taps[tap][0] * taps[tap][1][None, :]
+    # Only the start of a chunk reads the ring, so the other pages need no registers for that.
+    if first > 0 and tl.min(positions) - first < TAPS - 1:
+        for old_tap in range(TAPS - 1):
+            earlier = positions - (TAPS - 1 - old_tap)
+            recorded = ring_row(layer, pooled, ring, tl.maximum(earlier, 0)) + columns[None, :]
+            old = tl.load(recorded, mask=wanted & (earlier >= 0) & (earlier < first), other=0.0)
+            total += old * tap_weights(layer, part, old_tap)[None, :]
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _inverse(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """The inverse of `I + lower`, for a strictly lower triangle.
+
+    It inverts the blocks on the diagonal, whose size doubles in each round. A series in the powers
+    of `lower` would be no shorter, and cancels badly where keys repeat.
+    """
+    FINE: tl.constexpr = "tf32x3" if PRECISION == "tf32" else PRECISION
     rows, columns = tl.arange(0, _PAGE)[:, None], tl.arange(0, _PAGE)[None, :]
-    inverse = (rows == columns).to(tl.float32)
-    for index in range(_PAGE - 1):
-        # Row `index` is final by now. Its multiples are taken from the rows below it.
-        final = tl.sum(tl.where(rows == index, inverse, 0.0), 0, keep_dims=True)
-        inverse -= tl.sum(tl.where(columns == index, lower, 0.0), 1, keep_dims=True) * final
+    inverse = (rows == columns).to(tl.float32) - tl.where(rows // 2 == columns // 2, lower, 0.0)
+    for level in tl.static_range(1, _LEVELS):
+        # The lower left quarter of each new block.
+        corners = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
+        corners = tl.dot(corners, inverse, input_precision=FINE)
+        inverse -= tl.dot(inverse, corners, input_precision=FINE)
     return inverse
 
 
@@ -186,6 +224,7 @@ def _delta_carry(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -196,7 +235,7 @@ def _delta_carry(
     for block in range(tl.program_id(2), tl.load(layer.layout + 1), tl.num_programs(2)):
         row = tl.load(layer.layout + 2 + 2 * block)
         if starts_sequence(layer, row):
-            _carry_chunk(layer, pages, counts, row, KEYS, VALUES, COLUMNS, PRECISION)
+            _carry_chunk(layer, pages, counts, row, KEYS, VALUES, COLUMNS, STAGES, PRECISION)
 
 
 @triton.jit
@@ -208,12 +247,13 @@ def _carry_chunk(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     KEY: tl.constexpr = layer.KEY
     VALUE: tl.constexpr = layer.VALUE
     tokens, heads, _, _, ring = counts
-    head, members = tl.program_id(0), tl.arange(0, _PAGE)
+    head = tl.program_id(0)
     slot, first = tl.load(layer.slots + row), tl.load(layer.positions + row)
     stop = first + count_rows(layer, row, tokens)
     entry, source = entries_of(layer, slot)
@@ -227,35 +267,61 @@ def _carry_chunk(
     parts = parts_of(layer, counts, head, row, keys, tl.arange(0, VALUES))
     past = first, source, ring
 
-    for offset in range(-(first % _PAGE), stop - first, _PAGE):
-        start, end = tl.maximum(first + offset, first), tl.minimum(first + offset + _PAGE, stop)
-        place = (row + start - first) * heads + head
-        places, held = place + members[:, None] * heads, (members < end - start)[:, None]
-        of_keys, has_key = places * KEY + keys[None, :], held & (keys < KEY)[None, :]
-        of_values, has_value = places * VALUE + values, held & (values < VALUE)
-        erased = tl.load(pages.erased + of_keys, mask=has_key, other=0.0)
-        queries = tl.load(pages.queries + of_keys, mask=has_key, other=0.0)
-        page_keys = tl.load(pages.keys + of_keys, mask=has_key, other=0.0)
-        scores = tl.load(pages.scores + places * _PAGE + members[None, :], mask=held, other=0.0)
-        updates = tl.load(pages.updates + of_values, mask=has_value, other=0.0)
-        decay = tl.load(pages.decays + place)
-
-        updates -= tl.dot(erased, memory, input_precision=PRECISION)
-        mixed = tl.dot(queries, memory, input_precision=PRECISION)
-        mixed = tl.dot(scores, updates, mixed, input_precision=PRECISION)
-        tl.store(pages.mixed + of_values, mixed, mask=has_value)
-        memory = tl.dot(tl.trans(page_keys), updates, memory * decay, input_precision=PRECISION)
-        snapshot = snapshot_at(layer, slot, end)
+    lengths, _ = snapshots_of(layer, slot)
+    # The loop over the pages stops at each snapshot. With a branch in it, it could not load ahead.
+    begin = first
+    while begin < stop:
+        end = tl.min(tl.where((lengths > begin) & (lengths < stop), lengths, stop))
+        for page in tl.range(begin - begin % _PAGE, end, _PAGE, num_stages=STAGES):
+            start = tl.maximum(page, begin)
+            place, count = (
+                (row + start - first) * heads + head,
+                tl.minimum(page + _PAGE, end) - start,
+            )
+            memory = _carry_page(layer, pages, memory, place, count, heads, values, PRECISION)
+        snapshot, begin = snapshot_at(layer, slot, end), end
         if snapshot > 0:
             target = head_of(snapshot, head, counts)
             tl.store(cells + target * (KEY * VALUE), memory, mask=inside)
             if records:
-                record(layer, parts, past, target, end, end)
+                record(layer, parts, past, target, end)
     # Every thread has read the state before any overwrites it.
     tl.debug_barrier()
     tl.store(cells + own * (KEY * VALUE), memory, mask=inside)
     if records:
-        record(layer, parts, past, own, stop, stop)
+        record(layer, parts, past, own, stop)
+
+
+@triton.jit
+def _carry_page(
+    layer: Layer,
+    pages: Pages,
+    memory: tl.tensor,
+    place: tl.tensor,
+    count: tl.tensor,
+    heads: tl.tensor,
+    values: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Writes the outputs of the `count` tokens from `place` on, and returns the new memory."""
+    KEY: tl.constexpr = layer.KEY
+    VALUE: tl.constexpr = layer.VALUE
+    members, keys = tl.arange(0, _PAGE), tl.arange(0, memory.shape[0])[None, :]
+    places, held = place + members[:, None] * heads, (members < count)[:, None]
+    of_keys, has_key = places * KEY + keys, held & (keys < KEY)
+    of_values, has_value = places * VALUE + values, held & (values < VALUE)
+    erased = tl.load(pages.erased + of_keys, mask=has_key, other=0.0)
+    queries = tl.load(pages.queries + of_keys, mask=has_key, other=0.0)
+    page_keys = tl.load(pages.keys + of_keys, mask=has_key, other=0.0)
+    scores = tl.load(pages.scores + places * _PAGE + members[None, :], mask=held, other=0.0)
+    updates = tl.load(pages.updates + of_values, mask=has_value, other=0.0)
+    decay = tl.load(pages.decays + place)
+
+    updates -= tl.dot(erased, memory, input_precision=PRECISION)
+    mixed = tl.dot(queries, memory, input_precision=PRECISION)
+    mixed = tl.dot(scores, updates, mixed, input_precision=PRECISION)
+    tl.store(pages.mixed + of_values, mixed, mask=has_value)
+    return tl.dot(tl.trans(page_keys), updates, memory * decay, input_precision=PRECISION)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -278,4 +344,5 @@ def _delta_normalize(
     inside = (tl.load(layer.slots + rows, mask=in_chunks, other=0) > 0) & (values < layer.VALUE)
     own = tl.load(mixed + (rows * heads + head) * layer.VALUE + values, mask=inside, other=0.0)
     counts = tokens, heads, key_heads, skipped, ring
-    store_output(layer, counts, rows, head, values, own, inside)
+    gate = output_gate(layer, counts, rows, head, values, inside)
+    store_output(layer, counts, rows, head, values, own, gate, inside)

@@ -2,6 +2,7 @@
 
 A program holds one head's memory in registers. This kernel runs all decodes. Under `--exact` and in
 float32 it runs the chunks of prompts too, so that a prefill executes the code that a decode does.
+It has four warps: with more threads than a key has elements, Triton repeats each load in them all.
 """
 
 import triton
@@ -12,17 +13,19 @@ from graphfence.inference.kernels.dependent_launch import await_inputs, launch_o
 from graphfence.inference.kernels.recurrent.inputs import (
     COUNTS,
     Layer,
-    convolved,
     count_rows,
     entries_of,
     head_of,
     load_part,
     log_decay,
+    output_gate,
     parts_of,
     record,
+    record_token,
     snapshot_at,
     starts_sequence,
     store_output,
+    tap_weights,
     unit_length,
 )
 
@@ -39,7 +42,7 @@ def scan(layer: Layer, counts: dict[str, int], with_chunks: bool) -> None:
         with_chunks=int(with_chunks),
         KEYS=keys,
         VALUES=values,
-        num_warps=8,
+        num_warps=4,
         num_stages=1,
         **launch_options(layer.out.device, fused=False),
     )
@@ -84,63 +87,74 @@ def _scan_sequence(
     VALUE: tl.constexpr = layer.VALUE
     head, ring = tl.program_id(0), counts[4]
     slot, first = tl.load(layer.slots + row), tl.load(layer.positions + row)
-    stop = first + count_rows(layer, row, counts[0])
     entry, chunk_source = entries_of(layer, slot)
     own = head_of(entry, head, counts)
     source = head_of(tl.where(is_chunk, chunk_source, entry), head, counts)
-
     start = tl.load(layer.lengths + source, mask=first > 0, other=0)
+    keys, values = tl.arange(0, KEYS), tl.arange(0, VALUES)
+    cells = keys[:, None] * VALUE + values[None, :]
+    inside = (keys < KEY)[:, None] & (values < VALUE)[None, :]
+    memory = tl.load(_memory_of(layer, source) + cells, mask=inside & (first > 0), other=0.0)
+    stop = first + count_rows(layer, row, counts[0])
     most_replayed = tl.where(is_chunk, 0, ring - layer.TAPS + 1)
     fits = (entry > 0) & (start <= first) & (first - start <= most_replayed)
-    keys, values = tl.arange(0, KEYS), tl.arange(0, VALUES)
-    cells = layer.memory + keys[:, None] * VALUE + values[None, :]
-    inside = (keys < KEY)[:, None] & (values < VALUE)[None, :]
-    memory = tl.load(cells + source * (KEY * VALUE), mask=inside & (first > 0), other=0.0)
     memory = tl.where(fits, memory, float("nan"))
-    # Every thread has read the state before any overwrites it.
-    tl.debug_barrier()
-    await_inputs(PDL)
 
     parts, past = parts_of(layer, counts, head, row, keys, values), (first, source, ring)
+    # The replayed tokens need nothing from this step, so they overlap with the kernels before it.
     for offset in range(tl.where(fits, start - first, 0), stop - first):
-        position = first + offset
-        if (position == first) & ~is_chunk:
-            tl.store(cells + own * (KEY * VALUE), memory, mask=inside)
-        query = _direction(layer, parts[0], past, position) * KEY**-0.5
-        key = _direction(layer, parts[1], past, position)
-        value = convolved(layer, parts[2], past, position, fits)
+        position, output_row = first + offset, row + offset
+        is_new = position >= first
+        if position == first:
+            # Every thread has read the state before any overwrites it.
+            tl.debug_barrier()
+            if ~is_chunk:
+                tl.store(_memory_of(layer, own) + cells, memory, mask=inside)
+                tl.store(layer.lengths + own, first)
+            await_inputs(PDL)
+        # All loads come before the first sum, whose barrier would hold back any later one.
+        query = _convolved(layer, parts[0], past, position, fits)
+        key = _convolved(layer, parts[1], past, position, fits)
+        value = _convolved(layer, parts[2], past, position, fits)
         strength = tl.sigmoid(load_part(layer, parts[3], past, position, fits))
-        memory *= tl.exp(log_decay(layer, head, load_part(layer, parts[4], past, position, fits)))
+        decay = tl.exp(log_decay(layer, head, load_part(layer, parts[4], past, position, fits)))
+        gate = output_gate(layer, counts, output_row, head, values, is_new & (values < VALUE))
+        if is_new & ~is_chunk:
+            record_token(layer, parts, past, own, position)
+
+        query, key = unit_length(query) * KEY**-0.5, unit_length(key)
+        memory *= decay
         update = strength * (value - tl.sum(memory * key[:, None], 0))
         memory = tl.fma(key[:, None], update[None, :], memory)
-        if position >= first:
+        if is_new:
             mixed = tl.sum(memory * query[:, None], 0)
-            store_output(layer, counts, row + offset, head, values, mixed, values < VALUE)
+            store_output(layer, counts, output_row, head, values, mixed, gate, values < VALUE)
             if (position + 1) % _PAGE_TOKENS == 0:
                 snapshot = snapshot_at(layer, slot, position + 1)
                 if snapshot > 0:
                     target = head_of(snapshot, head, counts)
-                    tl.store(cells + target * (KEY * VALUE), memory, mask=inside)
-                    record(layer, parts, past, target, position + 1, position + 1)
+                    tl.store(_memory_of(layer, target) + cells, memory, mask=inside)
+                    record(layer, parts, past, target, position + 1)
     if is_chunk:
-        tl.store(cells + own * (KEY * VALUE), memory, mask=inside)
-    # The new inputs take the place of old ones, which every thread must have read.
-    tl.debug_barrier()
-    record(layer, parts, past, own, tl.where(is_chunk, stop, first), stop)
+        tl.store(_memory_of(layer, own) + cells, memory, mask=inside)
+        # The new inputs take the place of old ones, which every thread must have read.
+        tl.debug_barrier()
+        record(layer, parts, past, own, stop)
 
 
 @triton.jit
-def _direction(layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor) -> tl.tensor:
-    """One token's query or key: `convolved`, and then scaled to unit length.
-
-    The taps are the rows of one tile. With a load for each, the compiler would repeat all the loads
-    in every thread that needs the result, and run out of registers.
-    """
+def _convolved(
+    layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """A query, key or value after the convolution and SiLU."""
     TAPS: tl.constexpr = layer.TAPS
-    taps = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
-    _, _, _, exists, channels = part
-    weights = layer.convolution + channels * TAPS + taps
-    weights = tl.load(weights, mask=exists & (taps < TAPS), other=0.0).to(tl.float32)
-    inputs = load_part(layer, part, past, position + 1 + taps - TAPS, taps < TAPS)
-    total = tl.sum(inputs * weights, 0)
-    return unit_length(total * tl.sigmoid(total))
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        inputs = load_part(layer, part, past, position - (TAPS - 1 - tap), wanted)
+        total = tl.fma(inputs, tap_weights(layer, part, tap), total)
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _memory_of(layer: Layer, pooled: tl.tensor) -> tl.tensor:
+    return layer.memory + pooled * (layer.KEY * layer.VALUE)

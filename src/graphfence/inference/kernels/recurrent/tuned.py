@@ -29,7 +29,8 @@ def delta_net(
     batch: Batch,
     state: DeltaNetState,
 ) -> Tensor:
-    projected, logits = (product(hidden, norm_weight, matrix, eps) for matrix in (qkvz, gates))
+    # The small product is first, so that the large one's weights arrive while it runs.
+    logits, projected = (product(hidden, norm_weight, matrix, eps) for matrix in (gates, qkvz))
     places = batch.slots, batch.positions, batch.layout
     return delta_rule(
         projected, logits, *state, list(weights), *places, *heads, eps=eps, exact=qkvz.exact

@@ -67,7 +67,7 @@ class TextLogprobs:
         if echoed is not None:
             prompt = generation.request.prompt
             logprobs = [None, *generation.prompt_logprobs]
-            alternatives: list[Alternatives] = [[], *generation.prompt_top_logprobs]
+            alternatives: list[Alternatives] = [[], *map(list, generation.prompt_top_logprobs)]
             for token, logprob, best in zip(prompt, logprobs, alternatives, strict=True):
                 rows.append(self._row(token, logprob, best[: generation.request.logprobs]))
                 piece = self._decoder.decode(model.token_bytes(token))
