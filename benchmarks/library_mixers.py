@@ -11,7 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphfence.inference.kernels.attention.attend import attend
 from graphfence.inference.kernels.batch import MAX_SPLITS, PAGE_TOKENS, QUERY_BLOCK_TOKENS, Batch
-from graphfence.inference.kernels.recurrent.arguments import DeltaNetState, DeltaNetWeights
+from graphfence.inference.kernels.recurrent.arguments import (
+    DeltaNetState,
+    DeltaNetWeights,
+    ring_width,
+)
 from graphfence.inference.kernels.recurrent.tuned import delta_rule
 from graphfence.inference.scheduling.plan import MOST_SNAPSHOTS
 
@@ -154,7 +158,7 @@ def our_delta(*, inputs: Sequence[Projections], weights: DeltaNetWeights) -> Sid
         state = DeltaNetState(
             memory=zeros(entries, VALUE_HEADS, HEAD_WIDTH, HEAD_WIDTH),
             lengths=zeros(entries, VALUE_HEADS, dtype=torch.int32),
-            inputs=zeros(entries, VALUE_HEADS, TAPS, 3 * HEAD_WIDTH + 2),
+            inputs=zeros(entries, VALUE_HEADS, TAPS, ring_width(HEAD_WIDTH, HEAD_WIDTH)),
             table=table,
         )
         return partial(

@@ -126,16 +126,18 @@ def compile_share(worker, workers):
     # Each starts elsewhere, so that they do not all compile a setup's other kernels.
     first = worker * len(SETUPS) // workers
     for index in (*range(first, len(SETUPS)), *range(first)):
-        setup, counter = SETUPS[index], itertools.count(4 * index)
+        compile_setup(SETUPS[index], first=(worker + 4 * index) % workers, every=workers)
         gc.collect()
         torch.cuda.empty_cache()
-        [step], found = build(1, *setup[:5])
-        for kernel, choices in found.items():
-            for tile in choices:
-                if next(counter) % workers == worker:
-                    CHOSEN[kernel] = tile
-                    if not runs(step):
-                        del CHOSEN[kernel]
+
+
+def compile_setup(setup, first, every):
+    [step], found = build(1, *setup[:5])
+    pairs = [(kernel, tile) for kernel, choices in found.items() for tile in choices]
+    for kernel, tile in pairs[first::every]:
+        CHOSEN[kernel] = tile
+        if not runs(step):
+            del CHOSEN[kernel]
 
 
 @functools.cache
@@ -198,7 +200,7 @@ def search(setup):
 
 
 def main():
-    workers = min(os.cpu_count(), torch.cuda.mem_get_info()[0] // (5 << 30))
+    workers = min(os.cpu_count(), torch.cuda.mem_get_info()[0] // (6 << 30))
     with multiprocessing.get_context("spawn").Pool(workers) as pool:
         pool.starmap(compile_share, [(worker, workers) for worker in range(workers)], chunksize=1)
     follow_chosen()

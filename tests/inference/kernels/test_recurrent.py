@@ -7,7 +7,11 @@ from checkpoints import relative_error
 from transformers.models.qwen3_5 import modeling_qwen3_5 as theirs
 
 from graphfence.inference.kernels.batch import QUERY_BLOCK_TOKENS, SMALL_BATCH
-from graphfence.inference.kernels.recurrent.arguments import DeltaNetState, DeltaNetWeights
+from graphfence.inference.kernels.recurrent.arguments import (
+    DeltaNetState,
+    DeltaNetWeights,
+    ring_width,
+)
 from graphfence.inference.kernels.recurrent.reference import delta_rule_in_turn
 
 EPS, DRAFTS, GROUP = 1e-6, 3, 2
@@ -31,13 +35,12 @@ class Layer:
             step_bias=torch.randn(2),
             head_norm=torch.randn(VALUE).to(dtype),
         )
+        rings = 6, 2, taps + DRAFTS, ring_width(KEY, VALUE)
         # Whatever an entry held before must not matter.
         self.state = DeltaNetState(
             memory=torch.full((6, 2, KEY, VALUE), torch.nan, device=self.device),
             lengths=torch.full((6, 2), 7, dtype=torch.int32, device=self.device),
-            inputs=torch.full((6, 2, taps + DRAFTS, 2 * KEY + VALUE + 2), torch.nan).to(
-                self.device
-            ),
+            inputs=torch.full(rings, torch.nan, device=self.device),
             table=torch.zeros((4, 8, 2), dtype=torch.int32, device=self.device),
         )
 

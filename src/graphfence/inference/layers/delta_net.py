@@ -15,6 +15,7 @@ from graphfence.inference.kernels.recurrent.arguments import (
     DeltaNetHeads,
     DeltaNetState,
     DeltaNetWeights,
+    ring_width,
 )
 from graphfence.inference.layers.base import STATE_TABLE, Mixer, State, StateSpec, SublayerModule
 from graphfence.inference.layers.linear import RankContext
@@ -106,7 +107,7 @@ class DeltaNet(Mixer):
             dtype=torch.float32,
             paged=False,
         )
-        inputs = (self.taps, 2 * self.key_size + self.value_size + 2)
+        inputs = (self.taps, ring_width(self.key_size, self.value_size))
         return {
             "memory": memory,
             "lengths": replace(memory, shape=(), dtype=torch.int32),

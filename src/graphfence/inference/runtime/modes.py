@@ -1,5 +1,6 @@
 """The four modes in which the same steps can run: eager, compile, reduce-overhead and graph."""
 
+import functools
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -138,14 +139,32 @@ class Graphs(Eager):
             return call()
         self.stage = "replay" if shape in self._graphs else "record"
         if shape not in self._graphs:
-            graph = torch.cuda.CUDAGraph()
-            # The error mode is thread-local, because NCCL's watchdog thread polls events.
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                result = call()
-            self._graphs[shape] = graph, result
+            self._graphs[shape] = self._capture(call)
         graph, result = self._graphs[shape]
         graph.replay()
         return result
+
+    def _capture(self, call: BoundStep) -> tuple[torch.cuda.CUDAGraph, Tensor | None]:
+        """Unlike `torch.cuda.graph`, it spares a request the wait for memory that is not needed."""
+        torch.cuda.synchronize(self.device)
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < total // 4:
+            # The allocator cannot give back its cached blocks while it captures.
+            torch.cuda.empty_cache()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(_capture_stream(self.device)):
+            # The error mode is thread-local, because NCCL's watchdog thread polls events.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                return graph, call()
+            finally:
+                graph.capture_end()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """All models share one, because cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
 
 
 MODE_CLASSES = {"eager": Eager, "compile": Compiled, "reduce-overhead": Trees, "graph": Graphs}

@@ -3,13 +3,14 @@
 For each token and value head, with `q` and `k` of unit length and `S` the head's memory:
 
     S = decay * S
-    S = S + outer(k, strength * (v - k @ S))
+    update = strength * (v - k @ S)
+    S = S + outer(k, update)
     output = q @ S / sqrt(key size)
 
 Adjacent rows of a batch that have the same slot are consecutive tokens of one sequence.
 
 A chunk of a prompt leaves the memory at its own end. Decodes may be drafts that are rejected later,
-so they leave the memory as it was before the first of them, and only record their inputs. The next
+so they leave the memory as it was before the first of them, and only record their updates. The next
 step replays those that lie before its own first position. So nothing ever has to be undone.
 
 If an entry's position does not fit the step's, the output is NaN, so that the request fails.
@@ -21,6 +22,10 @@ from torch import Tensor
 
 # What is added to the sum of a query's or a key's squares before it is scaled to unit length.
 LENGTH_EPS = 1e-6
+
+
+def ring_width(key_size: int, value_size: int) -> int:
+    return 3 * key_size + 2 * value_size + 1
 
 
 class DeltaNetWeights(NamedTuple):
@@ -40,9 +45,9 @@ class DeltaNetState(NamedTuple):
     memory: Tensor
     # int32 [entries, heads]: how many tokens the memory has taken in.
     lengths: Tensor
-    # float32 [entries, heads, ring, 2 * key size + value size + 2]. The row at `position % ring`
-    # has a recent token's query, key and value before the convolution, and then the logits of its
-    # strength and its decay. The ring has a row for each tap and for each draft.
+    # float32 [entries, heads, ring, `ring_width`]. The row at `position % ring` has a recent
+    # token's query, key and value before the convolution. For a decode, its `k`, `update` and
+    # `decay` follow. The ring has a row for each tap and for each draft.
     inputs: Tensor
     # int32 [slots, 1 + snapshots, 2]. A slot's first pair is its entry, and the entry from which
     # its chunk starts. Each other pair is a length, and the entry that takes a snapshot when the

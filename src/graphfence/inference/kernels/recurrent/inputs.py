@@ -102,7 +102,7 @@ def parts_of(
     keys: tl.tensor,
     values: tl.tensor,
 ) -> tl.tuple:
-    """A head's query, key, value and two logits, from `row` on, at these columns of each.
+    """A head's query, key and value, from `row` on, at these columns of each.
 
     A part is (its places in that row, the rows' stride, its columns in the ring, which columns
     exist, its channels of the convolution).
@@ -111,27 +111,23 @@ def parts_of(
     KEY: tl.constexpr = layer.KEY
     VALUE: tl.constexpr = layer.VALUE
     stride = 2 * (key_heads * KEY + heads * VALUE)
-    projected, gates = layer.projected + row * stride, layer.gates + row * 2 * heads + head
+    projected = layer.projected + row * stride
     query = (head + skipped) // layer.GROUP * KEY + keys
     key, value = query + key_heads * KEY, 2 * key_heads * KEY + head * VALUE + values
     return (
         (projected + query, stride, keys, keys < KEY, query),
         (projected + key, stride, keys + KEY, keys < KEY, key),
         (projected + value, stride, values + 2 * KEY, values < VALUE, value),
-        (gates, 2 * heads, 2 * KEY + VALUE, head >= 0, 0),
-        (gates + heads, 2 * heads, 2 * KEY + VALUE + 1, head >= 0, 0),
     )
 
 
 @triton.jit
 def ring_row(layer: Layer, pooled: tl.tensor, ring: tl.tensor, position: tl.tensor) -> tl.tensor:
-    return layer.inputs + (pooled * ring + position % ring) * (2 * layer.KEY + layer.VALUE + 2)
+    return layer.inputs + (pooled * ring + position % ring) * (3 * layer.KEY + 2 * layer.VALUE + 1)
 
 
 @triton.jit
-def load_part(
-    layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
+def load_part(layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor) -> tl.tensor:
     """A part at any position, and zeros before the sequence's start.
 
     `past` is (the position of the part's first row, the pooled head whose ring has the earlier
@@ -139,11 +135,12 @@ def load_part(
     """
     first, pooled, ring = past
     places, stride, columns, exists, _ = part
-    is_new, wanted = position >= first, wanted & (position >= 0)
-    new = tl.load(places + (position - first) * stride, mask=exists & wanted & is_new, other=0.0)
+    new = tl.load(
+        places + (position - first) * stride, mask=exists & (position >= first), other=0.0
+    )
     recorded = ring_row(layer, pooled, ring, tl.maximum(position, 0)) + columns
-    old = tl.load(recorded, mask=exists & wanted & (position < first), other=0.0)
-    return tl.where(is_new, new, old)
+    old = tl.load(recorded, mask=exists & (position >= 0) & (position < first), other=0.0)
+    return tl.where(position >= first, new, old)
 
 
 @triton.jit
@@ -159,22 +156,15 @@ def unit_length(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def log_decay(layer: Layer, head: tl.tensor, logit: tl.tensor) -> tl.tensor:
-    step = logit + tl.load(layer.step_bias + head)
+def strength_and_log_decay(
+    layer: Layer, counts: tl.tuple, row: tl.tensor, head: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    logits = layer.gates + row * 2 * counts[1] + head
+    strength = tl.load(logits, mask=wanted, other=0.0)
+    step = tl.load(logits + counts[1], mask=wanted, other=0.0) + tl.load(layer.step_bias + head)
+    rate = tl.exp(tl.load(layer.log_rates + head))
     softplus = tl.where(step > 0, step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-    return -tl.exp(tl.load(layer.log_rates + head)) * softplus
-
-
-@triton.jit
-def record_token(
-    layer: Layer, parts: tl.tuple, past: tl.tuple, target: tl.tensor, position: tl.tensor
-) -> None:
-    """Copies one token's inputs into the ring of the pooled head `target`."""
-    row, inputs = ring_row(layer, target, past[2], position), ()
-    for index in tl.static_range(5):
-        inputs += (load_part(layer, parts[index], past, position, position >= 0),)  # type: ignore[assignment]
-    for index in tl.static_range(5):
-        tl.store(row + parts[index][2], inputs[index], mask=parts[index][3])
+    return tl.sigmoid(strength), -rate * softplus
 
 
 @triton.jit
@@ -185,7 +175,17 @@ def record(
     tl.store(layer.lengths + target, length)
     oldest = tl.maximum(length - layer.TAPS + 1, 0)
     for offset in range(length - oldest):
-        record_token(layer, parts, past, target, oldest + offset)
+        position, inputs = oldest + offset, ()
+        for index in tl.static_range(3):
+            inputs += (load_part(layer, parts[index], past, position),)  # type: ignore[assignment]
+        store_inputs(ring_row(layer, target, past[2], position), parts, inputs)
+
+
+@triton.jit
+def store_inputs(recent: tl.tensor, parts: tl.tuple, inputs: tl.tuple) -> None:
+    """Writes a token's query, key and value into a row of a ring."""
+    for index in tl.static_range(3):
+        tl.store(recent + parts[index][2], inputs[index], mask=parts[index][3])
 
 
 @triton.jit

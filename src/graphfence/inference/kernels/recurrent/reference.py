@@ -1,8 +1,8 @@
 """The gated delta net in plain PyTorch, one sequence and one token at a time.
 
 With `exact`, a token's bits depend on nothing but its own sequence and head. The arithmetic is then
-in float64, sums go from left to right, and the memory is rounded to float32 after every token, as
-it is between two steps.
+in float64, sums go from left to right, and whatever is kept between two steps is rounded to float32
+after every token.
 """
 
 from collections.abc import Callable, Iterator
@@ -59,12 +59,12 @@ def delta_rule_in_turn(
         return torch.cat([*pairs.unbind(1), values.unflatten(1, (heads, value_size))], dim=2)
 
     channels, output_gates = projected.to(dtype).tensor_split([-heads * value_size], dim=1)
-    rows = torch.cat([by_head(channels), gates.to(dtype).unflatten(1, (2, heads)).mT], dim=2)
+    rows, logits = by_head(channels), gates.to(dtype).unflatten(1, (2, heads))
     own = own._replace(convolution=by_head(own.convolution[:, 0].T))
     mixed = rows.new_zeros((len(rows), heads, value_size))
     for slot, span, is_chunk in _sequences(slots, layout):
         first = int(positions[span.start])
-        mixed[span] = _advance(state, own, slot, rows[span], first, is_chunk, sums)
+        mixed[span] = _advance(state, own, slot, rows[span], logits[span], first, is_chunk, sums)
     normed = mixed / (sums(mixed * mixed) / value_size + eps).sqrt() * own.head_norm
     return (normed.flatten(1) * _silu(output_gates)).float()
 
@@ -84,6 +84,7 @@ def _advance(
     weights: DeltaNetWeights,
     slot: int,
     rows: Tensor,
+    logits: Tensor,
     first: int,
     is_chunk: bool,
     sums: RowSums,
@@ -97,59 +98,61 @@ def _advance(
         return rows.new_full((), torch.nan)
 
     # The inputs of every position from `oldest` on, with zeros before the sequence's start.
-    oldest = start - taps + 1
-    recorded = state.inputs[source][:, torch.arange(max(oldest, 0), first) % ring].transpose(0, 1)
-    inputs = F.pad(torch.cat([recorded.to(rows.dtype), rows]), (0, 0, 0, 0, max(-oldest, 0), 0))
+    oldest, key_size, width = first - taps + 1, state.memory.shape[2], rows.shape[2]
+    recorded = state.inputs[source][:, torch.arange(max(oldest, 0), first) % ring, :width]
+    inputs = torch.cat([recorded.transpose(0, 1).to(rows.dtype), rows])
+    inputs = F.pad(inputs, (0, 0, 0, 0, max(-oldest, 0), 0))
 
-    def save(target: int, memory: Tensor, length: int, inputs_until: int) -> None:
+    def save(target: int, memory: Tensor, length: int) -> None:
         state.memory[target], state.lengths[target] = memory.mT, length
-        kept = torch.arange(max(length - taps + 1, 0), inputs_until)
-        state.inputs[target][:, kept % ring] = inputs[kept - oldest].transpose(0, 1).float()
+        kept = torch.arange(max(length - taps + 1, 0), length)
+        state.inputs[target][:, kept % ring, :width] = inputs[kept - oldest].transpose(0, 1).float()
+
+    def updated(memory: Tensor, change: Tensor) -> Tensor:
+        """`change` is [heads, a token's key and update and decay], as the ring holds them."""
+        key, update, decay = change.to(rows.dtype).tensor_split([key_size, -1], dim=1)
+        return (memory * decay[..., None] + update[..., None] * key[:, None]).float()
 
     # It is transposed to [heads, value size, key size], so that every sum is along a row.
     memory = state.memory[source].mT.clone(memory_format=torch.contiguous_format)
     memory, outputs = memory if first else memory.zero_(), []
-    tokens = zip(*_prepared(inputs, weights, memory.shape[2], sums), strict=True)
-    for position, (query, key, value, strength, decay) in enumerate(tokens, start):
-        if position == first and not is_chunk:
-            save(entry, memory, first, inputs_until=stop)
-        memory = memory * decay
-        memory = (memory + strength * (value - sums(memory * key)) * key).float()
-        if position >= first:
-            outputs.append(sums(memory * query)[..., 0])
-            if target := snapshot_at.get(position + 1):
-                save(target, memory, position + 1, inputs_until=position + 1)
+    for position in range(start, first):
+        memory = updated(memory, state.inputs[entry, :, position % ring, width:])
+    if not is_chunk:
+        save(entry, memory, first)
+    tokens = zip(*_prepared(inputs, logits, weights, key_size, sums), strict=True)
+    for position, (query, key, value, strength, decay) in enumerate(tokens, first):
+        update = strength * (value - decay * sums(memory * key[:, None])[..., 0])
+        change = torch.cat([key, update, decay], dim=1).float()
+        memory = updated(memory, change)
+        outputs.append(sums(memory * query[:, None])[..., 0])
+        if not is_chunk:
+            recent = torch.cat([rows[position - first].float(), change], dim=1)
+            state.inputs[entry, :, position % ring] = recent
+        if target := snapshot_at.get(position + 1):
+            save(target, memory, position + 1)
     if is_chunk:
-        save(entry, memory, stop, inputs_until=stop)
+        save(entry, memory, stop)
     return torch.stack(outputs)
 
 
 def _prepared(
-    inputs: Tensor, weights: DeltaNetWeights, key_size: int, sums: RowSums
+    inputs: Tensor, logits: Tensor, weights: DeltaNetWeights, key_size: int, sums: RowSums
 ) -> tuple[Tensor, ...]:
-    """Queries, keys, values, strengths and decays, shaped to broadcast against the memory.
+    """Queries, keys, values, strengths and decays, each as [tokens, heads, its size].
 
     The first rows of the `inputs` only feed the convolution of the later ones.
     """
-    taps = len(weights.convolution)
-    count = len(inputs) - taps + 1
-    convolved = inputs[:count, :, :-2] * weights.convolution[0]
-    for tap in range(1, taps):
-        convolved = convolved + inputs[tap : tap + count, :, :-2] * weights.convolution[tap]
+    count = len(logits)
+    convolved = inputs[:count] * weights.convolution[0]
+    for tap in range(1, len(weights.convolution)):
+        convolved = convolved + inputs[tap : tap + count] * weights.convolution[tap]
     queries, keys, values = _silu(convolved).tensor_split([key_size, 2 * key_size], dim=2)
     queries, keys = (each / (sums(each * each) + LENGTH_EPS).sqrt() for each in (queries, keys))
-    strength_logits, decay_logits = inputs[taps - 1 :, :, -2:].unbind(2)
-    strengths = 1 / (1 + (-strength_logits).exp())
-    steps = decay_logits + weights.step_bias
+    strengths, steps = 1 / (1 + (-logits[:, 0]).exp()), logits[:, 1] + weights.step_bias
     softplus = steps.clamp(min=0) + (-steps.abs()).exp().log1p()
     decays = (-weights.log_rates.exp() * softplus).exp()
-    return (
-        queries[:, :, None] * key_size**-0.5,
-        keys[:, :, None],
-        values[..., None],
-        strengths[..., None, None],
-        decays[..., None, None],
-    )
+    return queries * key_size**-0.5, keys, values, strengths[..., None], decays[..., None]
 
 
 def _row_sums(x: Tensor) -> Tensor:

@@ -17,14 +17,15 @@ from graphfence.inference.kernels.recurrent.inputs import (
     entries_of,
     head_of,
     load_part,
-    log_decay,
     output_gate,
     parts_of,
     record,
-    record_token,
+    ring_row,
     snapshot_at,
     starts_sequence,
+    store_inputs,
     store_output,
+    strength_and_log_decay,
     tap_weights,
     unit_length,
 )
@@ -95,64 +96,105 @@ def _scan_sequence(
     cells = keys[:, None] * VALUE + values[None, :]
     inside = (keys < KEY)[:, None] & (values < VALUE)[None, :]
     memory = tl.load(_memory_of(layer, source) + cells, mask=inside & (first > 0), other=0.0)
-    stop = first + count_rows(layer, row, counts[0])
+    parts, past = parts_of(layer, counts, head, row, keys, values), (first, source, ring)
+    filters, windows = _convolutions(layer, parts, past)
+    count = count_rows(layer, row, counts[0])
     most_replayed = tl.where(is_chunk, 0, ring - layer.TAPS + 1)
     fits = (entry > 0) & (start <= first) & (first - start <= most_replayed)
+    for offset in range(tl.where(fits, first - start, 0)):
+        places = _change_places(layer, ring_row(layer, own, ring, start + offset), keys, values)
+        old_key = tl.load(places[0], mask=keys < KEY, other=0.0)
+        old_update = tl.load(places[1], mask=values < VALUE, other=0.0)
+        memory = _updated(memory, old_key, old_update, decay=tl.load(places[2]))
     memory = tl.where(fits, memory, float("nan"))
+    # Every thread has read the state before any overwrites it.
+    tl.debug_barrier()
+    if ~is_chunk:
+        tl.store(_memory_of(layer, own) + cells, memory, mask=inside)
+        tl.store(layer.lengths + own, first)
+    await_inputs(PDL)
 
-    parts, past = parts_of(layer, counts, head, row, keys, values), (first, source, ring)
-    # The replayed tokens need nothing from this step, so they overlap with the kernels before it.
-    for offset in range(tl.where(fits, start - first, 0), stop - first):
-        position, output_row = first + offset, row + offset
-        is_new = position >= first
-        if position == first:
-            # Every thread has read the state before any overwrites it.
-            tl.debug_barrier()
-            if ~is_chunk:
-                tl.store(_memory_of(layer, own) + cells, memory, mask=inside)
-                tl.store(layer.lengths + own, first)
-            await_inputs(PDL)
+    for offset in range(count):
         # All loads come before the first sum, whose barrier would hold back any later one.
-        query = _convolved(layer, parts[0], past, position, fits)
-        key = _convolved(layer, parts[1], past, position, fits)
-        value = _convolved(layer, parts[2], past, position, fits)
-        strength = tl.sigmoid(load_part(layer, parts[3], past, position, fits))
-        decay = tl.exp(log_decay(layer, head, load_part(layer, parts[4], past, position, fits)))
-        gate = output_gate(layer, counts, output_row, head, values, is_new & (values < VALUE))
-        if is_new & ~is_chunk:
-            record_token(layer, parts, past, own, position)
+        position = first + offset
+        inputs = (
+            _load_new(parts[0], offset),
+            _load_new(parts[1], offset),
+            _load_new(parts[2], offset),
+        )
+        gate = output_gate(layer, counts, row + offset, head, values, values < VALUE)
+        strength, log_decay = strength_and_log_decay(layer, counts, row + offset, head, fits)
+        query, query_window = _convolve(filters[0], windows[0], inputs[0])
+        key, key_window = _convolve(filters[1], windows[1], inputs[1])
+        value, value_window = _convolve(filters[2], windows[2], inputs[2])
+        windows = query_window, key_window, value_window
 
-        query, key = unit_length(query) * KEY**-0.5, unit_length(key)
-        memory *= decay
-        update = strength * (value - tl.sum(memory * key[:, None], 0))
-        memory = tl.fma(key[:, None], update[None, :], memory)
-        if is_new:
-            mixed = tl.sum(memory * query[:, None], 0)
-            store_output(layer, counts, output_row, head, values, mixed, gate, values < VALUE)
-            if (position + 1) % _PAGE_TOKENS == 0:
-                snapshot = snapshot_at(layer, slot, position + 1)
-                if snapshot > 0:
-                    target = head_of(snapshot, head, counts)
-                    tl.store(_memory_of(layer, target) + cells, memory, mask=inside)
-                    record(layer, parts, past, target, position + 1)
+        query, key, decay = unit_length(query) * KEY**-0.5, unit_length(key), tl.exp(log_decay)
+        update = strength * (value - decay * tl.sum(memory * key[:, None], 0))
+        memory = _updated(memory, key, update, decay)
+        mixed = tl.sum(memory * query[:, None], 0)
+        store_output(layer, counts, row + offset, head, values, mixed, gate, values < VALUE)
+        if ~is_chunk:
+            recent = ring_row(layer, own, ring, position)
+            store_inputs(recent, parts, inputs)
+            key_place, update_place, decay_place = _change_places(layer, recent, keys, values)
+            tl.store(key_place, key, mask=keys < KEY)
+            tl.store(update_place, update, mask=values < VALUE)
+            tl.store(decay_place, decay)
+        if (position + 1) % _PAGE_TOKENS == 0:
+            snapshot = snapshot_at(layer, slot, position + 1)
+            if snapshot > 0:
+                target = head_of(snapshot, head, counts)
+                tl.store(_memory_of(layer, target) + cells, memory, mask=inside)
+                record(layer, parts, past, target, position + 1)
     if is_chunk:
         tl.store(_memory_of(layer, own) + cells, memory, mask=inside)
         # The new inputs take the place of old ones, which every thread must have read.
         tl.debug_barrier()
-        record(layer, parts, past, own, stop)
+        record(layer, parts, past, own, first + count)
 
 
 @triton.jit
-def _convolved(
-    layer: Layer, part: tl.tuple, past: tl.tuple, position: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    """A query, key or value after the convolution and SiLU."""
+def _load_new(part: tl.tuple, offset: int) -> tl.tensor:
+    places, stride, _, exists, _ = part
+    return tl.load(places + offset * stride, mask=exists, other=0.0)
+
+
+@triton.jit
+def _convolutions(layer: Layer, parts: tl.tuple, past: tl.tuple) -> tuple[tl.tuple, tl.tuple]:
+    """For each part: the weights of its taps, and its inputs before the first new token."""
     TAPS: tl.constexpr = layer.TAPS
-    total = 0.0
-    for tap in tl.static_range(TAPS):
-        inputs = load_part(layer, part, past, position - (TAPS - 1 - tap), wanted)
-        total = tl.fma(inputs, tap_weights(layer, part, tap), total)
-    return total * tl.sigmoid(total)
+    filters, windows = (), ()
+    for index in tl.static_range(3):
+        weights, window = (), ()
+        for tap in tl.static_range(TAPS):
+            weights += (tap_weights(layer, parts[index], tap),)  # type: ignore[assignment]
+        for tap in tl.static_range(TAPS - 1):
+            window += (load_part(layer, parts[index], past, past[0] - (TAPS - 1 - tap)),)  # type: ignore[assignment]
+        filters, windows = filters + (weights,), windows + (window,)  # type: ignore[assignment]  # noqa: RUF005
+    return filters, windows
+
+
+@triton.jit
+def _convolve(weights: tl.tuple, window: tl.tuple, new: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
+    """A part after the convolution and SiLU, and the window of inputs for the next token."""
+    window += (new,)
+    total = window[0] * weights[0]
+    for tap in tl.static_range(1, len(weights)):
+        total = tl.fma(window[tap], weights[tap], total)
+    return total * tl.sigmoid(total), window[1:]
+
+
+@triton.jit
+def _updated(memory: tl.tensor, key: tl.tensor, update: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    return tl.fma(key[:, None], update[None, :], memory * decay)
+
+
+@triton.jit
+def _change_places(layer: Layer, recent: tl.tensor, keys: tl.tensor, values: tl.tensor) -> tl.tuple:
+    """Where a row of a ring has a decode's key, update and decay."""
+    key = recent + (2 * layer.KEY + layer.VALUE)
+    return key + keys, key + layer.KEY + values, key + layer.KEY + layer.VALUE
 
 
 @triton.jit
