@@ -10,7 +10,7 @@ from graphfence.inference.kernels.tiles import Tile
 
 # `QUERIES` counts (token, head) pairs, and `TOKENS` cached tokens.
 ATTENTION_NAMES = ("QUERIES", "TOKENS", "num_warps", "num_stages")
-_FEW, _MANY = (32, 32, 8, 3), (32, 32, 8, 3)
+_FEW, _MANY = (16, 64, 8, 2), (32, 32, 8, 3)
 # With no bound on the registers, ptxas saves some by waiting for each load before the next.
 BY_HEAD_NAMES = ("TOKENS", "BLOCK", "DEPTH", "num_warps", "maxnreg")
 _BY_HEAD = (16, 32, 512, 4, 168)
