@@ -26,6 +26,9 @@ README_TABLE = [
     ["random:30b-a3b", "step:1:128"],
     [f"random:30b-a3b,{ALL_FP8}", "mix:512"],
     ["random:gpt-oss-20b", "step:1:128", "mix:512"],
+    ["random:qwen3.5-9b", "mix:512"],
+    ["random:qwen3.5-35b-a3b,weights=fp8", "step:1:128"],
+    ["random:gemma4-26b-a4b", "step:1:128"],
 ]
 DRAW = random.Random(5)
 

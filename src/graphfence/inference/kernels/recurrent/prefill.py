@@ -27,8 +27,8 @@ from graphfence.inference.kernels.recurrent.inputs import (
 from graphfence.inference.kernels.recurrent.solve import Pages, solve
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
-# One program carries `COLUMNS` of a head's memory through a chunk.
-_CARRY_TILE = {"COLUMNS": 64, "STAGES": 2, "num_warps": 8}
+# The columns of a head's memory that one program carries through a chunk.
+_CARRIED_COLUMNS = 64
 # How many chunks are carried side by side. With more in a step, programs take several in turn.
 _SIDE_BY_SIDE = 16
 
@@ -37,14 +37,14 @@ def prefill(layer: Layer, counts: dict[str, int]) -> None:
     tokens, heads, (key, value) = counts["tokens"], counts["heads"], layer.memory.shape[2:]
     keys, values = (max(16, triton.next_power_of_2(size)) for size in (key, value))
     page_grid = heads, triton.cdiv(tokens, PAGE_TOKENS)
-    carried = _CARRY_TILE | {"COLUMNS": min(values, _CARRY_TILE["COLUMNS"])}
+    columns = min(values, _CARRIED_COLUMNS)
     common = {**counts, "VALUES": values, **launch_options(layer.out.device)}
     # A product in TF32 keeps more bits than bfloat16 has, but no more than float16. ROCm has none.
     precision = "tf32x3" if layer.out.dtype == torch.float16 else "tf32"
     products = {"KEYS": keys, "PRECISION": "ieee" if torch.version.hip else precision}
     pages = solve(layer, **common, **products)
-    _delta_carry[(heads, triton.cdiv(value, carried["COLUMNS"]), _SIDE_BY_SIDE)](
-        layer, pages, **common, **products, **carried, num_stages=1
+    _delta_carry[(heads, triton.cdiv(value, columns), _SIDE_BY_SIDE)](
+        layer, pages, **common, **products, COLUMNS=columns, num_warps=8, num_stages=1
     )
     _delta_normalize[page_grid](layer, pages.mixed, **common)
 
@@ -61,7 +61,6 @@ def _delta_carry(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -72,7 +71,7 @@ def _delta_carry(
     for block in range(tl.program_id(2), tl.load(layer.layout + 1), tl.num_programs(2)):
         row = tl.load(layer.layout + 2 + 2 * block)
         if starts_sequence(layer, row):
-            _carry_chunk(layer, pages, counts, row, KEYS, VALUES, COLUMNS, STAGES, PRECISION)
+            _carry_chunk(layer, pages, counts, row, KEYS, VALUES, COLUMNS, PRECISION)
 
 
 @triton.jit
@@ -84,7 +83,6 @@ def _carry_chunk(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     KEY: tl.constexpr = layer.KEY
@@ -109,7 +107,7 @@ def _carry_chunk(
     begin = first
     while begin < stop:
         end = tl.min(tl.where((lengths > begin) & (lengths < stop), lengths, stop))
-        for page in tl.range(begin - begin % _PAGE, end, _PAGE, num_stages=STAGES):
+        for page in tl.range(begin - begin % _PAGE, end, _PAGE, num_stages=2):
             start = tl.maximum(page, begin)
             place, count = (
                 (row + start - first) * heads + head,
