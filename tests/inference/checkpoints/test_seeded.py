@@ -50,7 +50,9 @@ def test_a_recurrent_model_has_the_weights_and_the_state_of_the_real_one(name, r
     weights = find_weights(open_checkpoint(f"random:{name}"))
     shard = weights.spec.shards(1)[0]
     assert weights.bytes_per_step(shard, torch.bfloat16) / 1e9 == pytest.approx(read, abs=0.05)
-    assert 1 < weights.spec.entry_bytes(shard, torch.bfloat16, paged=False) / (state << 16) < 1.1
+    # Beside it a head has its length, and a ring of four rows with five vectors and a decay each.
+    head_bytes = (1 << 16) + 4 * (1 + 4 * (5 * 128 + 1))
+    assert weights.spec.entry_bytes(shard, torch.bfloat16, paged=False) == state * head_bytes
 
 
 @pytest.mark.parametrize(
