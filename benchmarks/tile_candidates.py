@@ -91,10 +91,8 @@ LATENTS = [
     *[(32, 32, 8, 3), (32, 32, 8, 5), (32, 64, 8, 3), (64, 32, 8, 3), (64, 32, 8, 5)],
     *[(64, 64, 8, 2), (64, 64, 8, 3)],
 ]
-# tokens, outputs, inputs, warps, registers
-BY_HEAD = [
-    *[(16, 16, 512, 2, 255), (16, 16, 512, 4, 168), (16, 32, 512, 4, 168), (16, 64, 512, 8, 128)],
-]
+# outputs, warps, registers
+BY_HEAD = [(16, 2, 255), (16, 4, 168), (32, 4, 168), (64, 8, 128)]
 # rows, columns, warps
 LONE_EXPERTS = [
     *[(1, 256, 1), (2, 256, 1), (4, 256, 1), (1, 1024, 1), (2, 1024, 1), (4, 1024, 1)],
@@ -188,7 +186,7 @@ def candidates(decoder, kind, batch):
     if kind == "latent":
         return {
             kind: named(latent_tiles.ATTENTION_NAMES, LATENTS),
-            "by head": named(latent_tiles.BY_HEAD_NAMES, BY_HEAD),
+            "by head": named(("BLOCK", "num_warps", "maxnreg"), BY_HEAD),
         }
     if kind == "experts":
         layer = decoder.layers[-1]

@@ -36,7 +36,6 @@ _SIDE_BY_SIDE = 16
 def prefill(layer: Layer, counts: dict[str, int]) -> None:
     tokens, heads, (key, value) = counts["tokens"], counts["heads"], layer.memory.shape[2:]
     keys, values = (max(16, triton.next_power_of_2(size)) for size in (key, value))
-    page_grid = heads, triton.cdiv(tokens, PAGE_TOKENS)
     columns = min(values, _CARRIED_COLUMNS)
     common = {**counts, "VALUES": values, **launch_options(layer.out.device)}
     # A product in TF32 keeps more bits than bfloat16 has, but no more than float16. ROCm has none.
@@ -46,7 +45,7 @@ def prefill(layer: Layer, counts: dict[str, int]) -> None:
     _delta_carry[(heads, triton.cdiv(value, columns), _SIDE_BY_SIDE)](
         layer, pages, **common, **products, COLUMNS=columns, num_warps=8, num_stages=1
     )
-    _delta_normalize[page_grid](layer, pages.mixed, **common)
+    _delta_normalize[(heads, triton.cdiv(tokens, PAGE_TOKENS))](layer, pages.mixed, **common)
 
 
 @triton.jit(do_not_specialize=COUNTS)
