@@ -1,6 +1,7 @@
 """Long-lived ranks that run functions of the test files, so that many tests share one start."""
 
 import atexit
+import faulthandler
 import functools
 import gc
 import importlib.util
@@ -68,6 +69,7 @@ def _load(file):
 
 
 def _serve(device, folder):
+    faulthandler.enable()
     # For the processes that a test starts from a rank.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)

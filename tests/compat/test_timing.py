@@ -1,13 +1,19 @@
 """Canaries: what parity assumes of c10d's dispatcher ops and of Dynamo's counters."""
 
+import signal
+import threading
 import time
+import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from rank_pool import on_ranks
 from torch._inductor.cudagraph_utils import log_cudagraph_skip_and_bump_counter
 
+import graphfence
 from graphfence.compat import timing
+from graphfence.compat.dispatch import tapping
 
 CPU = torch.device("cpu")
 ops = torch.ops._c10d_functional
@@ -33,6 +39,44 @@ def launches_seen():
 
 def test_every_spelling_of_a_launch_is_seen_once_until_the_block_ends():
     assert on_ranks(launches_seen) == [list(range(7))] * 2
+
+
+def sum_launched_while_gloo_frees_a_tensor():
+    """Gloo's thread holds the lock of its queue while it frees a tensor, which takes the GIL."""
+    freeing, dropped, x = threading.Event(), torch.ones(1), torch.ones(1)
+    weakref.finalize(dropped, lambda: (freeing.set(), time.sleep(0.2)))
+    # Rank 1 is late, so that on rank 0 only Gloo's thread still has the tensor.
+    time.sleep(0.1 * dist.get_rank())
+    dist.all_reduce(dropped, async_op=True)
+    del dropped
+    freeing.wait()
+    # A deadlock holds the GIL, so only a signal can end it.
+    signal.alarm(60)
+    with tapping(torch.ops.c10d.allreduce_.default, lambda kernel, *args: kernel(*args)):
+        dist.all_reduce(x)
+    signal.alarm(0)
+    return x.item()
+
+
+def test_a_tapped_launch_does_not_deadlock_with_the_threads_of_gloo():
+    assert on_ranks(sum_launched_while_gloo_frees_a_tensor) == [2, 2]
+
+
+def seen_by_parity_and_the_checker():
+    x, seen = torch.ones(2), []
+    with pytest.raises(graphfence.GraphfenceError) as raised, graphfence.checking():
+        with timing.before_each_collective(lambda: seen.append("launch"), CPU):
+            work = dist.all_reduce(x, async_op=True)
+            x.sum()
+            work.wait()
+        work = dist.all_reduce(x, async_op=True)
+        x.mean()
+        work.wait()
+    return seen, [finding["rule"] for finding in raised.value.findings]
+
+
+def test_the_checker_sees_launches_during_the_block_and_after_it():
+    assert on_ranks(seen_by_parity_and_the_checker) == [(["launch"], ["use-before-wait"] * 2)] * 2
 
 
 def sums_read_with_no_wait():

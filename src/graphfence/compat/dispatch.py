@@ -1,8 +1,9 @@
 """The dispatcher, autograd and Dynamo, as the checker's taps need them."""
 
 import sys
-from collections.abc import Callable, Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
 from operator import or_
 from types import CodeType
 from typing import Any
@@ -44,6 +45,9 @@ _CompileContext = hook("torch._guards:CompileContext")
 _set_strategy = hook("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _SKIP = hook("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
 _NEVER_COMPILE = hook("torch._C._dynamo.eval_frame:_FrameExecStrategy")(_SKIP, _SKIP)
+
+# For each tapped op: the library that holds its registration, and its taps from the outermost.
+_taps: dict[Any, tuple[torch.library.Library, list[Callable[..., Any]]]] = {}
 
 
 def pop_mode() -> Any:
@@ -114,18 +118,36 @@ def call_below_modes(op: Any, tensors: Iterable[torch.Tensor], args: Any, kwargs
         return op.redispatch(keys & _BELOW_SELECT, *args, **kwargs)
 
 
-def tap_op(library: torch.library.Library, op: Any, kernel: Any) -> None:
-    """Puts `kernel(keys, *args)` in front of the op's kernels for all devices."""
-    library.impl(op, kernel, "BackendSelect", with_keyset=True)
+@contextmanager
+def tapping(op: Any, tap: Callable[..., Any]) -> Iterator[None]:
+    """Calls `tap(kernel, *args)` in place of the op's kernel, on all devices.
+
+    A tap that comes later runs inside the earlier ones. The dispatcher has room for only one Python
+    kernel here, so the checker's taps and parity's share it.
+    """
+    if op not in _taps:
+        library = torch.library.Library(op.namespace, "IMPL")
+        hide_from_dynamo(_through_taps)
+        library.impl(op, partial(_through_taps, op, 0), "BackendSelect", with_keyset=True)
+        _taps[op] = library, []
+    library, taps = _taps[op]
+    taps.append(tap)
+    try:
+        yield
+    finally:
+        taps.remove(tap)
+        if not taps:
+            library._destroy()
+            del _taps[op]
 
 
-def call_below_tap(op: Any, keys: Any, args: Any) -> Any:
-    """Unlike calling a saved kernel, this lets go of the GIL, and a launch may block."""
+def _through_taps(op: Any, depth: int, keys: Any, *args: Any) -> Any:
+    _, taps = _taps.get(op, (None, []))
+    if depth < len(taps):
+        return taps[depth](partial(_through_taps, op, depth + 1, keys), *args)
+    # Unlike a kernel from `get_kernel`, this releases the GIL. A launch takes the lock of Gloo's
+    # queue, and Gloo's threads hold that lock while they wait for the GIL to free a tensor.
     return op.redispatch(keys & _BELOW_SELECT, *args)
-
-
-def untap_ops(library: torch.library.Library) -> None:
-    library._destroy()
 
 
 def hide_from_dynamo(function: Any) -> None:

@@ -4,11 +4,9 @@
 """
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -27,6 +25,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves
 
 from graphfence.compat.compiling import skipped_captures
+from graphfence.compat.dispatch import tapping
 
 __all__ = ["tree_leaves"]
 
@@ -149,22 +148,20 @@ def before_each_collective(action: Callable[[], None], device: torch.device) -> 
     busy until all ranks have come, so that the input is at stake for that long too.
     """
 
-    def launch(kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        action()
-        if device.type == "cpu":
-            boxed = next(each for each in args if isinstance(each, ScriptObject))
-            gloo: Any = dist.ProcessGroup.unbox(boxed)._get_backend(device)
-            for _ in range(_GLOO_THREADS):
-                gloo.barrier()
-        return kernel.call_boxed(keys, *args, **kwargs)
+    def launch(kernel: Any, *args: Any) -> Any:
+        tensors = (each for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+        if any(tensor.device.type == device.type for tensor in tensors):
+            action()
+            if device.type == "cpu":
+                boxed = next(each for each in args if isinstance(each, ScriptObject))
+                gloo: Any = dist.ProcessGroup.unbox(boxed)._get_backend(device)
+                for _ in range(_GLOO_THREADS):
+                    gloo.barrier()
+        return kernel(*args)
 
-    key = device.type.upper()
-    with torch.library._scoped_library("c10d", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
-            for name in _C10D_COLLECTIVES:
-                kernel = torch.library.get_kernel(f"c10d::{name}", key)
-                library.impl(name, partial(launch, kernel), key, with_keyset=True)
+    with ExitStack() as stack:
+        for name in _C10D_COLLECTIVES:
+            stack.enter_context(tapping(getattr(torch.ops.c10d, name).default, launch))
         yield
 
 

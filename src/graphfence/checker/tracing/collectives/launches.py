@@ -52,12 +52,10 @@ class CollectiveTap:
         self._modules = ShardedModules()
 
     def install(self, patches: Patches) -> None:
-        library = torch.library.Library("c10d", "IMPL")
-        patches.callback(dispatch.untap_ops, library)
         for name, spec in c10d_ops.SPECS.items():
             op = hook(f"torch:ops.c10d.{name}.default")
             names = [argument.name for argument in dispatch.schema(op).arguments]
-            dispatch.tap_op(library, op, partial(self._launch, op, names, spec))
+            patches.enter_context(dispatch.tapping(op, partial(self._launch, names, spec)))
         for name in groups.LAUNCH_METHODS:
             if hasattr(dist.ProcessGroup, name):
                 patches.around(dist.ProcessGroup, name, self._from_python)
@@ -90,14 +88,14 @@ class CollectiveTap:
         )
         self._tracer.emit(launch._replace(channel=self._announcer.queue(group, "symmetric")))
 
-    def _launch(self, op: Any, names: list[str], spec: c10d_ops.Spec, keys: Any, *args: Any) -> Any:
+    def _launch(self, names: list[str], spec: c10d_ops.Spec, kernel: Any, *args: Any) -> Any:
         tracer, local = self._tracer, self._tracer.local
         given = dict(zip(names, args, strict=False))
         device = tensors_in(args)[0].device
         if local.launching or not tracer.active or device.type == "meta":
-            return dispatch.call_below_tap(op, keys, args)
+            return kernel(*args)
         begun = self._begin(spec, given, device)
-        launch = partial(dispatch.call_below_tap, op, keys, args)
+        launch = partial(kernel, *args)
         if not begun.pending.in_order:
             tracer.emit(begun.event)
             try:
