@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -26,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from graphfence.compat.compiling import skipped_captures
 from graphfence.compat.dispatch import tapping
+from graphfence.compat.gloo import all_gather_singly
 
 __all__ = ["tree_leaves"]
 
@@ -148,20 +150,25 @@ def before_each_collective(action: Callable[[], None], device: torch.device) -> 
     busy until all ranks have come, so that the input is at stake for that long too.
     """
 
-    def launch(kernel: Any, *args: Any) -> Any:
+    def launch(name: str, kernel: Any, *args: Any) -> Any:
         tensors = (each for each in tree_leaves(args) if isinstance(each, torch.Tensor))
-        if any(tensor.device.type == device.type for tensor in tensors):
-            action()
-            if device.type == "cpu":
-                boxed = next(each for each in args if isinstance(each, ScriptObject))
-                gloo: Any = dist.ProcessGroup.unbox(boxed)._get_backend(device)
-                for _ in range(_GLOO_THREADS):
-                    gloo.barrier()
+        if not any(tensor.device.type == device.type for tensor in tensors):
+            return kernel(*args)
+        action()
+        if device.type == "cpu":
+            boxed = next(each for each in args if isinstance(each, ScriptObject))
+            backend: Any = dist.ProcessGroup.unbox(boxed)._get_backend(device)
+            for _ in range(_GLOO_THREADS):
+                backend.barrier()
+            # The last barrier ends together with the collective: see `gloo.py` for that danger.
+            if name == "allgather_into_tensor_coalesced_" and backend.name() == "gloo":
+                return all_gather_singly(backend, outputs=args[0], inputs=args[1])
         return kernel(*args)
 
     with ExitStack() as stack:
         for name in _C10D_COLLECTIVES:
-            stack.enter_context(tapping(getattr(torch.ops.c10d, name).default, launch))
+            op = getattr(torch.ops.c10d, name).default
+            stack.enter_context(tapping(op, partial(launch, name)))
         yield
 
 

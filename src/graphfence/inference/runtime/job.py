@@ -13,6 +13,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from graphfence.compat.gloo import one_thread_per_group
 from graphfence.compat.groups import collectives_started
 from graphfence.distributed.group import Group
 from graphfence.distributed.launch.gpus import agree_on_gpu, own_gpu
@@ -120,7 +121,8 @@ def _process_group(peers: Peers, backend: str, timeout: timedelta) -> Iterator[d
         dist.init_process_group(
             backend, store=store, rank=peers.rank, world_size=peers.size, timeout=timeout
         )
-    group = dist.new_group(backend=backend, timeout=timeout)
+    with one_thread_per_group() if backend == "gloo" else nullcontext():
+        group = dist.new_group(backend=backend, timeout=timeout)
     if ours:
         _on_our_default.add(group)
     try:
