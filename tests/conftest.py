@@ -29,6 +29,7 @@ if not torch.cuda.is_available():
     if find_spec("triton"):
         with lasting_imports():
             triton_interpreter.speed_up()
+            triton_interpreter.check_bounds()
             triton_interpreter.keep_broadcast_masks_boolean()
     # The tests fill the cores, where OpenMP's threads spin for each other in every tiny kernel.
     torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
