@@ -98,7 +98,7 @@ def check_bounds():
 
 
 def _spans(arguments):
-    """For each tensor, the addresses of its first element and of its last."""
+    """For each tensor, the addresses of its first byte and of its last."""
     for argument in arguments:
         # A descriptor holds its tensor in `base`.
         tensor = getattr(argument, "base", argument)

@@ -26,7 +26,6 @@ def attention(tokens: int, cache: torch.Tensor, exact: bool) -> Tile:
 def by_head(weights: torch.Tensor) -> Tile:
     """For `multiply_by_head`. A tile of 16-bit weights spans all the inputs of the usual models."""
     depth = min(512 if weights.itemsize == 2 else 64, next_power_of_2(weights.shape[2]))
+    tile = {"TOKENS": 16, "BLOCK": 32, "DEPTH": max(16, depth), "num_warps": 4}
     # With no bound on the registers, ptxas saves some by waiting for each load before the next.
-    return {"TOKENS": 16, "BLOCK": 32, "DEPTH": max(16, depth), "num_warps": 4} | register_limit(
-        168
-    )
+    return tile | register_limit(168)
