@@ -87,9 +87,11 @@ def with_whole_keys(inputs, batch, cache, count, interleaved):
     ("sizes", "decodes", "chunks", "size", "interleaved"),
     [
         (SMALL, [70, 0], [], 3, True),
+        ((2, 300, 70, 6, 9), [255], [], 1, True),
         (SMALL, [33], [(20, 14), (0, 2)], 19, False),
         pytest.param((35, 70, 65, 2, 3), [40], [(31, 2)], 3, True, marks=pytest.mark.slow),
         pytest.param(SMALL, [*range(66)], [(5, 131)], 200, True, marks=pytest.mark.slow),
+        *(pytest.param(GLM, [at], [], 1, True, marks=GPU) for at in (0, 255, 256, 1535, 2047)),
         pytest.param(GLM, [4500], [], 1, True, marks=GPU),
         pytest.param(GLM, [*range(0, 700, 10)], [(900, 300), (0, 5)], 384, True, marks=GPU),
         pytest.param(DEEPSEEK, [1000, 17, 300], [(0, 130)], 192, True, marks=GPU),
@@ -143,7 +145,7 @@ def test_the_kernels_fit_the_card(capability, kib):
         env={**os.environ, "TRITON_INTERPRET": "0"},
     )
     launches = json.loads(printed)
-    own = {"_rotate_and_cache_latent", "_by_head", "_attend_latents", "_join_latents"}
+    own = {"_absorb_and_cache", "_by_head", "_attend_latents", "_join_latents"}
     assert own | {"_best_experts_by_sigmoid"} <= {kernel["name"] for kernel in launches}
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel

@@ -16,6 +16,8 @@ Function = Callable[..., Any]
 BoundStep = Callable[[], Tensor | None]
 # The calls of a step in order, each under the shape for which it is compiled or captured.
 Calls = dict[Hashable, BoundStep]
+# What a graph may need beside its tensors, such as cuBLAS's workspace.
+_SPARE_BYTES = 1 << 30
 
 
 class Eager:
@@ -145,20 +147,24 @@ class Graphs(Eager):
         return result
 
     def _capture(self, call: BoundStep) -> tuple[torch.cuda.CUDAGraph, Tensor | None]:
-        """Unlike `torch.cuda.graph`, it spares a request the wait for memory that is not needed."""
-        torch.cuda.synchronize(self.device)
-        free, total = torch.cuda.mem_get_info(self.device)
-        if free < total // 4:
-            # The allocator cannot give back its cached blocks while it captures.
+        """Unlike `torch.cuda.graph`, it lets the GPU go on with the steps that are in flight."""
+        # The allocator cannot give back its cached blocks while it captures, and giving them back
+        # waits for the GPU. They include what this shape's warm-up took.
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        if torch.cuda.mem_get_info(self.device)[0] < 2 * cached + _SPARE_BYTES:
             torch.cuda.empty_cache()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_capture_stream(self.device)):
+        graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        capturing = _capture_stream(self.device)
+        # Beginning a capture runs small kernels, which reset the state of PyTorch's generator.
+        capturing.wait_stream(ours)
+        with torch.cuda.stream(capturing):
             # The error mode is thread-local, because NCCL's watchdog thread polls events.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 return graph, call()
             finally:
                 graph.capture_end()
+                ours.wait_stream(capturing)
 
 
 @functools.cache

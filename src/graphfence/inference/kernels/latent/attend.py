@@ -15,7 +15,12 @@ from torch import Tensor
 from triton.language.extra.cuda import num_threads
 
 from graphfence.inference.kernels.attention.pages import cache_row
-from graphfence.inference.kernels.batch import PAGE_TOKENS, QUERY_BLOCK_TOKENS, SMALL_BATCH
+from graphfence.inference.kernels.batch import (
+    CONTEXT_BUCKETS,
+    PAGE_TOKENS,
+    QUERY_BLOCK_TOKENS,
+    SMALL_BATCH,
+)
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.latent import tiles
 from graphfence.inference.kernels.linear.prefetch import fetch
@@ -36,22 +41,30 @@ def attend(
     positions: Tensor,
     layout: Tensor,
     page_table: Tensor,
+    bucket: int,
     rank: int,
     scale: float,
     exact: bool,
 ) -> Tensor:
-    """Each query's weighted mean of the latents, as [tokens, heads, `rank`]."""
+    """Each query's weighted mean of the latents, as [tokens, heads, `rank`].
+
+    The `bucket` is one of `CONTEXT_BUCKETS`, and counts only for a single token.
+    """
     tokens, heads, width = queries.shape
     out = queries.new_empty((tokens, heads, rank))
-    tile, options = tiles.attention(tokens, cache, exact), launch_options(cache.device, fused=False)
-    size = tile["QUERIES"]
+    tile = tiles.attention(tokens, cache, exact)
+    options = launch_options(cache.device, fused=not exact)
+    size, all_parts = tile["QUERIES"], 1 if exact else _PARTS
+    if tokens == 1 and bucket < CONTEXT_BUCKETS[-1]:
+        # Even idle programs need room, and the next kernel cannot start until they have had it.
+        all_parts = min(all_parts, triton.next_power_of_2(bucket // tile["TOKENS"]))
     parts = log_weights = None
     if not exact:
-        parts = queries.new_empty((_PARTS, heads, rank), dtype=torch.float32)
-        log_weights = parts.new_empty((_PARTS, heads))
+        parts = queries.new_empty((all_parts, heads, rank), dtype=torch.float32)
+        log_weights = parts.new_empty((all_parts, heads))
     most_decodes = min(tokens, len(page_table) - 1)
     # Any number of programs gives the same result, since each takes work until none is left.
-    programs = (most_decodes if exact else max(most_decodes, _PARTS)) * triton.cdiv(heads, size)
+    programs = max(most_decodes, all_parts) * triton.cdiv(heads, size)
     if tokens > SMALL_BATCH:
         blocks = triton.cdiv(tokens, QUERY_BLOCK_TOKENS) + _SPARE_BLOCKS
         programs += blocks * triton.cdiv(QUERY_BLOCK_TOKENS * heads, size)
@@ -71,12 +84,13 @@ def attend(
         HEADS=heads,
         RANK=rank,
         ROTATED=width - rank,
-        PARTS=1 if exact else _PARTS,
+        PARTS=all_parts,
         **tile,
         **options,
     )
     if not exact:
-        _join_latents[(min(tokens, _PARTS // 2), heads, triton.cdiv(rank, 64))](
+        join = tiles.join(all_parts)
+        _join_latents[(min(tokens, all_parts // 2), heads, triton.cdiv(rank, join["BLOCK"]))](
             parts,
             log_weights,
             positions,
@@ -85,8 +99,8 @@ def attend(
             HEADS=heads,
             RANK=rank,
             TOKENS=tile["TOKENS"],
-            PARTS=_PARTS,
-            BLOCK=64,
+            PARTS=all_parts,
+            **join,
             **options,
         )
     return out
@@ -166,19 +180,22 @@ def _attend_latents(
             pages = page_table + tl.load(slots + first).to(tl.int64) * stride
             if PDL:
                 _prefetch(cache, pages, begin, end, WIDTH, TOKENS)
+            seen = begin + tl.arange(0, TOKENS)
+            first_rows = cache_row(pages, seen, seen < end)
             await_inputs(PDL)
             query = _load_rows(queries + own * WIDTH, real, RANK, ROTATED)
             last_seen = position + pair // HEADS
             peak, total, mixed = _mix(
-                query, last_seen, cache, pages, begin, end, scale, RANK, ROTATED, TOKENS
+                query, last_seen, cache, pages, first_rows, begin, end, scale, RANK, ROTATED
             )
             columns = tl.arange(0, mixed.shape[1])[None, :]
-            inside, mixed = real[:, None] & (columns < RANK), mixed / total[:, None]
-            tl.store(out + own[:, None] * RANK + columns, mixed, mask=inside & ~is_split)
-            if parts is not None:
+            inside, mixed = real[:, None] & (columns < RANK), mixed * (1 / total)[:, None]
+            if PARTS > 1 and is_split:
                 place = (part * HEADS + pair).to(tl.int64)
-                tl.store(parts + place[:, None] * RANK + columns, mixed, mask=inside & is_split)
-                tl.store(log_weights + place, peak + tl.log2(total), mask=real & is_split)
+                tl.store(parts + place[:, None] * RANK + columns, mixed, mask=inside)
+                tl.store(log_weights + place, peak + tl.log2(total), mask=real)
+            else:
+                tl.store(out + own[:, None] * RANK + columns, mixed, mask=inside)
     # One program's wait orders the next kernel after the last one. Idle ones leave it their place.
     if tl.program_id(0) == 0:
         await_inputs(PDL)
@@ -207,23 +224,26 @@ def _mix(
     last_seen: tl.tensor,
     cache: tl.tensor,
     pages: tl.tensor,
+    first_rows: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     scale: float,
     RANK: tl.constexpr,
     ROTATED: tl.constexpr,
-    TOKENS: tl.constexpr,
 ) -> tl.tuple:
     """An online softmax: each query's largest score, its sum of weights and its weighted latents.
 
     Every query sees the token at `begin`, and a later tile that it does not see changes nothing.
+    The cache's `first_rows`, those of the first tile, were looked up before the kernel's wait.
     """
+    TOKENS: tl.constexpr = first_rows.shape[0]
     QUERIES: tl.constexpr = last_seen.shape[0]
     peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros(query[0].shape, tl.float32)
     for start in range(begin, end, TOKENS):
         seen = start + tl.arange(0, TOKENS)
-        rows = cache_row(pages, seen, seen < end).to(tl.int64)
+        rows = cache_row(pages, seen, (seen < end) & (start != begin))
+        rows = tl.where(start == begin, first_rows, rows).to(tl.int64)
         latents, keys = _load_rows(cache + rows * (RANK + ROTATED), seen < end, RANK, ROTATED)
         scores = tl.dot(query[0], tl.trans(latents), input_precision="ieee")
         scores = tl.dot(query[1], tl.trans(keys), scores, input_precision="ieee")
@@ -255,8 +275,9 @@ def _join_latents(
     token, head, decodes = tl.program_id(0), tl.program_id(1), tl.load(layout)
     most_parts = PARTS // tl.maximum(decodes, 1)
     _, used = _split(tl.load(positions + token), tl.maximum(decodes, 1), TOKENS, PARTS)
-    await_inputs(PDL)
-    if token < decodes and most_parts > 1:
+    # With `used` in the condition, ptxas cannot put off its divisions until after the wait.
+    if token < decodes and most_parts > 1 and used > 0:
+        await_inputs(PDL)
         part, columns = tl.arange(0, PARTS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
         places = (token * most_parts + part) * HEADS + head
         logs = tl.load(log_weights + places, mask=part < used, other=-float("inf"))
@@ -265,3 +286,5 @@ def _join_latents(
         weights = tl.exp2(logs - tl.max(logs))
         mixed = tl.sum(found * weights[:, None], 0) / tl.sum(weights)
         tl.store(out + (token * HEADS + head) * RANK + columns, mixed, mask=columns < RANK)
+    elif token == 0:
+        await_inputs(PDL)

@@ -10,6 +10,10 @@ from graphfence.inference.kernels.tiles import Tile
 
 # `QUERIES` counts (token, head) pairs, and `TOKENS` cached tokens.
 ATTENTION_NAMES = ("QUERIES", "TOKENS", "num_warps", "num_stages")
+BY_HEAD_NAMES = ("TOKENS", "BLOCK", "DEPTH", "num_warps")
+# By whether the weights of an output are neighbours in memory. If they are not, a step's inputs
+# must be fewer than the threads, or Triton moves the weights into the layout of the inputs.
+_ONE_TOKEN = {True: (1, 8, 256, 4), False: (1, 32, 64, 4)}
 
 
 def attention(tokens: int, cache: torch.Tensor, exact: bool) -> Tile:
@@ -23,9 +27,17 @@ def attention(tokens: int, cache: torch.Tensor, exact: bool) -> Tile:
     return dict(zip(ATTENTION_NAMES, found, strict=True))
 
 
-def by_head(weights: torch.Tensor) -> Tile:
-    """For `multiply_by_head`. A tile of 16-bit weights spans all the inputs of the usual models."""
-    depth = min(512 if weights.itemsize == 2 else 64, next_power_of_2(weights.shape[2]))
-    tile = {"TOKENS": 16, "BLOCK": 32, "DEPTH": max(16, depth), "num_warps": 4}
+def join(parts: int) -> Tile:
+    """For the kernel that joins up to so many `parts` of a decode."""
+    return {"BLOCK": 512 // parts, "num_warps": 1} if parts <= 32 else {"BLOCK": 64, "num_warps": 4}
+
+
+def by_head(tokens: int, weights: torch.Tensor, exact: bool) -> Tile:
+    """For `start_by_head`. A tile of 16-bit weights spans all the inputs of the usual models."""
+    if tokens == 1 and not exact:
+        found = _ONE_TOKEN[weights.stride(2) == 1]
+    else:
+        depth = min(512 if weights.itemsize == 2 else 64, next_power_of_2(weights.shape[2]))
+        found = 16, 32, max(16, depth), 4
     # With no bound on the registers, ptxas saves some by waiting for each load before the next.
-    return tile | register_limit(168)
+    return dict(zip(BY_HEAD_NAMES, found, strict=True), num_stages=1) | register_limit(168)

@@ -1,17 +1,14 @@
-"""Latent attention on Triton: see `LatentOps.attend_latents`. It also takes float32.
-
-None of its kernels fuses a multiply-add on its own, so that `--exact` runs the same code.
-"""
+"""Latent attention on Triton: see `LatentOps.attend_latents`. It also takes float32."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from graphfence.compat.custom_op import custom_op
-from graphfence.inference.kernels.batch import Batch
+from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.latent.attend import attend
-from graphfence.inference.kernels.latent.by_head import multiply_by_head
+from graphfence.inference.kernels.latent.by_head import ByHead, multiply_by_head, multiply_tile, start_by_head
 from graphfence.inference.kernels.linear.linear import Linear
 
 
@@ -40,6 +37,7 @@ def attend_latents(
         cache_rows=batch.rows,
         layout=batch.layout,
         page_table=batch.page_table,
+        first_pages=batch.first_pages,
         eps=eps,
         scale=scale,
         interleaved=interleaved,
@@ -65,6 +63,7 @@ def latent_attention(
     cache_rows: Tensor,
     layout: Tensor,
     page_table: Tensor,
+    first_pages: Tensor,
     eps: float,
     scale: float,
     interleaved: bool,
@@ -75,7 +74,12 @@ def latent_attention(
     plain, weights = width - rotated, up.unflatten(0, (heads, -1))
     # Laid out as a row of the cache is: the part for the latent, and then the rotated part.
     absorbed = cache.new_empty((tokens, heads, rank + rotated))
-    _rotate_and_cache_latent[(tokens,)](
+    product, programs, options = start_by_head(
+        queries[..., :plain], weights[:, :plain].mT, absorbed[..., :rank], exact
+    )
+    _absorb_and_cache[(tokens + programs,)](
+        product,
+        tokens,
         queries,
         compressed.contiguous(),
         norm,
@@ -90,9 +94,9 @@ def latent_attention(
         RANK=rank,
         HALF=rotated // 2,
         INTERLEAVED=interleaved,
-        **launch_options(cache.device, fused=False),
+        **options,
+        **launch_options(cache.device, fused=not exact),
     )
-    multiply_by_head(queries[..., :plain], weights[:, :plain].mT, absorbed[..., :rank], exact)
     mixed = attend(
         absorbed,
         cache,
@@ -100,6 +104,7 @@ def latent_attention(
         positions=positions,
         layout=layout,
         page_table=page_table,
+        bucket=len(first_pages) * PAGE_TOKENS,
         rank=rank,
         scale=scale,
         exact=exact,
@@ -108,8 +113,10 @@ def latent_attention(
     return out
 
 
-@triton.jit
-def _rotate_and_cache_latent(
+@triton.jit(do_not_specialize=["tokens"])
+def _absorb_and_cache(
+    product: ByHead,
+    tokens: int,
     queries: tl.tensor,
     compressed: tl.tensor,
     norm: tl.tensor,
@@ -126,8 +133,15 @@ def _rotate_and_cache_latent(
     INTERLEAVED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes a token's row of the cache, and the rotated part of each of its queries."""
+    """A token's program writes its row of the cache, and the rotated part of each of its queries.
+
+    Any further programs compute the `product` that gives the queries' other part.
+    """
     release_next(PDL)
+    if product is not None:
+        if tl.program_id(0) >= tokens:
+            multiply_tile(product, tl.program_id(0) - tokens, tokens, PDL)
+            return
     WIDTH: tl.constexpr = RANK + 2 * HALF
     token = tl.program_id(0).to(tl.int64)
     row = cache + tl.load(cache_rows + token).to(tl.int64) * WIDTH
