@@ -89,10 +89,12 @@ PREFILLS = [
 LATENTS = [
     *[(16, 16, 4, 3), (16, 32, 4, 3), (16, 32, 8, 3), (16, 64, 8, 2), (16, 64, 8, 3)],
     *[(32, 32, 8, 3), (32, 32, 8, 5), (32, 64, 8, 3), (64, 32, 8, 3), (64, 32, 8, 5)],
-    *[(64, 64, 8, 2), (64, 64, 8, 3)],
+    *[(64, 64, 8, 2), (64, 64, 8, 3), (16, 16, 8, 2)],
 ]
 # outputs, warps, registers
 BY_HEAD = [(16, 2, 255), (16, 4, 168), (32, 4, 168), (64, 8, 128)]
+# outputs, inputs, warps
+LONE_BY_HEAD = [(4, 256, 1), (8, 256, 4), (16, 512, 4), (16, 64, 4), (32, 64, 4), (32, 32, 2)]
 # rows, columns, warps
 LONE_EXPERTS = [
     *[(1, 256, 1), (2, 256, 1), (4, 256, 1), (1, 1024, 1), (2, 1024, 1), (4, 1024, 1)],
@@ -184,10 +186,11 @@ def dense_matrices(decoder):
 def candidates(decoder, kind, batch):
     """By what `tune_tiles.follow_chosen` looks up."""
     if kind == "latent":
-        return {
-            kind: named(latent_tiles.ATTENTION_NAMES, LATENTS),
-            "by head": named(("BLOCK", "num_warps", "maxnreg"), BY_HEAD),
-        }
+        by_head = named(("BLOCK", "num_warps", "maxnreg"), BY_HEAD)
+        if batch == 1:
+            by_head = named(latent_tiles.BY_HEAD_NAMES[1:], LONE_BY_HEAD)
+        found = {("by head", along_inputs): by_head for along_inputs in (False, True)}
+        return {kind: named(latent_tiles.ATTENTION_NAMES, LATENTS), **found}
     if kind == "experts":
         layer = decoder.layers[-1]
         matrices = {True: layer.experts.gate_up, False: layer.experts.down}

@@ -54,7 +54,9 @@ def follow_chosen():
     tiles.prefill_attention = lambda *shape: CHOSEN.get("prefill") or prefill(*shape)
     latent, by_head = latent_tiles.attention, latent_tiles.by_head
     latent_tiles.attention = lambda *shape: CHOSEN.get("latent") or latent(*shape)
-    latent_tiles.by_head = lambda weights: by_head(weights) | CHOSEN.get("by head", {})
+    latent_tiles.by_head = lambda tokens, weights, exact: (
+        by_head(tokens, weights, exact) | CHOSEN.get(("by head", weights.stride(2) == 1), {})
+    )
     dense, grouped, one = gemm_tiles.dense_tile, gemm_tiles.grouped_tile, expert_tiles.batch_one
 
     def gemm_tile(key, otherwise):

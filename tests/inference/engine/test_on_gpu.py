@@ -199,3 +199,12 @@ def test_two_uneven_ranks_pick_tokens_that_float32_would(mode, collectives, tmp_
     for outputs, top_k in ((greedy, 1), (drawn, 3)):
         for output in outputs:
             assert_tokens_that_float32_would_pick(exact, output.prompt_ids, output.token_ids, top_k)
+
+
+def test_a_new_length_of_prompt_is_captured_in_its_first_call_and_gives_eager_s_logits():
+    prompts = [prompt_of(length) for length in (100, 300, 700)]
+    graphs, eager = Driven("random:micro"), Driven("random:micro", "eager")
+    assert torch.equal(graphs.prefill(prompts), eager.prefill(prompts))
+    captured = [shape for shape in graphs.runner.mode._graphs if shape[0] == "forward"]
+    # Only the first length is warmed up.
+    assert len(captured) == 2

@@ -57,8 +57,10 @@ def _ops(options: Options) -> Ops:
     if options.device == "cpu":
         return Exact() if options.exact else reference
     # Triton comes only with CUDA builds of PyTorch.
+    from graphfence.compat.triton_cache import settle_cache_keys
     from graphfence.inference.kernels import tuned
 
+    settle_cache_keys(package="graphfence.inference.kernels")
     if options.tuned:
         return tuned
     return Reference(

@@ -1,9 +1,11 @@
 """The four modes in which the same steps can run: eager, compile, reduce-overhead and graph."""
 
 import functools
+import gc
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,6 +44,9 @@ class Eager:
 
     def is_warm(self, shape: Hashable) -> bool:
         return self._calls[shape] >= self.warm_up_calls
+
+    def skip_warm_up(self, shape: Hashable) -> None:
+        """Notes that another shape has already set up the libraries that this one will use."""
 
     def run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         """Runs `call`, or replays the graph for `shape`. The next call overwrites the result."""
@@ -135,6 +140,10 @@ class Graphs(Eager):
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor | None]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
+    def skip_warm_up(self, shape: Hashable) -> None:
+        # Triton can compile and load a kernel during a capture.
+        self._calls[shape] = max(self._calls[shape], 1)
+
     def _run(self, shape: Hashable, call: BoundStep) -> Tensor | None:
         if not self._calls[shape]:
             self.stage = "warm-up"
@@ -149,7 +158,7 @@ class Graphs(Eager):
     def _capture(self, call: BoundStep) -> tuple[torch.cuda.CUDAGraph, Tensor | None]:
         """Unlike `torch.cuda.graph`, it lets the GPU go on with the steps that are in flight."""
         # The allocator cannot give back its cached blocks while it captures, and giving them back
-        # waits for the GPU. They include what this shape's warm-up took.
+        # waits for the GPU. They include what the warm-ups took.
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         if torch.cuda.mem_get_info(self.device)[0] < 2 * cached + _SPARE_BYTES:
             torch.cuda.empty_cache()
@@ -157,7 +166,7 @@ class Graphs(Eager):
         capturing = _capture_stream(self.device)
         # Beginning a capture runs small kernels, which reset the state of PyTorch's generator.
         capturing.wait_stream(ours)
-        with torch.cuda.stream(capturing):
+        with torch.cuda.stream(capturing), _garbage_kept():
             # The error mode is thread-local, because NCCL's watchdog thread polls events.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -165,6 +174,18 @@ class Graphs(Eager):
             finally:
                 graph.capture_end()
                 ours.wait_stream(capturing)
+
+
+@contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """Collecting another model would wait for the GPU, which ends a capture with an error."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

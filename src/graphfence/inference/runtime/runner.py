@@ -76,6 +76,7 @@ class Runner:
         self._steady: tuple[tuple[int, ...], int] | None = None
         self._flags = SamplingFlags()
         self._compile_seconds = 0.0
+        self._has_run_large_batch = False
         self._run_sampler: Callable[[], None] | None = None
         # This is called once, before the first call that may take long.
         self.on_compile: Callable[[], None] | None = None
@@ -242,8 +243,14 @@ class Runner:
 
         def forward() -> None:
             hidden[:size].copy_(model.forward(size, bucket))
+            self._has_run_large_batch |= size > SMALL_BATCH
 
-        calls: Calls = {("forward", size, bucket): forward}
+        shape = "forward", size, bucket
+        if size > SMALL_BATCH and self._has_run_large_batch:
+            # Launching a step's kernels from Python takes longer than most steps do, so a new
+            # length of prompt should delay only one request.
+            self.mode.skip_warm_up(shape)
+        calls: Calls = {shape: forward}
         if rows:
             index = self._buffers.sampled_rows(rows).index
             calls["choose", rows, flags] = lambda: sample(hidden.index_select(0, index))

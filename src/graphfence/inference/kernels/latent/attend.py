@@ -52,7 +52,7 @@ def attend(
     """
     tokens, heads, width = queries.shape
     out = queries.new_empty((tokens, heads, rank))
-    tile = tiles.attention(tokens, cache, exact)
+    tile = tiles.attention(tokens, bucket, cache, exact)
     options = launch_options(cache.device, fused=not exact)
     size, all_parts = tile["QUERIES"], 1 if exact else _PARTS
     if tokens == 1 and bucket < CONTEXT_BUCKETS[-1]:

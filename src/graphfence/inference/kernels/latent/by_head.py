@@ -77,7 +77,8 @@ def _by_head(product: ByHead, tokens: int, PDL: tl.constexpr) -> None:
 def multiply_tile(product: ByHead, index: tl.tensor, tokens: int, PDL: tl.constexpr) -> None:
     """Computes `BLOCK` outputs of one head for `TOKENS` tokens. It includes the kernel's wait."""
     BLOCKS: tl.constexpr = (product.OUTPUTS + product.BLOCK - 1) // product.BLOCK
-    first, head = index // (BLOCKS * product.HEADS) * product.TOKENS, index // BLOCKS % product.HEADS
+    first = index // (BLOCKS * product.HEADS) * product.TOKENS
+    head = index // BLOCKS % product.HEADS
     token = (first + tl.arange(0, product.TOKENS)).to(tl.int64)[:, None]
     output = index % BLOCKS * product.BLOCK + tl.arange(0, product.BLOCK)[None, :]
     x = product.x + token * product.X_TOKEN + head * product.X_HEAD

@@ -13,11 +13,14 @@ ATTENTION_NAMES = ("QUERIES", "TOKENS", "num_warps", "num_stages")
 BY_HEAD_NAMES = ("TOKENS", "BLOCK", "DEPTH", "num_warps")
 # By whether the weights of an output are neighbours in memory. If they are not, a step's inputs
 # must be fewer than the threads, or Triton moves the weights into the layout of the inputs.
-_ONE_TOKEN = {True: (1, 8, 256, 4), False: (1, 32, 64, 4)}
+_ONE_TOKEN = {True: (1, 8, 256, 4), False: (1, 16, 64, 4)}
 
 
-def attention(tokens: int, cache: torch.Tensor, exact: bool) -> Tile:
+def attention(tokens: int, bucket: int, cache: torch.Tensor, exact: bool) -> Tile:
     """For a step of so many `tokens`: see `attend`."""
+    if tokens == 1 and bucket <= 512 and cache.itemsize == 2 and not exact:
+        # A short context needs small parts to keep more than a few multiprocessors busy.
+        return dict(zip(ATTENTION_NAMES, (16, 16, 8, 2), strict=True)) | register_limit(128)
     rows = tiles.shared_memory(cache.device) // (cache.shape[-1] * cache.itemsize)
     if tokens <= SMALL_BATCH and rows >= 192 and cache.itemsize == 2 and not exact:
         found = 16, 64, 8, 2

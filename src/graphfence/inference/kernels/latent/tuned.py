@@ -8,7 +8,12 @@ from graphfence.compat.custom_op import custom_op
 from graphfence.inference.kernels.batch import PAGE_TOKENS, Batch
 from graphfence.inference.kernels.dependent_launch import await_inputs, launch_options, release_next
 from graphfence.inference.kernels.latent.attend import attend
-from graphfence.inference.kernels.latent.by_head import ByHead, multiply_by_head, multiply_tile, start_by_head
+from graphfence.inference.kernels.latent.by_head import (
+    ByHead,
+    multiply_by_head,
+    multiply_tile,
+    start_by_head,
+)
 from graphfence.inference.kernels.linear.linear import Linear
 
 
@@ -138,10 +143,9 @@ def _absorb_and_cache(
     Any further programs compute the `product` that gives the queries' other part.
     """
     release_next(PDL)
-    if product is not None:
-        if tl.program_id(0) >= tokens:
-            multiply_tile(product, tl.program_id(0) - tokens, tokens, PDL)
-            return
+    if product is not None and tl.program_id(0) >= tokens:
+        multiply_tile(product, tl.program_id(0) - tokens, tokens, PDL)
+        return
     WIDTH: tl.constexpr = RANK + 2 * HALF
     token = tl.program_id(0).to(tl.int64)
     row = cache + tl.load(cache_rows + token).to(tl.int64) * WIDTH
