@@ -234,6 +234,9 @@ def main() -> None:
             apart(save_for_transformers, given.model, folder)
             command = ["-m", "transformers.cli.transformers", "serve", folder]
             options = ["--continuous-batching", "--log-level", "error"]
+            if not torch.cuda.is_available():
+                # Left to itself it fills most of the memory, which on a host gets it killed.
+                options += ["--cb-max-memory-percent", "0.05"]
             with serving(*command, *options, stdout=subprocess.DEVNULL) as (url, server):
                 measuring = measure_server("transformers", folder, url, server.pid, given)
                 curves["transformers"] = asyncio.run(measuring)

@@ -19,6 +19,10 @@ from graphfence.inference.kernels.linear.weights import (
     scaled,
 )
 
+# From Triton 3.9 `tl.sum` adds in a tree, which takes more instructions and spills registers.
+# Before that it makes a chain, whose loads ptxas schedules better than those of `_chain`.
+_SUMS_IN_A_TREE = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9))
+
 
 @triton.jit
 def first_tile(
@@ -104,7 +108,8 @@ def times_vector(
         else:
             lifted = vector * lifts(weight.CODE, PIECE)[None, None, :]
             codes = tl.reshape(raw_codes(weight.CODE, words), [ROWS, PIECES, PIECE])
-            partial, total = _chain(codes, lifted, None), tl.sum(vector, 2)
+            partial = _chain(codes, lifted, None) if _SUMS_IN_A_TREE else tl.sum(codes * lifted, 2)
+            total = tl.sum(vector, 2)
             if weight.GROUP:
                 sums += _scale(weight, partial, total, factors)
             else:
@@ -122,10 +127,7 @@ def times_vector(
 
 @triton.jit
 def _chain(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + tl.sum(a * b, 2)` as one chain of multiply-adds.
-
-    From Triton 3.9 `tl.sum` adds in a tree, which takes more instructions and spills registers.
-    """
+    """`total + tl.sum(a * b, 2)` as one chain of multiply-adds."""
     if a.shape[2] == 1:
         x, y = tl.reshape(a, a.shape[0], a.shape[1]), tl.reshape(b, 1, b.shape[1])
         result = x * y if total is None else tl.fma(x, y, total)
