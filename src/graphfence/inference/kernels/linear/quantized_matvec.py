@@ -20,7 +20,6 @@ from graphfence.inference.kernels.linear.weights import (
 )
 
 # From Triton 3.9 `tl.sum` adds in a tree, which takes more instructions and spills registers.
-# Before that it makes a chain, whose loads ptxas schedules better than those of `_chain`.
 _SUMS_IN_A_TREE = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9))
 
 
@@ -108,7 +107,11 @@ def times_vector(
         else:
             lifted = vector * lifts(weight.CODE, PIECE)[None, None, :]
             codes = tl.reshape(raw_codes(weight.CODE, words), [ROWS, PIECES, PIECE])
-            partial = _chain(codes, lifted, None) if _SUMS_IN_A_TREE else tl.sum(codes * lifted, 2)
+            if weight.CODE == "fp4" and not _SUMS_IN_A_TREE:
+                # The arithmetic is the same, but for fp4 ptxas then starts the loads earlier.
+                partial = tl.sum(codes * lifted, 2)
+            else:
+                partial = _chain(codes, lifted, None)
             total = tl.sum(vector, 2)
             if weight.GROUP:
                 sums += _scale(weight, partial, total, factors)
