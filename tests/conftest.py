@@ -41,7 +41,7 @@ gc.set_threshold(20_000)
 LONGEST_FILES = (
     "inference/engine/test_rank_counts.py",
     "inference/engine/test_exact.py",
-    "inference/kernels/test_narrow_targets.py",
+    "inference/kernels/test_quantized_targets.py",
     "test_installation.py",
     "selfcheck/test_dry_run.py",
     "checker/runs/test_command.py",

@@ -49,6 +49,8 @@ def attend_decode(
         arrivals=arrivals,
         BLOCK=max(16, triton.next_power_of_2(common.WIDTH)),
         MEMBERS=triton.next_power_of_2(common.GROUP),
+        # The splits that are joined at once must fit into registers.
+        AT_ONCE=16 if common.WIDTH <= 256 and tile["num_warps"] > 1 else 4,
         **tile,
         **launch_options(device),
     )
@@ -102,6 +104,7 @@ def _attend_decode(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     MEMBERS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     HOLDS: tl.constexpr,
@@ -183,8 +186,6 @@ def _attend_decode(
     log_weights += (work - split) * HEADS
     out += token * HEADS * WIDTH
     counter = arrivals + token * KV_HEADS + kv_head
-    # The splits that are joined at once must fit into registers.
-    AT_ONCE: tl.constexpr = 16 if BLOCK <= 256 else 4
     join_if_last(
         counter, parts, log_weights, out, splits, member, present, HEADS, WIDTH, BLOCK, AT_ONCE
     )

@@ -83,7 +83,10 @@ def _attend_prefill(
     head = tl.program_id(0)
     kv_head = (head + skipped) // GROUP
     members, columns = tl.arange(0, QUERIES)[:, None], tl.arange(0, BLOCK)[None, :]
-    for work in range(tl.program_id(1), tl.load(layout + 1) * PARTS, tl.num_programs(1)):
+    all_work = tl.load(layout + 1) * PARTS
+    # An fp8 cache leaves no registers for what the compiler would move out of this loop.
+    IN_FP8: tl.constexpr = keys.dtype.element_ty.is_fp8()
+    for work in tl.range(tl.program_id(1), all_work, tl.num_programs(1), disable_licm=IN_FP8):
         block, before = layout + 2 + work // PARTS * 2, work % PARTS * QUERIES
         first, count = tl.load(block) + before, tl.minimum(tl.load(block + 1) - before, QUERIES)
         if count > 0:
