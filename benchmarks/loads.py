@@ -7,6 +7,7 @@
 |---|---|
 | `step:BATCH:CONTEXT` | Milliseconds for one greedy decode step |
 | `first:TOKENS` | Seconds to the first token of a new prompt |
+| `turn:TOKENS` | The same for 200 new tokens, after an earlier turn of that length |
 | `mix:REQUESTS` | Output tokens/s, with prompts and outputs each uniform from 100 to 1,024 tokens |
 """
 
@@ -27,8 +28,10 @@ README_TABLE = [
     [f"random:30b-a3b,{ALL_FP8}", "mix:512"],
     ["random:gpt-oss-20b", "step:1:128", "mix:512"],
     ["random:qwen3.5-9b", "mix:512"],
+    ["random:qwen3.5-27b,weights=fp8", "step:1:128"],
     ["random:qwen3.5-35b-a3b,weights=fp8", "step:1:128"],
     ["random:gemma4-26b-a4b", "step:1:128"],
+    ["random:glm-4.7-flash", "step:1:128"],
 ]
 DRAW = random.Random(5)
 
@@ -56,6 +59,16 @@ def first(llm, tokens):
     return f"{warm:.3f} s"
 
 
+def turn(llm, tokens):
+    """The first turn warms up, and the second is timed."""
+    conversation = new_prompt(tokens)
+    for _ in range(2):
+        answer = llm.generate(conversation, temperature=0, ignore_eos=True, max_new_tokens=37)
+        conversation += [*answer.token_ids, *new_prompt(200)]
+        waited = seconds(llm, [conversation], [1])
+    return f"{waited:.3f} s"
+
+
 def mix(llm, requests):
     # In this warm-up the requests end one after another, so it meets every batch size.
     warm_up = [2 + index % 48 for index in range(requests)]
@@ -71,7 +84,8 @@ def measure(description, *loads):
     with LLM(model, exact=options.pop("exact", None) == "True", **options) as llm:
         for load in loads:
             name, *sizes = load.split(":")
-            figure = {"step": step, "first": first, "mix": mix}[name](llm, *map(int, sizes))
+            timed = {"step": step, "first": first, "turn": turn, "mix": mix}[name]
+            figure = timed(llm, *map(int, sizes))
             print(f"{description} {load}: {figure}", flush=True)
 
 

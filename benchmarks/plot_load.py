@@ -27,7 +27,9 @@ def main(results: str, picture: str) -> None:
         places = [(point["gap_ms"], point["tokens_per_second"]) for point in run[who]]
         axes.plot(*zip(*places, strict=True), marker="o", color=colour, label=label)
         for point, place in zip(run[who], places, strict=True):
-            axes.annotate(point["clients"], place, (6, -3), textcoords="offset points", size=8)
+            axes.annotate(
+                point["clients"], place, (-4, 5), textcoords="offset points", size=8, ha="right"
+            )
     axes.set(
         title=f"{run['model']} on {run['hardware']}\nEach point shows its number of clients",
         xlabel="Median delay between tokens, ms",
