@@ -138,7 +138,7 @@ def test_under_exact_one_head_s_decode_has_the_bits_of_all_heads_prefill(
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "kib"), [(90, 227), (89, 99), (80, 163)])
 def test_the_kernels_fit_the_card(capability, kib):
-    cases = ["1,1,bfloat16", "3,128,exact", "1,8,float32"]
+    cases = ["1,1,bfloat16", "3,128,exact", "1,8,float32", "3,1,float32"]
     script = Path(__file__).with_name("compile_for.py")
     printed = subprocess.check_output(
         [sys.executable, script, str(capability), str(kib), *(f"glm-4.7-flash,{c}" for c in cases)],
