@@ -18,6 +18,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from graphfence.errors import GraphfenceError, InputError
+from graphfence.garbage import collector_paused
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -112,14 +113,11 @@ def lasting_imports() -> Iterator[None]:
     The collector would otherwise walk PyTorch's objects many times without freeing any: while they
     are created, during compilation and at exit.
     """
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_on:
-            gc.enable()
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()
 
 
 def _die_with_parent() -> None:

@@ -1,11 +1,9 @@
 """The four modes in which the same steps can run: eager, compile, reduce-overhead and graph."""
 
 import functools
-import gc
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from graphfence.compat import compiling
 from graphfence.errors import GraphfenceError
+from graphfence.garbage import collector_paused
 
 Function = Callable[..., Any]
 BoundStep = Callable[[], Tensor | None]
@@ -166,7 +165,8 @@ class Graphs(Eager):
         capturing = _capture_stream(self.device)
         # Beginning a capture runs small kernels, which reset the state of PyTorch's generator.
         capturing.wait_stream(ours)
-        with torch.cuda.stream(capturing), _garbage_kept():
+        # Collecting another model would wait for the GPU, which ends a capture with an error.
+        with torch.cuda.stream(capturing), collector_paused():
             # The error mode is thread-local, because NCCL's watchdog thread polls events.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -174,18 +174,6 @@ class Graphs(Eager):
             finally:
                 graph.capture_end()
                 ours.wait_stream(capturing)
-
-
-@contextmanager
-def _garbage_kept() -> Iterator[None]:
-    """Collecting another model would wait for the GPU, which ends a capture with an error."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @functools.cache
