@@ -72,10 +72,11 @@ launches, run = {}, triton.JITFunction.run
 
 
 def spills(kernel):
+    """The bytes of each thread that did not fit into its registers."""
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(kernel.asm["cubin"])
         command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
-        return b" STACK:0 " not in subprocess.check_output(command)
+        return int(re.search(r" STACK:(\d+) ", subprocess.check_output(command, text=True))[1])
 
 
 def make_narrow(decoder, kind):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from inference.kernels.test_tuned import batch_of
+from inference.kernels.test_tuned import assert_near, batch_of
 from tensor_cores import ordered_dot
 
 from graphfence.inference.kernels.attention import reference as reference_attention
@@ -163,6 +163,41 @@ def test_every_kernel_reads_an_fp8_cache_with_its_scales(attend, dtype, device, 
         sequence.attend(attend, range(130, 150), False, size=128, exact=exact),
     ]
     assert not exact or all(torch.equal(each[-1], found[0][-1]) for each in found)
+
+
+USUAL_HEADS = [(64, 0, True), (64, 256, True), (128, 0, False), (128, 300, False)]
+USUAL_HEADS += [(256, 0, False), (256, 270, True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "scales"),
+    [(torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, CacheScales(0.02, 0.013))],
+)
+@pytest.mark.parametrize(("width", "window", "sinks"), USUAL_HEADS)
+def test_a_chunk_reads_only_what_its_tokens_see(width, window, sinks, dtype, scales):
+    """On Hopper, these widths have a kernel of their own."""
+    sequence = Sequence(900, 4, 2, width, window, sinks, dtype, DEVICE, scales)
+    for first, stop in [(0, 1), (0, 128), (128, 193), (645, 773), (767, 895), (899, 900)]:
+        sequence.attend(tuned.attend, range(first, stop), False, range(1, 4), size=128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cached", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("width", "window", "sinks"), USUAL_HEADS)
+def test_a_step_of_many_prompts_has_the_same_bits_every_time(width, window, sinks, cached):
+    """There are more blocks of queries than programs, so some use their buffers for a second."""
+    torch.manual_seed(0)
+    chunks = [(3000, 700), (0, 129), (17, 1), *((97 * n, 11 * n) for n in range(1, 14))]
+    batch, pages = batch_of([5, 700], chunks, 2048)
+    keys, values = torch.randn(2, pages, 4, PAGE_TOKENS, width, device=DEVICE).to(cached)
+    queries = (2 * torch.randn(2048, 32, width, device=DEVICE)).to(HALF)
+    sinks = torch.randn(32, device=DEVICE).to(HALF) if sinks else None
+    arguments, live = (batch, width**-0.5, window, 8, 0, sinks), batch.slots > 0
+    found = [tuned.attend(queries, keys, values, *arguments)[live] for _ in range(10)]
+    assert all(torch.equal(each, found[0]) for each in found)
+    expected = reference_attention.attend(queries.float(), keys.float(), values.float(), *arguments)
+    assert_near(*(x.unflatten(1, (32, width)) for x in (found[0], expected[live])), HALF)
 
 
 @pytest.mark.gpu

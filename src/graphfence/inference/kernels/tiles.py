@@ -32,6 +32,7 @@ _PRODUCTS = {
         (2048, 5120): (4, 2048, 1, 1, (0, 8192), 4, 1),
         (2048, 8192): (4, 2048, 1, 1, (2048, 0), 4, 1),
         (2048, 10240): (4, 4096, 1, 1, (512, 0), 8, 1),
+        (2816, 4096): (4, 1024, 1, 1, (512, 0), 2, 1, 128),
         (2880, 4096): (4, 1024, 1, 1, (512, 0), 2, 1),
         (3072, 2048): (8, 2048, 1, 1, (1024, 0), 4, 1),
         (3584, 4096): (8, 2048, 1, 1, (0, 8192), 4, 1),
@@ -52,7 +53,7 @@ _PRODUCTS = {
     8: {
         (2048, 2048): (16, 2048, 8, 1, (512, 0), 8, 1),
         (2048, 8192): (16, 1024, 8, 0, (0, 12288), 8, 4),
-        (3072, 2048): (16, 1024, 8, 1, (0, 0), 8, 2),
+        (3072, 2048): (16, 1024, 8, 1, (0, 0), 8, 2, 128),
         (4096, 4096): (16, 1024, 8, 1, (2048, 0), 8, 2),
         (4096, 14336): (16, 512, 4, 0, (1024, 0), 4, 5),
         (6144, 4096): (16, 512, 4, 0, (1024, 0), 4, 5),
@@ -92,7 +93,7 @@ _DECODES = {
         64: {64: (256, 4, 1, 1, 32), math.inf: (64, 2, 3, 1, 64)},
         math.inf: {math.inf: (64, 2, 3, 0, 64)},
     },
-    True: {64: {math.inf: (64, 2, 5, 0, 64)}, math.inf: {math.inf: (32, 1, 5, 0, 64)}},
+    True: {32: {math.inf: (64, 2, 5, 0, 64)}, math.inf: {math.inf: (64, 2, 5, 0, 128)}},
 }
 
 
@@ -112,7 +113,9 @@ def product(
     table = _PRODUCTS[1 if vectors == 1 else 8 if vectors <= 16 else 32]
     if format is not None:
         table = quantized_tiles.PRODUCTS[BITS[format.code]]
+    # Some entries end in a bound on the registers, without which ptxas would spill a few.
     tile = dict(zip((*NAMES, "maxnreg"), nearest(table, rows, columns), strict=False))
+    tile |= register_limit(tile.pop("maxnreg", None))
     tile["COLUMNS"] = min(tile["COLUMNS"], max(128, next_power_of_2(columns)))
     if format is not None:
         tile = quantized_tiles.fitted(tile, format)

@@ -7,6 +7,7 @@ batch and the lengths decide that on the device, and one graph serves them all.
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 
 from graphfence.inference.kernels import tiles
 from graphfence.inference.kernels.attention.arguments import AttentionArguments
@@ -39,6 +40,9 @@ def attend_decode(
     memory = tiles.shared_memory(device)
     tile = tiles.decode_attention(tokens, common.WIDTH, common.keys.itemsize, memory)
     parts, log_weights = new_parts(common.queries, tile["SPLITS"])
+    block, members = max(16, next_power_of_2(common.WIDTH)), next_power_of_2(common.GROUP)
+    # The splits that are joined at once must fit into registers, of which fp8 leaves fewer.
+    room = 64 * common.keys.itemsize * 32 * tile["num_warps"] // (block * members)
     most_decodes = min(tokens, len(common.page_table) - 1)
     _attend_decode[(common.KV_HEADS, max(most_decodes, tile["SPLITS"]))](
         **common._asdict(),
@@ -47,10 +51,9 @@ def attend_decode(
         parts=parts,
         log_weights=log_weights,
         arrivals=arrivals,
-        BLOCK=max(16, triton.next_power_of_2(common.WIDTH)),
-        MEMBERS=triton.next_power_of_2(common.GROUP),
-        # The splits that are joined at once must fit into registers.
-        AT_ONCE=16 if common.WIDTH <= 256 and tile["num_warps"] > 1 else 4,
+        BLOCK=block,
+        MEMBERS=members,
+        AT_ONCE=max(1, min(room, 16 if common.WIDTH <= 256 else 4)),
         **tile,
         **launch_options(device),
     )

@@ -1,8 +1,10 @@
 """Attention of the chunks of prompts, cut into blocks of queries.
 
 The blocks are listed on the device, in `Batch.layout`, so one graph serves any mix of prompts.
+The kernel here runs on any card. On SM90 the usual heads take the faster one in `hopper/`.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,17 +31,29 @@ from graphfence.inference.kernels.dependent_launch import await_inputs, launch_o
 
 # Each prompt ends in a partial block. With more prompts than this, programs take a second block.
 _SPARE_BLOCKS = 4
+# Gluon is experimental, and leaves the order of accesses to shared memory to the kernel. So its
+# kernel runs only on the releases of Triton whose code for it has been tested on a card.
+_GLUON_RELEASES = ("3.6.", "3.7.")
 
 
 def attend_prefill(common: AttentionArguments, layout: Tensor, exact: bool) -> None:
     queries, keys, tokens = common.queries, common.keys, len(common.queries)
+    blocks = triton.cdiv(tokens, QUERY_BLOCK_TOKENS) + _SPARE_BLOCKS
+    if not exact and _suits_hopper(common):
+        from graphfence.inference.kernels.attention.hopper.prefill import attend_prefill_on_hopper
+
+        attend_prefill_on_hopper(common, layout, blocks)
+        return
     # Exact attention has two accumulators, and no registers left for a long step's large tile.
     size = 0 if exact else tokens
     tile = tiles.prefill_attention(size, common.WIDTH, keys.dtype, queries.dtype, keys.device)
     if exact:
         tile["TOKENS"] = tile_tokens(common.WIDTH)
+        if not launch_options(keys.device)["PDL"]:
+            # Before SM90, the operands of a product take registers as well.
+            tile["QUERIES"] = min(tile["QUERIES"], 32)
+            tile["num_warps"] = 8 if keys.itemsize == 1 else tile["num_warps"]
     parts = QUERY_BLOCK_TOKENS // tile["QUERIES"]
-    blocks = triton.cdiv(tokens, QUERY_BLOCK_TOKENS) + _SPARE_BLOCKS
     _attend_prefill[(common.HEADS, blocks * parts)](
         **common._asdict(),
         layout=layout,
@@ -48,6 +62,19 @@ def attend_prefill(common: AttentionArguments, layout: Tensor, exact: bool) -> N
         EXACT=exact,
         **tile,
         **launch_options(keys.device, fused=not exact),
+    )
+
+
+def _suits_hopper(common: AttentionArguments) -> bool:
+    device = common.keys.device
+    return (
+        common.queries.itemsize == 2
+        and common.WIDTH in (64, 128, 256)
+        # A short window has too few tiles to make up for that kernel's slower start.
+        and not 0 < common.WINDOW < 256
+        and launch_options(device)["PDL"]
+        and torch.cuda.get_device_capability(device) == (9, 0)
+        and triton.__version__.startswith(_GLUON_RELEASES)
     )
 
 

@@ -155,6 +155,11 @@ def fitted(tile: GemmTile, weight: Packed, loader: str, chunk: int) -> GemmTile:
     if loader == "shuffled" and not _has_wgmma(weight):
         # Warps then share rows, and each dequantizes more of them.
         tile = tile._replace(rows=min(tile.rows, 64), tokens=min(tile.tokens, 64), warps=4)
+    if not _has_wgmma(weight):
+        # These cards hold both operands in registers. Left to itself, ptxas would spill a few of
+        # a large tile's to fit one more program, for which their shared memory has little room.
+        columns = min(columns, 256)
+        tile = tile._replace(registers=255 if tile.tokens >= 64 else tile.registers)
     slices = tile.slices if format is None and chunk % columns == 0 else 1
     row_bytes = columns * (8 * size if format is None else BITS[format.code]) // 8
     if format is not None and format.group and loader != "natural":

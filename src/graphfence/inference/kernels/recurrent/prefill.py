@@ -28,7 +28,7 @@ from graphfence.inference.kernels.recurrent.solve import Pages, solve
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 # The columns of a head's memory that one program carries through a chunk.
-_CARRIED_COLUMNS = 64
+_CARRIED_COLUMNS = 16
 # How many chunks are carried side by side. With more in a step, programs take several in turn.
 _SIDE_BY_SIDE = 16
 
@@ -36,14 +36,17 @@ _SIDE_BY_SIDE = 16
 def prefill(layer: Layer, counts: dict[str, int]) -> None:
     tokens, heads, (key, value) = counts["tokens"], counts["heads"], layer.memory.shape[2:]
     keys, values = (max(16, triton.next_power_of_2(size)) for size in (key, value))
-    columns = min(values, _CARRIED_COLUMNS)
     common = {**counts, "VALUES": values, **launch_options(layer.out.device)}
-    # A product in TF32 keeps more bits than bfloat16 has, but no more than float16. ROCm has none.
-    precision = "tf32x3" if layer.out.dtype == torch.float16 else "tf32"
-    products = {"KEYS": keys, "PRECISION": "ieee" if torch.version.hip else precision}
+    # A product in TF32 keeps more bits than bfloat16 has, but no more than float16. That gets three
+    # products in bfloat16, and the registers of more warps for them.
+    precision, warps = ("bf16x3", 8) if layer.out.dtype == torch.float16 else ("tf32", 4)
+    if torch.version.hip or triton.knobs.runtime.interpret:
+        # Neither has both kinds.
+        precision = "ieee"
+    products = {"KEYS": keys, "PRECISION": precision}
     pages = solve(layer, **common, **products)
-    _delta_carry[(heads, triton.cdiv(value, columns), _SIDE_BY_SIDE)](
-        layer, pages, **common, **products, COLUMNS=columns, num_warps=8, num_stages=1
+    _delta_carry[(heads, triton.cdiv(value, _CARRIED_COLUMNS), _SIDE_BY_SIDE)](
+        layer, pages, **common, **products, COLUMNS=_CARRIED_COLUMNS, num_warps=warps, num_stages=1
     )
     _delta_normalize[(heads, triton.cdiv(tokens, PAGE_TOKENS))](layer, pages.mixed, **common)
 
@@ -92,9 +95,9 @@ def _carry_chunk(
     stop = first + count_rows(layer, row, tokens)
     entry, source = entries_of(layer, slot)
     own, source = head_of(entry, head, counts), head_of(source, head, counts)
-    keys, values = tl.arange(0, KEYS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells = layer.memory + keys[:, None] * VALUE + values
-    inside = (keys < KEY)[:, None] & (values < VALUE)
+    keys, values = tl.arange(0, KEYS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    cells = layer.memory + keys[None, :] * VALUE + values
+    inside = (keys < KEY)[None, :] & (values < VALUE)
     memory = tl.load(cells + source * (KEY * VALUE), mask=inside & (first > 0), other=0.0)
     # The program with a head's first columns also keeps its length and its ring.
     records = tl.program_id(1) == 0
@@ -106,7 +109,7 @@ def _carry_chunk(
     begin = first
     while begin < stop:
         end = tl.min(tl.where((lengths > begin) & (lengths < stop), lengths, stop))
-        for page in tl.range(begin - begin % _PAGE, end, _PAGE, num_stages=2):
+        for page in tl.range(begin - begin % _PAGE, end, _PAGE, num_stages=3):
             start = tl.maximum(page, begin)
             place, count = (
                 (row + start - first) * heads + head,
@@ -137,13 +140,17 @@ def _carry_page(
     values: tl.tensor,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Writes the outputs of the `count` tokens from `place` on, and returns the new memory."""
+    """Writes the outputs of the `count` tokens from `place` on, and returns the new memory.
+
+    The memory is held transposed, as [values, keys], so that it is the left side of its products.
+    """
     KEY: tl.constexpr = layer.KEY
     VALUE: tl.constexpr = layer.VALUE
-    members, keys = tl.arange(0, _PAGE), tl.arange(0, memory.shape[0])[None, :]
+    members, keys = tl.arange(0, _PAGE), tl.arange(0, memory.shape[1])[None, :]
     places, held = place + members[:, None] * heads, (members < count)[:, None]
     of_keys, has_key = places * KEY + keys, held & (keys < KEY)
-    of_values, has_value = places * VALUE + values, held & (values < VALUE)
+    of_values = (place + members[None, :] * heads) * VALUE + values
+    has_value = (members < count)[None, :] & (values < VALUE)
     erased = tl.load(pages.erased + of_keys, mask=has_key, other=0.0)
     queries = tl.load(pages.queries + of_keys, mask=has_key, other=0.0)
     page_keys = tl.load(pages.keys + of_keys, mask=has_key, other=0.0)
@@ -151,11 +158,11 @@ def _carry_page(
     updates = tl.load(pages.updates + of_values, mask=has_value, other=0.0)
     decay = tl.load(pages.decays + place)
 
-    updates -= tl.dot(erased, memory, input_precision=PRECISION)
-    mixed = tl.dot(queries, memory, input_precision=PRECISION)
-    mixed = tl.dot(scores, updates, mixed, input_precision=PRECISION)
+    updates -= tl.dot(memory, tl.trans(erased), input_precision=PRECISION)
+    mixed = tl.dot(memory, tl.trans(queries), input_precision=PRECISION)
+    mixed = tl.dot(updates, tl.trans(scores), mixed, input_precision=PRECISION)
     tl.store(pages.mixed + of_values, mixed, mask=has_value)
-    return tl.dot(tl.trans(page_keys), updates, memory * decay, input_precision=PRECISION)
+    return tl.dot(updates, page_keys, memory * decay, input_precision=PRECISION)
 
 
 @triton.jit(do_not_specialize=COUNTS)

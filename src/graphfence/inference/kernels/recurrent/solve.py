@@ -176,7 +176,7 @@ def _inverse(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     It inverts the blocks on the diagonal, whose size doubles in each round. A series in the powers
     of `lower` would be no shorter, and cancels badly where keys repeat.
     """
-    FINE: tl.constexpr = "tf32x3" if PRECISION == "tf32" else PRECISION
+    FINE: tl.constexpr = "ieee" if PRECISION == "ieee" else "tf32x3"
     rows, columns = tl.arange(0, _PAGE)[:, None], tl.arange(0, _PAGE)[None, :]
     inverse = (rows == columns).to(tl.float32) - tl.where(rows // 2 == columns // 2, lower, 0.0)
     for level in tl.static_range(1, _LEVELS):
