@@ -1,14 +1,8 @@
 """The kernels on narrow weights, compiled for cards that are not here."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from inference.kernels.test_targets import compiled
 
-pytest.importorskip("triton")
 KINDS = ("fp8", "blocks", "int8", "int4", "skewed", "scattered", "mxfp4", "lossless")
 KINDS += ("fp8 inputs", "block inputs")
 OURS = {"_qkv", "_gate_up", "_project", "_dequantize", "_gemm", "_prepare_inputs"}
@@ -28,12 +22,7 @@ def slow(capability, kib, *steps):
     ],
 )
 def test_they_fit_the_card_and_spill_no_register(capability, kib, cases):
-    script = Path(__file__).with_name("compile_for.py")
-    printed = subprocess.check_output(
-        [sys.executable, script, str(capability), str(kib), *cases],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-    )
-    launches = [kernel for kernel in json.loads(printed) if kernel["name"] in OURS]
+    launches = [kernel for kernel in compiled(capability, kib, cases) if kernel["name"] in OURS]
     assert len(launches) >= 3 * len(cases)
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024 and not kernel["spills"], kernel

@@ -9,8 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("triton")
+GLUON = pytest.importorskip("triton").__version__.startswith(("3.6.", "3.7."))
 ORDINARY = {"_locate", "_adjust", "_dequantize"}
+CARDS = [(90, 227), (89, 99), (80, 163)]
+
+
+def compiled(capability, kib, cases):
+    """What the steps in `cases` would launch on a card with so much shared memory."""
+    command = sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), str(kib)
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output([*command, *cases], env=environment))
 
 
 @pytest.mark.parametrize(
@@ -21,14 +29,10 @@ ORDINARY = {"_locate", "_adjust", "_dequantize"}
     ],
 )
 def test_a_step_fits_the_card_and_only_hopper_launches_early(capability, kib, cases):
-    script = Path(__file__).with_name("compile_for.py")
-    printed = subprocess.check_output(
-        [sys.executable, script, str(capability), str(kib), *cases],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-    )
-    launches = json.loads(printed)
+    launches = compiled(capability, kib, cases)
     names = {kernel["name"] for kernel in launches}
-    assert {"_qkv", "_attend_decode", "_attend_prefill", "_gate_up", "_project"} <= names
+    prefill = "_attend_prefill_on_hopper" if capability == 90 and GLUON else "_attend_prefill"
+    assert {"_qkv", "_attend_decode", prefill, "_gate_up", "_project"} <= names
     for kernel in launches:
         assert kernel["shared"] <= kib * 1024, kernel
         assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ORDINARY), kernel
@@ -43,12 +47,7 @@ def test_the_kernels_of_other_families_fit_the_card(capability, kib):
     cases = [model.format(size) for model in models for size in (1, 8, 512)]
     cases += ["30b-a3b,1,8,exact", "gpt-oss-20b,4,512,exact,mxfp4", "olmo3-7b,3,1,exact"]
     cases += ["30b-a3b,8,8,bfloat16,lossless"]
-    script = Path(__file__).with_name("compile_for.py")
-    printed = subprocess.check_output(
-        [sys.executable, script, str(capability), str(kib), *cases, "30b-a3b,8,8,float32"],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-    )
-    launches = json.loads(printed)
+    launches = compiled(capability, kib, [*cases, "30b-a3b,8,8,float32"])
     own = {"_expert_gate_up", "_expert_project", "_gemm", "_head_squares"}
     assert own <= {kernel["name"] for kernel in launches}
     for kernel in launches:
@@ -58,18 +57,14 @@ def test_the_kernels_of_other_families_fit_the_card(capability, kib):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "kib"), [(90, 227), (89, 99), (80, 163)])
+@pytest.mark.parametrize(("capability", "kib"), CARDS)
 def test_the_kernels_of_a_delta_net_fit_the_card(capability, kib):
     cases = ["qwen3.5-9b,1,1,bfloat16", "qwen3.5-27b,5,512,bfloat16"]
     if capability == 90:
         cases += [f"qwen3.5-9b,{ranks},{size},exact" for ranks, size in ((1, 1), (3, 128))]
         cases += ["qwen3.5-9b,4,128,float16"]
-    script = Path(__file__).with_name("compile_for.py")
-    printed = subprocess.check_output(
-        [sys.executable, script, str(capability), str(kib), *cases],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-    )
-    own = [kernel for kernel in json.loads(printed) if kernel["name"].startswith("_delta_")]
+    launches = compiled(capability, kib, cases)
+    own = [kernel for kernel in launches if kernel["name"].startswith("_delta_")]
     names = [kernel["name"] for kernel in own]
     assert set(names) == {"_delta_scan", "_delta_solve", "_delta_carry", "_delta_normalize"}
     # The scan is compiled for each model and dtype, but not again for another shard or batch, or
@@ -79,6 +74,36 @@ def test_the_kernels_of_a_delta_net_fit_the_card(capability, kib):
         assert kernel["shared"] <= kib * 1024 and not kernel["overlaps"], kernel
         assert kernel["early"] == kernel["waits"] == (capability >= 90), kernel
         assert not (kernel["spills"] and kernel["name"] == "_delta_scan"), kernel
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GLUON, reason="other releases of Triton allocate registers differently")
+@pytest.mark.parametrize(("capability", "kib"), CARDS)
+@pytest.mark.parametrize(
+    "cases",
+    [
+        [f"8b,1,{size},{kind}" for size in (1, 8, 64, 128) for kind in ("bfloat16", "exact")],
+        [f"30b-a3b,1,{size},bfloat16" for size in (1, 8, 512)],
+        [f"gpt-oss-20b,1,{size},bfloat16,mxfp4" for size in (1, 8, 512)],
+        [f"qwen3.5-9b,1,128,{dtype}" for dtype in ("bfloat16", "float16")],
+        [f"gemma4-26b-a4b,1,{size},bfloat16" for size in (1, 128)] + ["gemma4 full,1,128,bfloat16"],
+        [f"glm-4.7-flash,1,{size},bfloat16" for size in (1, 128)],
+    ],
+    ids=lambda cases: cases[0].partition(",")[0],
+)
+def test_no_kernel_of_a_step_spills_a_register(capability, kib, cases):
+    launches = compiled(capability, kib, cases)
+    assert launches and not [kernel for kernel in launches if kernel["spills"]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GLUON, reason="other releases of Triton allocate registers differently")
+@pytest.mark.parametrize(("capability", "kib"), CARDS[:2])
+def test_no_kernel_of_a_step_in_fp8_spills_a_register(capability, kib):
+    steps = [f"{model},1,{size},bfloat16" for model in ("8b", "30b-a3b") for size in (1, 8, 512)]
+    cases = [f"{step},fp8 inputs,fp8 cache" for step in steps] + ["8b,1,128,exact,fp8 cache"]
+    launches = compiled(capability, kib, cases)
+    assert launches and not [kernel for kernel in launches if kernel["spills"]]
 
 
 @pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])

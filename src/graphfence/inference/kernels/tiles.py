@@ -17,7 +17,7 @@ Tile = dict[str, Any]
 NAMES = ("ROWS", "COLUMNS", "SLICES", "HOLDS", "early", "num_warps", "num_stages")
 # The best found on an H100, by batch size and the weight's (rows, columns). Search again after any
 # change to a kernel: two more registers can cost a program's place, and a third of its speed.
-_PRODUCTS = {
+_PRODUCTS: dict[int, dict[tuple[int, int], tuple[Any, ...]]] = {
     1: {
         (32, 2880): (4, 4096, 1, 1, (1024, 0), 4, 1),
         (64, 2048): (4, 2048, 1, 1, (0, 0), 4, 1),

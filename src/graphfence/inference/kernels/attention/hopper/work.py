@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -13,17 +12,17 @@ QUERIES = gl.constexpr(QUERY_BLOCK_TOKENS // 2)
 
 
 class Step(NamedTuple):
-    """`AttentionArguments` and `Batch` explain the fields."""
+    """`AttentionArguments` and `Batch` explain the fields. A launch gives it PyTorch's tensors."""
 
-    queries: Tensor
+    queries: gl.tensor
     # The keys and the values. Gluon's tuples have a `values` of their own.
-    cache: tuple[Tensor, Tensor]
-    sinks: Tensor | None
-    slots: Tensor
-    positions: Tensor
-    layout: Tensor
-    page_table: Tensor
-    out: Tensor
+    cache: tuple[gl.tensor, gl.tensor]
+    sinks: gl.tensor | None
+    slots: gl.tensor
+    positions: gl.tensor
+    layout: gl.tensor
+    page_table: gl.tensor
+    out: gl.tensor
     scale: float
     value_scale: float
     WINDOW: gl.constexpr
