@@ -5,6 +5,7 @@
 KIND is products, head, early (what the products prefetch), lone, decode, prefill, latent, experts.
 For prefill, and past 512, BATCH is the length of a chunk and CONTEXT its position. A MODEL may be
 `8b+int4` or `8b+exact`. A candidate is judged by its mean loss against the best, over the contexts.
+The prefill attention in `attention/hopper/` has fixed tiles, so no candidate changes its time.
 
 Dependent launches overlap, so a kernel timed alone misleads. For a small batch each candidate is
 timed inside a captured step of a few layers, one kernel at a time, starting from the current table.

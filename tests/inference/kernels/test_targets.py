@@ -9,7 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-GLUON = pytest.importorskip("triton").__version__.startswith(("3.6.", "3.7."))
+TRITON = pytest.importorskip("triton").__version__
+GLUON = TRITON.startswith(("3.6.", "3.7."))
+ON_OUR_TRITON = pytest.mark.skipif(
+    not TRITON.startswith("3.7."), reason="other releases of Triton allocate registers differently"
+)
 ORDINARY = {"_locate", "_adjust", "_dequantize"}
 CARDS = [(90, 227), (89, 99), (80, 163)]
 
@@ -77,33 +81,34 @@ def test_the_kernels_of_a_delta_net_fit_the_card(capability, kib):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not GLUON, reason="other releases of Triton allocate registers differently")
+@ON_OUR_TRITON
 @pytest.mark.parametrize(("capability", "kib"), CARDS)
 @pytest.mark.parametrize(
     "cases",
     [
         [f"8b,1,{size},{kind}" for size in (1, 8, 64, 128) for kind in ("bfloat16", "exact")],
-        [f"30b-a3b,1,{size},bfloat16" for size in (1, 8, 512)],
+        [f"30b-a3b,1,{size},bfloat16" for size in (1, 8, 64, 512)],
         [f"gpt-oss-20b,1,{size},bfloat16,mxfp4" for size in (1, 8, 512)],
         [f"qwen3.5-9b,1,128,{dtype}" for dtype in ("bfloat16", "float16")],
-        [f"gemma4-26b-a4b,1,{size},bfloat16" for size in (1, 128)] + ["gemma4 full,1,128,bfloat16"],
+        [f"gemma4-26b-a4b,1,{size},bfloat16" for size in (1, 8, 64, 128)],
+        ["gemma4 full,1,128,bfloat16"],
         [f"glm-4.7-flash,1,{size},bfloat16" for size in (1, 128)],
     ],
     ids=lambda cases: cases[0].partition(",")[0],
 )
 def test_no_kernel_of_a_step_spills_a_register(capability, kib, cases):
     launches = compiled(capability, kib, cases)
-    assert launches and not [kernel for kernel in launches if kernel["spills"]]
+    assert launches and [kernel for kernel in launches if kernel["spills"]] == []
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not GLUON, reason="other releases of Triton allocate registers differently")
+@ON_OUR_TRITON
 @pytest.mark.parametrize(("capability", "kib"), CARDS[:2])
 def test_no_kernel_of_a_step_in_fp8_spills_a_register(capability, kib):
     steps = [f"{model},1,{size},bfloat16" for model in ("8b", "30b-a3b") for size in (1, 8, 512)]
     cases = [f"{step},fp8 inputs,fp8 cache" for step in steps] + ["8b,1,128,exact,fp8 cache"]
     launches = compiled(capability, kib, cases)
-    assert launches and not [kernel for kernel in launches if kernel["spills"]]
+    assert launches and [kernel for kernel in launches if kernel["spills"]] == []
 
 
 @pytest.mark.parametrize("capability", [(9, 0), (9, 4), (11, 0)])

@@ -158,12 +158,16 @@ def decode_attention(tokens: int, width: int, itemsize: int, memory: int) -> Til
         tile |= {"TOKENS": 32, "num_warps": 8, "num_stages": 3, "HOLDS": 0}
     elif itemsize == 1:
         # Wider heads need more threads' registers. The loads of pages take two of the stages.
-        return tile | {"num_warps": tile["num_warps"] * max(1, next_power_of_2(width) // 128)}
+        return tile | {"TOKENS": 32, "num_warps": 4} if width > 128 else tile
+    elif width > 128 and tile["num_warps"] < 4:
+        # So few threads have no registers for a tile of such heads that is loaded early.
+        tile["HOLDS"] = 0
     # Keys and values for each stage, and a quarter as much again for queries and scores.
     token_bytes = 5 * itemsize * next_power_of_2(width) * max(1, tile["num_stages"] - 1) // 2
     while tile["TOKENS"] * (token_bytes + 2 * itemsize * width) > memory and tile["TOKENS"] > 16:
         tile["TOKENS"] //= 2
-    return tile
+    # So few of these programs fit into a small card that a spill would make room for no other.
+    return tile | register_limit(255) if tile["TOKENS"] == 16 else tile
 
 
 def prefill_attention(

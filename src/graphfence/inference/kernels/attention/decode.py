@@ -53,7 +53,7 @@ def attend_decode(
         arrivals=arrivals,
         BLOCK=block,
         MEMBERS=members,
-        AT_ONCE=max(1, min(room, 2048 // max(block, 128))),
+        AT_ONCE=max(1, min(room, 16 if common.WIDTH <= 256 else 4)),
         **tile,
         **launch_options(device),
     )
