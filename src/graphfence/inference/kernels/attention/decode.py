@@ -41,8 +41,9 @@ def attend_decode(
     tile = tiles.decode_attention(tokens, common.WIDTH, common.keys.itemsize, memory)
     parts, log_weights = new_parts(common.queries, tile["SPLITS"])
     block, members = max(16, next_power_of_2(common.WIDTH)), next_power_of_2(common.GROUP)
-    # The splits that are joined at once must fit into registers, of which fp8 leaves fewer.
-    room = 64 * common.keys.itemsize * 32 * tile["num_warps"] // (block * members)
+    # The splits that are joined at once must fit into each thread's registers. fp8 leaves fewer.
+    registers = 64 if common.keys.itemsize == 1 else 128
+    room = registers * 32 * tile["num_warps"] // (block * members)
     most_decodes = min(tokens, len(common.page_table) - 1)
     _attend_decode[(common.KV_HEADS, max(most_decodes, tile["SPLITS"]))](
         **common._asdict(),
