@@ -18,7 +18,9 @@ def slow(capability, kib, *steps):
     [
         (90, 227, ["8b,1,1,bfloat16,int4", "8b,1,1,bfloat16,fp8", "8b,1,64,bfloat16,int8"]),
         slow(90, 227, *(f"8b,1,{size},bfloat16" for size in (1, 8, 64, 128)), "70b,1,1,bfloat16"),
+        slow(89, 99, "8b,1,8,bfloat16", "8b,1,64,bfloat16"),
         slow(86, 99, "1b,3,1,bfloat16", "8b,1,16,bfloat16", "8b,1,64,bfloat16"),
+        slow(80, 163, "8b,1,8,bfloat16", "8b,1,64,bfloat16"),
     ],
 )
 def test_they_fit_the_card_and_spill_no_register(capability, kib, cases):

@@ -145,6 +145,9 @@ def fitted(tile: GemmTile, weight: Packed, loader: str, chunk: int) -> GemmTile:
     if loader == "fp8" and format is not None and (format.group or format.input_group):
         # Each tile is scaled by itself.
         columns = 128
+        if not _has_wgmma(weight):
+            # For Ada, ptxas spills a register of the tile of 8 tokens under any bound.
+            tile = tile._replace(tokens=max(16, tile.tokens))
     memory, stages = tiles.shared_memory(weight.device) - 4096, tile.stages
     if loader == "natural" and format is not None:
         # Its weights are float32 in registers, and then pass through shared memory.
@@ -155,6 +158,7 @@ def fitted(tile: GemmTile, weight: Packed, loader: str, chunk: int) -> GemmTile:
     if loader == "shuffled" and not _has_wgmma(weight):
         # Warps then share rows, and each dequantizes more of them.
         tile = tile._replace(rows=min(tile.rows, 64), tokens=min(tile.tokens, 64), warps=4)
+        columns = min(columns, 64 * 128 // tile.tokens)
     if not _has_wgmma(weight):
         # These cards hold both operands in registers. Left to itself, ptxas would spill a few of
         # a large tile's to fit one more program, for which their shared memory has little room.
