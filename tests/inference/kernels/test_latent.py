@@ -1,14 +1,10 @@
 """Latent attention on Triton and in the reference, against attention with whole keys and values."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
+from inference.kernels.test_targets import CARDS, compiled
 from inference.kernels.test_tuned import (
     DEVICE,
     DTYPES,
@@ -136,15 +132,10 @@ def test_under_exact_one_head_s_decode_has_the_bits_of_all_heads_prefill(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "kib"), [(90, 227), (89, 99), (80, 163)])
+@pytest.mark.parametrize(("capability", "kib"), CARDS)
 def test_the_kernels_fit_the_card(capability, kib):
     cases = ["1,1,bfloat16", "3,128,exact", "1,8,float32", "3,1,float32"]
-    script = Path(__file__).with_name("compile_for.py")
-    printed = subprocess.check_output(
-        [sys.executable, script, str(capability), str(kib), *(f"glm-4.7-flash,{c}" for c in cases)],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-    )
-    launches = json.loads(printed)
+    launches = compiled(capability, kib, [f"glm-4.7-flash,{case}" for case in cases])
     own = {"_absorb_and_cache", "_by_head", "_attend_latents", "_join_latents"}
     assert own | {"_best_experts_by_sigmoid"} <= {kernel["name"] for kernel in launches}
     for kernel in launches:
