@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from rank_pool import on_ranks
 
 from graphfence.compat import timing
 from graphfence.compat.dispatch import tapping
+from graphfence.compat.gloo import all_gather_singly
 from graphfence.inference.runtime.job import joined
 from graphfence.inference.runtime.options import resolve_options
 
@@ -69,7 +71,7 @@ def test_parity_gathers_without_the_collective_that_has_a_long_name(count):
 
 
 def error_of_a_gather_under_parity():
-    # A group of its own, because a barrier soon after a failure may fail on only one rank.
+    # A group of its own, because a later barrier soon after a failure may fail on only one rank.
     group, unsupported = dist.new_group(backend="gloo"), torch.ones(2).to(torch.float8_e4m3fn)
     with timing.before_each_collective(lambda: None, CPU), pytest.raises(RuntimeError) as raised:
         ops.wait_tensor(ops.all_gather_into_tensor(unsupported, 2, group.group_name))
@@ -79,3 +81,21 @@ def error_of_a_gather_under_parity():
 
 def test_a_gather_that_fails_under_parity_still_raises():
     assert on_ranks(error_of_a_gather_under_parity) == ["Invalid scalar type"] * 2
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_gather_that_fails_before_its_handle_is_made_still_raises(count):
+    gathering, idle = (dist.ProcessGroupGloo(dist.HashStore(), 0, 1) for _ in range(2))
+
+    def finished_gather(output, input):
+        work = gathering._allgather_base(output, input)
+        with suppress(RuntimeError):
+            work.wait()
+        return work
+
+    # A barrier knows nothing of collectives that have ended, just as one of another group.
+    backend = SimpleNamespace(_allgather_base=finished_gather, barrier=idle.barrier)
+    inputs = [torch.ones(2).to(torch.float8_e4m3fn), torch.ones(2), torch.ones(2)][:count]
+    outputs = [torch.empty_like(each) for each in inputs]
+    with pytest.raises(RuntimeError, match="Invalid scalar type"):
+        dist.Work.unbox(all_gather_singly(backend, outputs=outputs, inputs=inputs)).wait()

@@ -44,8 +44,14 @@ def all_gather_singly(
 ) -> ScriptObject:
     """Does the work of `allgather_into_tensor_coalesced_` by collectives with short names."""
     gathers = [backend._allgather_base(*pair) for pair in zip(outputs, inputs, strict=True)]
-    # Gloo's barrier waits for all earlier collectives, so its handle stands for them. It raises
-    # their errors only while their handles exist.
+    if len(gathers) == 1:
+        # A barrier could meet this gather's failure on only some ranks, and the others would hang.
+        return gathers[0].boxed()
+    # Gloo's barrier waits for all unfinished collectives, so its handle stands for them. It raises
+    # their errors only while their handles exist, and never the errors of those that have ended.
     barrier = backend.barrier()
+    for gather in gathers:
+        if gather.is_completed():
+            gather.wait()
     barrier.get_future().add_done_callback(lambda _: gathers.clear())
     return barrier.boxed()
